@@ -1,0 +1,90 @@
+"""Memory that several processes map, and the limit on how much of it may be asked for."""
+
+from __future__ import annotations
+
+import fcntl
+import mmap
+import os
+import tempfile
+import weakref
+from multiprocessing.reduction import DupFd
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+class SharedBlock:
+    """Zeroed bytes behind a file descriptor. Pickling a block for another process shares it.
+
+    The file has no name, so the kernel frees it with its last user, however that user ends. On Linux it
+    is not in /dev/shm either, so a container's small limit there does not apply.
+    """
+
+    def __init__(self, fd: int) -> None:
+        """Map the whole of an open file, and take over its descriptor."""
+        self.fd = fd
+        weakref.finalize(self, os.close, fd)
+        self.memory = mmap.mmap(fd, 0)
+
+    @classmethod
+    def allocate(cls, nbytes: int, folder: Path | None = None) -> SharedBlock:
+        """A new block in memory, or on the disk that holds `folder`."""
+        nbytes = max(nbytes, 1)
+        if folder is None and hasattr(os, "memfd_create"):
+            fd = os.memfd_create("onecopy")
+            os.ftruncate(fd, nbytes)
+            return cls(fd)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.truncate(nbytes)
+            if hasattr(os, "posix_fallocate"):
+                # A full disk is then an OSError now, not a bus error at some later write.
+                os.posix_fallocate(file.fileno(), 0, nbytes)
+            return cls(os.dup(file.fileno()))
+
+    def array(self, shape: tuple[int, ...], dtype: Any, offset: int = 0) -> np.ndarray:
+        return np.ndarray(shape, dtype, buffer=self.memory, offset=offset)
+
+    def lock(self, index: int = 0, *, shared: bool = False, wait: bool = True) -> bool:
+        """Take lock number `index` for this process; False if it is held and `wait` is off.
+
+        These are file locks: unlike a semaphore, one is released when its holder is killed.
+        """
+        mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
+        try:
+            fcntl.lockf(self.fd, mode, 1, index)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def unlock(self, index: int = 0) -> None:
+        fcntl.lockf(self.fd, fcntl.LOCK_UN, 1, index)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _attach, (DupFd(self.fd),)
+
+
+def _attach(handle: Any) -> SharedBlock:
+    return SharedBlock(handle.detach())
+
+
+def memory_limit() -> int:
+    """Bytes of memory in this machine, or in this container if that is less."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container = Path("/sys/fs/cgroup/memory.max")
+    text = container.read_text().strip() if container.exists() else "max"
+    return physical if text == "max" else min(physical, int(text))
+
+
+def format_bytes(nbytes: float) -> str:
+    return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:,.1f} MB"
+
+
+def require_memory(nbytes: int, what: str, remedy: str) -> None:
+    """Refuse, before anything is allocated, a size that this machine cannot hold."""
+    limit = memory_limit()
+    if nbytes > limit:
+        raise ValueError(
+            f"{what} would take {format_bytes(nbytes)}, and the limit is this machine's "
+            f"{format_bytes(limit)} of memory; {remedy}"
+        )

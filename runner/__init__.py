@@ -1,0 +1,1 @@
+"""A Hydra application that trains with `collectors` and logs to Weights & Biases."""

@@ -1,0 +1,29 @@
+import functools
+
+import pytest
+import torch
+
+from tests.loopback import stay_on_loopback
+
+stay_on_loopback()
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@functools.cache
+def start_lazy_backend():
+    import torch._lazy.ts_backend
+
+    torch._lazy.ts_backend.init()
+
+
+@pytest.fixture(params=["lazy", pytest.param("cuda", marks=pytest.mark.cuda)])
+def second_device(request):
+    """A real device other than the CPU. Torch's lazy backend needs no GPU, and rejects misplaced tensors."""
+    if request.param == "lazy":
+        start_lazy_backend()
+    return torch.device(request.param)
