@@ -1,0 +1,74 @@
+"""Interleaved measurement: contenders take turns, and a ratio is the median over rounds."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+Rounds = Mapping[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Result:
+    work: str
+    beside: str
+    unit: str
+    ours: float
+    theirs: float
+    ratio: float
+    target: float | None = None
+    at_most: bool = False  # the target is a ceiling, as for memory
+
+    @property
+    def met(self) -> bool:
+        return self.target is None or (
+            self.ratio <= self.target if self.at_most else self.ratio >= self.target
+        )
+
+
+def rate(work: Callable[[], float], seconds: float = 0.5) -> Callable[[], float]:
+    """A contender that repeats `work`, which returns how much it did, and gives the amount per second."""
+
+    def measure() -> float:
+        amount, start = 0.0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < seconds:
+            amount += work()
+        return amount / elapsed
+
+    return measure
+
+
+def interleave(
+    contenders: Mapping[str, Callable[[], float]], rounds: int = 7, warm_up: bool = True
+) -> Rounds:
+    """Each contender's figure in each round. The order flips every round, so that drift favours nobody."""
+    names = list(contenders)
+    figures: dict[str, list[float]] = {name: [] for name in names}
+    for name in names if warm_up else ():
+        contenders[name]()
+    for _ in range(rounds):
+        for name in names:
+            figures[name].append(contenders[name]())
+        names.reverse()
+    return figures
+
+
+def best(figures: Rounds, prefix: str) -> str:
+    """The fastest of the contenders whose names start with `prefix`: a peer gets its best set-up."""
+    return max(
+        (name for name in figures if name.startswith(prefix)), key=lambda n: statistics.median(figures[n])
+    )
+
+
+def compare(
+    work: str,
+    figures: Rounds,
+    ours: str,
+    theirs: str,
+    unit: str,
+    target: float | None = None,
+    at_most: bool = False,
+) -> Result:
+    ratio = statistics.median(a / b for a, b in zip(figures[ours], figures[theirs], strict=True))
+    medians = statistics.median(figures[ours]), statistics.median(figures[theirs])
+    return Result(work, theirs, unit, *medians, ratio, target, at_most)
