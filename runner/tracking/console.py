@@ -1,0 +1,134 @@
+"""What a run shows on standard output: its progress, and a closing summary."""
+
+from __future__ import annotations
+
+import logging
+import multiprocessing
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import rich.console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Column
+from rich.text import Text
+
+from runner.tracking.interface import RunInfo
+from runner.tracking.units import format_bytes, format_number, format_seconds
+
+SECONDS_PER_REDRAW = 0.2
+SECONDS_PER_LINE = 5.0
+STATUS_STYLES = {"finished": "bold green", "interrupted": "bold yellow", "failed": "bold red"}
+
+
+class Console:
+    """A progress bar on a terminal, and a plain line every few seconds anywhere else."""
+
+    def __init__(self, run: RunInfo) -> None:
+        self._run = run
+        self._console = rich.console.Console(markup=False, emoji=False, highlight=False)
+        # Jobs that run side by side share one terminal, where their bars would overwrite each other.
+        alone = multiprocessing.parent_process() is None
+        self._bar = _Bar(self._console, run) if alone and self._console.is_interactive else None
+        self._latest: dict[str, Any] = {}
+        self._first_row: tuple[float, int] | None = None  # its time and frames
+        self._next_output = 0.0
+
+    def log(self, row: Mapping[str, float | Path]) -> None:
+        self._latest.update(row)
+        now, frames = time.monotonic(), int(self._latest["frames"])
+        self._first_row = self._first_row or (now, frames)
+        if now < self._next_output and "eval/return_mean" not in row:
+            return
+        rate = self._latest.get("perf/frames_per_second")
+        parts = [f"{format_number(rate)} frames/s"]
+        for label, name in (("return", "train/return_mean"), ("eval", "eval/return_mean")):
+            if name in self._latest:
+                parts.append(f"{label} {format_number(self._latest[name])}")
+
+        # The mean rate gives a steadier estimate than the latest, and includes evaluations and checkpoints.
+        since, since_frames = self._first_row
+        if frames > since_frames and now > since:
+            rate = (frames - since_frames) / (now - since)
+        if rate:
+            parts.append(f"{format_seconds(max(self._run.total_frames - frames, 0) / rate)} left")
+
+        if self._bar:
+            self._bar.show(frames, "  ".join(parts))
+        else:
+            job = f"{self._run.name}: " if self._run.group else ""
+            self._print(Text(f"{job}{frames:,}/{self._run.total_frames:,} frames, {', '.join(parts)}"))
+        self._next_output = now + (SECONDS_PER_REDRAW if self._bar else SECONDS_PER_LINE)
+
+    def close(self, summary: Mapping[str, Any]) -> None:
+        if self._bar:
+            self._bar.remove()
+        status = summary["status"]
+        text = Text.assemble((self._run.name, "bold"), " ", (status, STATUS_STYLES.get(status, "")))
+        for label, value in self._closing_lines(summary).items():
+            text.append(f"\n  {label:<9}", "dim").append(value)
+        self._print(text)
+
+    def _closing_lines(self, summary: Mapping[str, Any]) -> dict[str, str]:
+        lines = {}
+        if summary.get("error"):
+            lines["error"] = summary["error"]
+        if summary.get("eval/return_mean") is not None:
+            mean, spread = (format_number(summary.get(f"eval/return_{name}")) for name in ("mean", "std"))
+            lines["return"] = f"{mean} in evaluation (standard deviation {spread})"
+        elif "train/return_mean" in self._latest:
+            lines["return"] = f"{format_number(self._latest['train/return_mean'])} in training"
+        if (frames := summary.get("frames")) and (seconds := summary.get("train_seconds")):
+            rate = format_number(frames / seconds)
+            lines["trained"] = f"{frames:,} frames in {format_seconds(seconds)} ({rate} frames/s)"
+        if summary.get("copies/policy_copies") is not None:
+            weights, batches = (
+                format_bytes(summary.get(f"copies/{x}_bytes_copied")) for x in ("weight", "batch")
+            )
+            copies = format_number(summary["copies/policy_copies"])
+            lines["copies"] = f"{copies} of the policy, {weights} of weights, {batches} of batches"
+        lines["folder"] = str(self._run.folder)
+        return lines
+
+    def _print(self, text: Text) -> None:
+        self._console.print(text, soft_wrap=True)  # a wrapped path could not be pasted
+
+
+class _Bar:
+    """Drawn only when asked, as a drawing thread would take the interpreter from training."""
+
+    def __init__(self, console: rich.console.Console, run: RunInfo) -> None:
+        self._progress = Progress(
+            BarColumn(bar_width=None, table_column=Column(ratio=1)),
+            TaskProgressColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=console,
+            auto_refresh=False,
+            transient=True,
+            expand=True,
+            redirect_stderr=sys.stderr.isatty(),
+        )
+        self._task = self._progress.add_task("", total=run.total_frames, completed=run.start_frames)
+        self._streams: dict[logging.StreamHandler, Any] = {}
+
+    def show(self, frames: int, description: str) -> None:
+        self._progress.update(self._task, completed=frames, description=description)
+        if self._progress.live.is_started:
+            self._progress.refresh()
+            return
+        stdout, stderr = sys.stdout, sys.stderr
+        self._progress.start()
+        self._progress.console.show_cursor(True)  # a killed run could not bring it back
+        # Rich has swapped the streams for ones that print above the bar, but log handlers hold the old ones.
+        for handler in logging.getLogger().handlers:
+            if isinstance(handler, logging.StreamHandler) and handler.stream in (stdout, stderr):
+                self._streams[handler] = handler.stream
+                handler.setStream(sys.stdout if handler.stream is stdout else sys.stderr)
+
+    def remove(self) -> None:
+        for handler, stream in self._streams.items():
+            handler.setStream(stream)
+        if self._progress.live.is_started:
+            self._progress.stop()

@@ -1,0 +1,67 @@
+"""A run's metrics.jsonl: one JSON object per line, each with `frames`."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from runner.tracking.interface import RunInfo
+
+FILE_NAME = "metrics.jsonl"
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The rows that a run has written so far, without any line that a crash tore."""
+    path = folder / FILE_NAME
+    if not path.exists():
+        return []
+    rows = []
+    for line in path.read_bytes().splitlines():
+        try:
+            row = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(row, dict) and isinstance(row.get("frames"), int | float):
+            rows.append(row)
+    return rows
+
+
+def rows_before_resume(run: RunInfo) -> list[dict[str, Any]]:
+    """The rows that the checkpoint accounts for. The run is about to produce the later ones again."""
+    if run.start_frames == 0:
+        return []
+    return [row for row in read_metrics(run.folder) if row["frames"] <= run.start_frames]
+
+
+class MetricsFile:
+    """Appends each row at once, so that a killed run loses none. NaN and infinity are written as null."""
+
+    def __init__(self, run: RunInfo) -> None:
+        self._path = run.folder / FILE_NAME
+        kept = self._path.with_suffix(".partial")
+        kept.write_text("".join(map(self._line, rows_before_resume(run))), encoding="utf-8")
+        kept.replace(self._path)
+
+    def log(self, row: Mapping[str, float | Path]) -> None:
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(self._line(row))
+
+    def close(self, summary: Mapping[str, Any]) -> None:
+        """Nothing is held open."""
+
+    def _line(self, row: Mapping[str, Any]) -> str:
+        return json.dumps({name: self._plain(value) for name, value in row.items()}) + "\n"
+
+    def _plain(self, value: Any) -> float | str | None:
+        if isinstance(value, Path):
+            return os.path.relpath(value, self._path.parent)  # still right once the folder has moved
+        if value is None or isinstance(value, str):
+            return value
+        if isinstance(value, Integral):
+            return int(value)
+        return float(value) if math.isfinite(value) else None

@@ -1,0 +1,216 @@
+"""Sends a run's config, metrics, videos and final status to W&B."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import queue
+import secrets
+import shlex
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.tracking.dotted_keys import flatten
+from runner.tracking.interface import RunInfo
+from runner.tracking.metrics_file import rows_before_resume
+from runner.tracking.weights_and_biases.client import first_line, load_client, login_problem
+from runner.tracking.weights_and_biases.link import Link
+
+if TYPE_CHECKING:
+    from wandb import Run
+
+log = logging.getLogger(__name__)
+
+MODES = ("auto", "online", "offline", "disabled")
+EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # 255 is the client's own code for Ctrl-C
+GRACE_SECONDS = 30  # beyond the client's own timeouts, should it overrun them
+
+
+class WandbLogger:
+    """Talks to the client on a thread of its own, so that training never waits for W&B or sees it fail.
+
+    Only settings that cannot work raise, and they do so here in the constructor.
+    """
+
+    def __init__(
+        self,
+        run: RunInfo,
+        project: str = "onecopy",
+        entity: str | None = None,
+        mode: str = "auto",
+        group: str | None = None,
+        tags: Sequence[str] = (),
+    ) -> None:
+        if mode not in MODES:
+            raise ValueError(f"logger.mode={mode} is unknown; use one of {', '.join(MODES)}")
+        self._thread: threading.Thread | None = None
+        if mode == "disabled" or (mode == "auto" and os.environ.get("WANDB_MODE") == "disabled"):
+            return
+        self._run = run
+        self._tags = [str(tag) for tag in ([tags] if isinstance(tags, str) else tags)]
+        _check_names(str(project), self._tags)
+        self._why_offline = "logger.mode=offline" if mode == "offline" else login_problem()
+        if mode == "online" and self._why_offline:
+            raise ValueError(
+                f"logger.mode=online, but W&B cannot go online ({self._why_offline}); "
+                "run `wandb login`, or use logger.mode=auto"
+            )
+        # A lone run gets a group as well, for the offline segments that it may come to have.
+        group = group or os.environ.get("WANDB_RUN_GROUP") or run.group or os.environ.get("WANDB_SWEEP_ID")
+        self._link = Link.read(run.folder) or Link(
+            str(project), entity and str(entity), str(group or f"{run.name[:64]}-{_new_id()}"), run.name
+        )
+        self._earlier_rows = rows_before_resume(run)
+        self._rows: queue.SimpleQueue[Mapping[str, Any] | None] = queue.SimpleQueue()
+        self._summary: Mapping[str, Any] = {}
+        self._thread = threading.Thread(target=self._serve, name="wandb-logger", daemon=True)
+        self._thread.start()
+
+    def log(self, row: Mapping[str, float | Path]) -> None:
+        if self._thread and self._thread.is_alive():
+            self._rows.put(dict(row))
+
+    def close(self, summary: Mapping[str, Any]) -> None:
+        if not self._thread:
+            return
+        self._summary = dict(summary)
+        self._rows.put(None)
+        settings = load_client().setup().settings
+        limit = settings.init_timeout + settings.finish_timeout + GRACE_SECONDS
+        self._thread.join(limit if settings.finish_timeout else None)
+        if self._thread.is_alive():
+            log.warning("W&B did not finish in %.0f s; metrics.jsonl has every row", limit)
+
+    def _serve(self) -> None:
+        try:
+            remote = self._start()
+            # `frames` is the step, so the step to continue from says which frames the server already has.
+            first_frames = 0 if remote.offline else remote.step
+            for row in [] if remote.offline else self._earlier_rows:
+                if row["frames"] >= first_frames:
+                    _log_row(remote, {name: x for name, x in row.items() if isinstance(x, int | float)})
+            self._earlier_rows = []
+            for new_row in iter(self._rows.get, None):
+                if new_row["frames"] >= first_frames:
+                    _log_row(remote, new_row)
+            remote.summary.update(dict(self._summary))
+            _finish(remote, self._summary["status"])
+        except Exception as error:
+            log.warning("W&B logging stopped (%s); metrics.jsonl has every row", first_line(error))
+
+    def _start(self) -> Run:
+        run, link = self._run, self._link
+        config = dict(run.config)
+        if "WANDB_SWEEP_ID" in os.environ:
+            # An agent's parameters replace top-level keys: its `algo: ppo` would hide all of algo's settings.
+            config = flatten(config)
+        # The jobs of a sweep cannot share the id that the environment asks for, nor can segments.
+        asked_id = None if run.group or link.offline_ids else os.environ.get("WANDB_RUN_ID")
+        online_id = link.online_id or asked_id or _new_id()
+        remote = _open(run.folder, link, online_id, self._why_offline, config=config, tags=self._tags or None)
+        remote.define_metric("frames", hidden=True)
+        remote.define_metric("*", step_metric="frames", step_sync=False)
+        if remote.offline:
+            link.offline_ids.append(remote.id)
+        else:
+            link.online_id, link.offline_ids = remote.id, []
+        link.project, link.entity = remote.project, remote.entity or link.entity
+        link.write(run.folder)
+        return remote
+
+
+def send_evaluation(folder: Path, result: Mapping[str, float | Path]) -> None:
+    """Add the result of a later evaluation to the W&B run of `folder`, if it has one. A path is a video.
+
+    Offline, or while the run has not ended, the result goes to a run of its own in the same group.
+    """
+    link = Link.read(folder)
+    if link is None or os.environ.get("WANDB_MODE") == "disabled":
+        return
+    try:
+        summary = folder / "summary.json"
+        # Joining a run that is still training would end it.
+        joins = link.online_id is not None and summary.exists()
+        why_offline = login_problem() or (None if link.online_id else "so was the run")
+        remote = _open(
+            folder, link, (joins and link.online_id) or _new_id(), why_offline, job_type="evaluate"
+        )
+        # Without `frames`, and under names of its own, the result leaves the training curves as they were.
+        remote.log({f"evaluate/{name.rpartition('/')[2]}": _as_media(x) for name, x in result.items()})
+        _finish(
+            remote, json.loads(summary.read_bytes())["status"] if remote.id == link.online_id else "finished"
+        )
+    except Exception as error:
+        log.warning("W&B did not get the evaluation (%s)", first_line(error))
+
+
+def _check_names(project: str, tags: Sequence[str]) -> None:
+    wandb = load_client()
+    try:
+        wandb.Settings(project=project)
+    except wandb.Error as error:
+        raise ValueError(f"logger.project is refused by W&B: {first_line(error)}") from None
+    for tag in tags:
+        if not 1 <= len(tag) <= 64:
+            raise ValueError(f"logger.tags holds {tag!r}; W&B takes tags of 1 to 64 characters")
+
+
+def _open(
+    folder: Path, link: Link, online_id: str, why_offline: str | None, job_type: str = "train", **details: Any
+) -> Run:
+    """Start or continue the run `online_id`. Failing that, start an offline run in the same group."""
+    wandb = load_client()
+    details |= {"dir": folder, "project": link.project, "entity": link.entity, "group": link.group}
+    details |= {"name": link.name, "reinit": "create_new", "settings": {"finish_timeout_raises": True}}
+    if why_offline is None:
+        continues = online_id == link.online_id
+        try:
+            remote = wandb.init(
+                mode="online",
+                id=online_id,
+                resume="allow",
+                job_type=None if continues else job_type,
+                **details,
+            )
+        except wandb.Error as error:
+            why_offline = first_line(error)
+        else:
+            log.info("W&B run: %s", remote.url)
+            return remote
+    remote = wandb.init(mode="offline", id=_new_id(), job_type=job_type, **details)
+    log.warning("W&B is offline (%s). To upload this run later: %s", why_offline, _sync_command(remote))
+    return remote
+
+
+def _log_row(remote: Run, row: Mapping[str, Any]) -> None:
+    # Rows with the same step merge, so an evaluation does not double the frames of the row before it.
+    remote.log({name: _as_media(value) for name, value in row.items()}, step=int(row["frames"]))
+
+
+def _as_media(value: Any) -> Any:
+    if not isinstance(value, Path):
+        return value
+    try:
+        return load_client().Video(str(value), format=value.suffix[1:])
+    except (OSError, ValueError) as error:
+        log.warning("W&B did not get the video %s (%s)", value, first_line(error))
+        return None
+
+
+def _finish(remote: Run, status: str) -> None:
+    command = _sync_command(remote)
+    try:
+        remote.finish(exit_code=EXIT_CODES[status])
+    except TimeoutError:
+        log.warning("W&B did not take the whole run in time. To upload the rest later: %s", command)
+
+
+def _sync_command(remote: Run) -> str:
+    return shlex.join(["wandb", "sync", remote.settings.sync_dir])
+
+
+def _new_id() -> str:
+    return secrets.token_hex(5)  # not from `random`, which runs with the same seed share
