@@ -1,0 +1,154 @@
+"""A saved buffer: one zip of .npy arrays, oldest entry first, whatever the layout in memory."""
+
+from __future__ import annotations
+
+import json
+import os
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from collectors.replay.layout import Layout
+from collectors.replay.storage import Storage
+
+FORMAT_VERSION = 1
+FILE_NAME = "replay.npz"
+_MANIFEST = "manifest.json"
+_PIECE_BYTES = 1 << 22  # arrays pass through in pieces, since one may be larger than memory
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[zipfile.ZipFile]:
+    """An archive that takes the place of the folder's last one only once it is whole and on disk."""
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / f"{FILE_NAME}.partial"
+    try:
+        with partial.open("wb") as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                yield archive
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(folder / FILE_NAME)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_manifest(archive: zipfile.ZipFile, manifest: Mapping[str, Any]) -> None:
+    """Comes last, since it lists the members."""
+    members = sorted([*archive.namelist(), _MANIFEST])
+    archive.writestr(
+        _MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest, "members": members})
+    )
+
+
+def write_entries(archive: zipfile.ZipFile, storage: Storage, sampler: Mapping[str, np.ndarray]) -> None:
+    oldest, head = storage.live()
+    spans, count = storage.spans(oldest, head), head - oldest
+    links = np.concatenate([storage.links[span] for span in spans])
+    is_end = links >= storage.capacity
+    tails = links[is_end]
+    successors = np.where(is_end, -1, (links - oldest) % storage.capacity)
+    _write(archive, "successors", successors.shape, successors.dtype, [successors])
+    for name, array in _entry_arrays(storage):
+        _write(archive, name, (count, *array.shape[1:]), array.dtype, (array[span] for span in spans))
+    for i, (field, frames) in enumerate(zip(storage.layout.observations, storage.frames, strict=True)):
+        pieces = _pieces(tails, field.frame_bytes * storage.depth)
+        finals = (frames[storage.tail_nodes(piece, field.stacked)] for piece in pieces)
+        _write(archive, f"finals/{i}", (len(tails), *field.shape), field.dtype, finals)
+    for name, array in sampler.items():
+        _write(archive, f"sampler/{name}", array.shape, array.dtype, [array])
+
+
+def _entry_arrays(storage: Storage) -> list[tuple[str, np.ndarray]]:
+    groups = {"columns": storage.columns, "frames": storage.frames}
+    return [(f"{group}/{i}", array) for group, arrays in groups.items() for i, array in enumerate(arrays)]
+
+
+def _pieces(array: np.ndarray, row_bytes: int) -> Iterator[np.ndarray]:
+    rows = max(1, _PIECE_BYTES // max(row_bytes, 1))
+    return (array[start : start + rows] for start in range(0, len(array), rows))
+
+
+def _write(
+    archive: zipfile.ZipFile, name: str, shape: tuple[int, ...], dtype: np.dtype, parts: Iterable[np.ndarray]
+) -> None:
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+        npy.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+        for part in parts:
+            for piece in _pieces(part, part[:1].nbytes):
+                file.write(piece.reshape(-1).view(np.uint8).data)
+
+
+class Saved:
+    """A save whose every byte has passed its checksum, so that a damaged one disturbs no buffer."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / FILE_NAME
+        if not self.path.is_file():
+            raise ValueError(
+                f"{folder} holds no saved replay buffer ({FILE_NAME}); name the folder of a save"
+            )
+        with self._reading() as archive:
+            self.manifest = json.loads(archive.read(_MANIFEST))
+            version = self.manifest["format_version"]
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"{self.path} has format version {version}, and this release reads {FORMAT_VERSION}; "
+                "upgrade onecopy"
+            )
+        with self._reading() as archive:
+            if (member := archive.testzip()) is not None:
+                raise ValueError(f"{member} fails its checksum")
+            if sorted(archive.namelist()) != self.manifest["members"]:
+                raise ValueError("some of its arrays are missing")
+            self.layout = self.manifest["layout"] and Layout.from_json(self.manifest["layout"])
+            small = [name for name in archive.namelist() if name.startswith(("sampler/", "successors"))]
+            self.sampler = {Path(name).stem: npy.read_array(archive.open(name)) for name in small}
+            self._successors = self.sampler.pop("successors", np.empty(0, np.int64))
+
+    def __len__(self) -> int:
+        return len(self._successors)
+
+    @contextmanager
+    def _reading(self) -> Iterator[zipfile.ZipFile]:
+        with self.path.open("rb") as file:
+            try:
+                with zipfile.ZipFile(file) as archive:
+                    yield archive
+            except (zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, ValueError) as error:
+                raise ValueError(f"{self.path} is damaged ({error}); use an earlier save") from error
+
+    def fill(self, storage: Storage) -> None:
+        """Replace the storage's entries with the newest saved ones that fit."""
+        dropped = max(0, len(self) - storage.capacity)
+        start, count = storage.begin_refill(), len(self) - dropped
+        if count:
+            spans = storage.spans(start, start + count)
+            is_end = self._successors[dropped:] < 0
+            links = (self._successors[dropped:] - dropped + start) % storage.capacity
+            links[is_end] = tails = storage.take_tails(int(is_end.sum()))
+            storage.links[np.arange(start, start + count) % storage.capacity] = links
+            with self._reading() as archive:
+                for name, array in _entry_arrays(storage):
+                    with _last_rows(archive, name, count, array[:1].nbytes) as file:
+                        for piece in (p for span in spans for p in _pieces(array[span], array[:1].nbytes)):
+                            piece.reshape(-1)[:] = np.frombuffer(file.read(piece.nbytes), array.dtype)
+                for i, field in enumerate(storage.layout.observations):
+                    row_bytes = field.frame_bytes * (storage.depth if field.stacked else 1)
+                    with _last_rows(archive, f"finals/{i}", len(tails), row_bytes) as file:
+                        for piece in _pieces(tails, row_bytes):
+                            finals = np.frombuffer(file.read(len(piece) * row_bytes), field.dtype)
+                            nodes = storage.tail_nodes(piece, field.stacked)
+                            storage.frames[i][nodes] = finals.reshape(len(piece), *field.shape)
+        storage.end_refill(count)
+
+
+def _last_rows(archive: zipfile.ZipFile, name: str, count: int, row_bytes: int) -> IO[bytes]:
+    file = archive.open(f"{name}.npy")
+    file.seek(-count * row_bytes, os.SEEK_END)
+    return file

@@ -1,0 +1,246 @@
+"""The replay buffer's public face: checks arguments, and joins storage, sampler and archive."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from collectors.replay import archive
+from collectors.replay.layout import Arrays, Key, Layout, to_arrays, to_tensordict
+from collectors.replay.samplers import Prioritized, Uniform, WithoutReplacement
+from collectors.replay.steps import split
+from collectors.replay.storage import Storage
+
+SAMPLERS = ("uniform", "without_replacement", "prioritized")
+
+
+class ReplayBuffer:
+    """The newest `capacity` transitions, with each observation stored once.
+
+    Once it is allocated, pickling it for another process shares its memory. Any number of processes may
+    write while one samples. With `folder`, it is memory-mapped on that folder's disk.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        sampler: str = "uniform",
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        frame_stack: int = 1,
+        extra_keys: Sequence[str | Key] = (),
+        folder: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        if sampler not in SAMPLERS:
+            raise ValueError(f"sampler={sampler!r} is unknown; use one of {', '.join(SAMPLERS)}")
+        if isinstance(extra_keys, str):
+            raise TypeError(f"extra_keys={extra_keys!r} must be a list of keys; use [{extra_keys!r}]")
+        self._capacity = _count("capacity", capacity)
+        self.sampler = sampler
+        self.alpha = _fraction("alpha", alpha)
+        self.beta = beta
+        self.n_step = _count("n_step", n_step)
+        self.gamma = _fraction("gamma", gamma)
+        self.frame_stack = _count("frame_stack", frame_stack)
+        self.extra_keys = [(key,) if isinstance(key, str) else tuple(key) for key in extra_keys]
+        self.folder = None if folder is None else Path(folder).expanduser()
+        self._rng = np.random.default_rng(seed)
+        self._storage: Storage | None = None
+        self._chooser: Uniform | None = None  # made by the process that samples
+
+    @property
+    def capacity(self) -> int:
+        """May be changed until the buffer is allocated."""
+        return self._capacity
+
+    @capacity.setter
+    def capacity(self, capacity: int) -> None:
+        if self._storage is not None and capacity != self._capacity:
+            raise ValueError(
+                f"the buffer is already allocated for {self._capacity:,} entries; "
+                f"make a new one with capacity={capacity}"
+            )
+        self._capacity = _count("capacity", capacity)
+
+    @property
+    def beta(self) -> float:
+        return self._beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        self._beta = _fraction("beta", beta)
+
+    def __len__(self) -> int:
+        if self._storage is None:
+            return 0
+        with self._storage:
+            oldest, head = self._storage.live()
+        return head - oldest
+
+    def __bool__(self) -> bool:
+        return True  # so that `if buffer:` does not mistake an empty one for none
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._storage is None:
+            raise ValueError("a replay buffer has no memory to share yet; call allocate(example) first")
+        return {**self.__dict__, "_chooser": None}
+
+    def allocate(self, example: TensorDictBase | Arrays, num_envs: int = 1) -> None:
+        """Reserve room for batches like `example`, or check that the room already reserved suits them."""
+        layout = Layout.of(to_arrays(example), self.frame_stack, self.extra_keys)
+        self._storage_for(layout, _count("num_envs", num_envs), "the batch")
+
+    def _storage_for(self, layout: Layout, num_envs: int, source: str) -> Storage:
+        if self._storage is None:
+            self._storage = Storage.allocate(layout, self._capacity, num_envs, self.folder)
+        elif layout != self._storage.layout:
+            raise ValueError(
+                f"{source} has {layout}, but the replay buffer holds {self._storage.layout}; use a new buffer"
+            )
+        return self._storage
+
+    def extend(self, batch: TensorDictBase | Arrays, first_env: int = 0) -> None:
+        """Add the unmasked steps of an `[envs, time]` batch, whose rows are the envs from `first_env` on."""
+        if first_env < 0:
+            raise ValueError(f"first_env={first_env} must be 0 or more")
+        arrays, storage = to_arrays(batch), self._storage
+        layout = storage.layout if storage else Layout.of(arrays, self.frame_stack, self.extra_keys)
+        steps = split(arrays, layout, self._capacity)
+        if steps is not None:
+            storage = storage or self._storage_for(layout, len(steps.envs), "the batch")
+            with storage:
+                storage.write(steps, first_env)
+
+    def sample(self, batch_size: int | Sequence[int]) -> TensorDict:
+        """A minibatch of n-step transitions or, given `(k, batch_size)`, k of them."""
+        sizes = batch_size if isinstance(batch_size, (tuple, list)) and batch_size else (batch_size,)
+        shape = tuple([_count("batch_size", size) for size in sizes])
+        storage = self._storage
+        if storage is None:
+            raise ValueError(_EMPTY)
+        chooser = self._chooser or self._make_chooser()
+        with storage:
+            oldest, head = storage.live()
+            if head == oldest:
+                raise ValueError(_EMPTY)
+            positions = chooser.draw(shape, oldest, head)
+            arrays = storage.read(positions, self.n_step, self.gamma)
+            if isinstance(chooser, Prioritized):
+                arrays["weight",] = chooser.weights(positions, self._beta)
+        arrays["index",] = positions
+        return to_tensordict(arrays, shape)
+
+    def _make_chooser(self) -> Uniform:
+        if self.sampler == "prioritized":
+            self._chooser = Prioritized(self._rng, self._capacity, self.alpha)
+        else:
+            self._chooser = (Uniform if self.sampler == "uniform" else WithoutReplacement)(self._rng)
+        return self._chooser
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        """Set the priorities, such as |TD error|, of a sample's "index". Overwritten entries are skipped."""
+        if self._storage is None:
+            raise ValueError(_EMPTY)
+        chooser = self._chooser or self._make_chooser()
+        if not isinstance(chooser, Prioritized):
+            raise ValueError(f"sampler={self.sampler!r} has no priorities; use sampler='prioritized'")
+        positions, priorities = _flat(index), _flat(priority).astype(np.float64)
+        if len(priorities) == 1:
+            priorities = priorities.repeat(len(positions))
+        if len(priorities) != len(positions):
+            raise ValueError(f"got {len(priorities)} priorities for {len(positions)} indices; give one each")
+        if not len(positions):
+            return
+        if not (priorities.min() >= 0 and priorities.max() < math.inf):
+            bad = priorities[~(np.isfinite(priorities) & (priorities >= 0))][0]
+            raise ValueError(f"a priority must be finite and 0 or more, got {bad}; pass |TD error|")
+        with self._storage:
+            oldest, head = self._storage.live()
+            if positions.dtype.kind != "i" or positions.max() >= head:
+                raise ValueError(f"index {positions.max()} was never sampled; pass a sample's 'index'")
+            chooser.update(positions, priorities, oldest, head)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the buffer as it is at one instant; writers wait meanwhile. A failure keeps the last save."""
+        storage = self._storage
+        names = ("capacity", "sampler", "alpha", "beta", "n_step", "gamma", "frame_stack", "extra_keys")
+        with archive.writing(Path(folder).expanduser()) as file:
+            if storage is not None:
+                chooser = self._chooser or self._make_chooser()
+                with storage:
+                    archive.write_entries(file, storage, chooser.export(*storage.live()))
+            manifest = {
+                "settings": {name: getattr(self, name) for name in names},
+                "layout": storage and storage.layout.to_json(),
+                "random_state": self._rng.bit_generator.state,
+            }
+            archive.write_manifest(file, manifest)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str], *, on_disk: bool = False) -> ReplayBuffer:
+        """A new buffer with a save's settings and contents; `on_disk` maps it on the disk of the save."""
+        saved = archive.Saved(Path(folder).expanduser())
+        buffer = cls(**saved.manifest["settings"], folder=folder if on_disk else None)
+        buffer._adopt(saved)
+        return buffer
+
+    def restore(self, folder: str | os.PathLike[str]) -> None:
+        """Replace the contents with a save's, keeping these settings, and the newest entries that fit."""
+        self._adopt(archive.Saved(Path(folder).expanduser()))
+
+    def _adopt(self, saved: archive.Saved) -> None:
+        if saved.layout is not None:
+            if saved.layout.frame_stack != self.frame_stack:
+                raise ValueError(
+                    f"{saved.path} was saved with frame_stack={saved.layout.frame_stack}, "
+                    f"not {self.frame_stack}; use the same"
+                )
+            self._storage_for(saved.layout, 1, str(saved.path))
+        if (storage := self._storage) is not None:
+            with storage:
+                saved.fill(storage)
+                oldest, head = storage.live()
+                self._make_chooser().adopt(saved.sampler, len(saved) - (head - oldest), oldest, head)
+        self._rng.bit_generator.state = saved.manifest["random_state"]
+
+
+_EMPTY = "the replay buffer is empty; extend it first"
+
+
+def _count(name: str, value: Any) -> int:
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError(f"{name}={value!r} must be a whole number")
+        if not isinstance(value, Integral) and not float(value).is_integer():  # 1e6 is a fine capacity
+            raise ValueError(f"{name}={value} must be a whole number")
+        value = int(float(value))
+    if value < 1:
+        raise ValueError(f"{name}={value} must be 1 or more")
+    return value
+
+
+def _fraction(name: str, value: Any) -> float:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name}={value!r} must be a number from 0 to 1")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"{name}={value} must be from 0 to 1")
+    return float(value)
+
+
+def _flat(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    return np.asarray(values).reshape(-1)

@@ -1,0 +1,244 @@
+"""The ring of transitions in shared memory, which is valid at every instant of a write.
+
+The entry at *position* p (a count of all entries ever written) lies in *slot* `p % capacity`, with the
+oldest frame of its observation. `links[slot]` names the *node* that holds the frame after it: the slot of
+the env's next step or, where a run of steps ends, a *tail* that holds the whole last observation. Links
+point only to newer data, so overwriting the oldest entries breaks none. Tails are the nodes from
+`capacity` up. There is address space for one per entry, but freed ones are reused first, so memory is
+spent on only as many as were ever needed at once.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from collectors.replay.layout import REWARD, TERMINATED, TRUNCATED, Key, Layout
+from collectors.replay.steps import Steps, differing
+from collectors.shared_memory import SharedBlock, format_bytes, require_memory
+
+# Counters at the start of the block. Positions in [OLDEST, HEAD) are live.
+HEAD, OLDEST, WRITING, FREE_TAILS, MADE_TAILS = range(5)
+
+
+class Storage:
+    """Use it as a context manager, which locks out other threads and processes, round every access."""
+
+    def __init__(self, layout: Layout, capacity: int, block: SharedBlock, on_disk: bool) -> None:
+        self.layout, self.capacity, self.block, self.on_disk = layout, capacity, block, on_disk
+        self.depth = layout.frame_stack
+        self.counters = memoryview(block.memory)[:64].cast("q")
+        regions, _ = _plan(layout, capacity)
+        self.links, self._free, *arrays = (block.array(*region) for region in regions)
+        self.columns, self.frames = arrays[: len(layout.columns)], arrays[len(layout.columns) :]
+        self._frame_offsets = [offset for _, _, offset in regions[-len(self.frames) :]]
+        self._window = np.arange(self.depth)
+        self._thread_lock = threading.Lock()  # file locks do not tell one process's threads apart
+        # Where this process left each env: the position of its last step (-1 if done), and its episode.
+        self._open_positions = np.empty(0, np.int64)
+        self._open_traj_ids = np.empty(0, np.int64)
+
+    @classmethod
+    def allocate(cls, layout: Layout, capacity: int, num_envs: int, folder: Path | None) -> Storage:
+        regions, span = _plan(layout, capacity)
+        frame_bytes = sum(field.frame_bytes for field in layout.observations)
+        dense = regions[-len(layout.observations)][2]  # the frames come last
+        nbytes = dense + (capacity + min(num_envs, capacity) * layout.frame_stack) * frame_bytes
+        what = f"a replay buffer of {capacity:,} entries"
+        if folder is None:
+            require_memory(nbytes, what, "lower its capacity, or keep it on disk with folder=DIR")
+            return cls(layout, capacity, SharedBlock.allocate(span), on_disk=False)
+        folder.mkdir(parents=True, exist_ok=True)
+        if nbytes > (free := shutil.disk_usage(folder).free):
+            raise ValueError(
+                f"{what} would take {format_bytes(nbytes)}, and the disk of {folder} has "
+                f"{format_bytes(free)} free; lower its capacity, or name a folder on another disk"
+            )
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.truncate(span)
+            storage = cls(layout, capacity, SharedBlock(os.dup(file.fileno())), on_disk=True)
+        storage._claim(0, dense)
+        storage._claim_nodes(0, capacity)
+        return storage
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, (self.layout, self.capacity, self.block, self.on_disk)
+
+    def __enter__(self) -> None:
+        self._thread_lock.acquire()
+        try:
+            self.block.lock()
+        except BaseException:
+            self._thread_lock.release()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.block.unlock()
+        finally:
+            self._thread_lock.release()
+
+    def live(self) -> tuple[int, int]:
+        """The oldest position, and the one after the newest."""
+        return self.counters[OLDEST], self.counters[HEAD]
+
+    def spans(self, start: int, stop: int) -> list[slice]:
+        """The slots of a range of positions, in order: two slices where it wraps round."""
+        first = start % self.capacity
+        last = first + stop - start
+        if last <= self.capacity:
+            return [slice(first, last)]
+        return [slice(first, self.capacity), slice(0, last - self.capacity)]
+
+    def write(self, steps: Steps, first_env: int) -> None:
+        """Evict, fill the slots that are now dead, and only then make them live, with one store."""
+        counters, capacity, links = self.counters, self.capacity, self.links
+        if counters[WRITING]:
+            self._find_free_tails()
+        counters[WRITING] = 1
+        head, count = counters[HEAD], len(steps.done)
+        if (evict_to := head + count - capacity) > (oldest := counters[OLDEST]):
+            counters[OLDEST] = evict_to
+            for span in self.spans(oldest, evict_to):
+                evicted = links[span]
+                self._free_tails(evicted[evicted >= capacity])
+
+        start = head % capacity
+        slots: slice | np.ndarray = slice(start, start + count)
+        following = np.arange(start + 1, start + count + 1)
+        if start + count > capacity:
+            slots = (following - 1) % capacity
+            following %= capacity
+        following[steps.ends] = tails = self.take_tails(len(steps.ends))
+        links[slots] = following
+        for column, values in zip(self.columns, steps.columns, strict=True):
+            column[slots] = values
+        for i, field in enumerate(self.layout.observations):
+            self.frames[i][slots] = steps.observations[i][:, 0] if field.stacked else steps.observations[i]
+            self.frames[i][self.tail_nodes(tails, field.stacked)] = steps.successors[i].take(steps.ends, 0)
+        counters[HEAD] = head + count
+
+        self._join(steps, first_env, head)
+        counters[WRITING] = 0
+
+    def _join(self, steps: Steps, first_env: int, head: int) -> None:
+        """Link each env's earlier steps to its new ones where it went straight on, which frees a tail."""
+        envs, firsts, capacity = steps.envs + first_env, steps.firsts, self.capacity
+        if (lacking := envs[-1] + 1 - len(self._open_positions)) > 0:
+            self._open_positions = np.pad(self._open_positions, (0, lacking), constant_values=-1)
+            self._open_traj_ids = np.pad(self._open_traj_ids, (0, lacking))
+        before = self._open_positions[envs]
+        slots = before % capacity
+        tails = self.links[slots]
+        goes_on = (before >= self.counters[OLDEST]) & (tails >= capacity) & ~steps.is_init[firsts]
+        goes_on &= self._open_traj_ids[envs] == steps.traj_ids[firsts]
+        tails *= goes_on  # a dead slot's link may be anything
+        for field, frames, new in zip(self.layout.observations, self.frames, steps.observations, strict=True):
+            kept = frames.take(self.tail_nodes(tails, field.stacked), 0)
+            goes_on[differing(kept, new.take(firsts, 0))] = False
+        self.links[slots[goes_on]] = (firsts[goes_on] + head) % capacity
+        self._free_tails(tails[goes_on])
+        self._open_positions[envs] = np.where(steps.done[steps.lasts], -1, steps.lasts + head)
+        self._open_traj_ids[envs] = steps.traj_ids[steps.lasts]
+
+    def read(self, positions: np.ndarray, n_step: int, gamma: float) -> dict[Key, np.ndarray]:
+        """Copies of the transitions that start at live positions and go on for up to `n_step` steps."""
+        last = slots = positions % self.capacity
+        rewards, terminations, truncations, *others = self.columns
+        reward, after = rewards.take(slots, 0), self.links.take(slots)
+        discount: Any = np.float32(gamma)
+        for _ in range(n_step - 1):
+            goes_on = after < self.capacity
+            last = np.where(goes_on, after, last)
+            reward += np.where(goes_on[..., None], discount * rewards.take(last, 0), 0)
+            discount = np.where(goes_on[..., None], discount * gamma, discount)
+            after = self.links.take(last)
+
+        out = {}
+        for field, frames in zip(self.layout.observations, self.frames, strict=True):
+            out[field.key] = frames.take(self._stack(slots) if field.stacked else slots, 0)
+            out["next", *field.key] = frames.take(self._stack(after) if field.stacked else after, 0)
+        for field, column in zip(self.layout.columns[3:], others, strict=True):
+            out[field.key] = column.take(slots, 0)
+        terminated, truncated = terminations.take(last, 0), truncations.take(last, 0)
+        out[REWARD], out[TERMINATED], out[TRUNCATED] = reward, terminated, truncated
+        out["next", "done"] = terminated | truncated
+        out["discount",] = ~terminated * discount
+        return out
+
+    def _stack(self, nodes: np.ndarray) -> np.ndarray:
+        """`[..., depth]`: the nodes of the stacks that start at `nodes`."""
+        chain = [nodes]
+        for _ in range(self.depth - 1):
+            nodes = np.where(nodes < self.capacity, self.links.take(nodes, mode="clip"), nodes + 1)
+            chain.append(nodes)
+        return np.stack(chain, axis=-1)
+
+    def tail_nodes(self, tails: np.ndarray, stacked: bool) -> np.ndarray:
+        return tails[:, None] + self._window if stacked else tails
+
+    def take_tails(self, count: int) -> np.ndarray:
+        free = self.counters[FREE_TAILS]
+        if count > free:
+            made = self.counters[MADE_TAILS]
+            start, stop = (self.capacity + n * self.depth for n in (made, made + count - free))
+            self._claim_nodes(start, stop)
+            self.counters[MADE_TAILS] = made + count - free
+            self._free[free:count] = np.arange(start, stop, self.depth)
+            free = count
+        self.counters[FREE_TAILS] = free - count
+        return self._free[free - count : free].copy()
+
+    def _free_tails(self, tails: np.ndarray) -> None:
+        free = self.counters[FREE_TAILS]
+        self._free[free : free + len(tails)] = tails
+        self.counters[FREE_TAILS] = free + len(tails)
+
+    def _find_free_tails(self) -> None:
+        """A writer was stopped part-way. The entries are sound, but the list of free tails may not be."""
+        unused = np.ones(self.counters[MADE_TAILS], bool)
+        for span in self.spans(*self.live()):
+            links = self.links[span]
+            unused[(links[links >= self.capacity] - self.capacity) // self.depth] = False
+        self.counters[FREE_TAILS] = 0
+        self._free_tails(self.capacity + unused.nonzero()[0] * self.depth)
+
+    def begin_refill(self) -> int:
+        """Drop every entry, and return the position from which to fill by hand before `end_refill`."""
+        self.counters[WRITING] = 1
+        self.counters[OLDEST] = self.counters[HEAD]
+        self._find_free_tails()
+        return self.counters[HEAD]
+
+    def end_refill(self, count: int) -> None:
+        self.counters[HEAD] += count
+        self.counters[WRITING] = 0
+
+    def _claim_nodes(self, start: int, stop: int) -> None:
+        for field, offset in zip(self.layout.observations, self._frame_offsets, strict=True):
+            self._claim(offset + start * field.frame_bytes, (stop - start) * field.frame_bytes)
+
+    def _claim(self, offset: int, nbytes: int) -> None:
+        """Make a full disk an OSError now, not a bus error when these bytes are written."""
+        if self.on_disk and nbytes and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(self.block.fd, offset, nbytes)
+
+
+def _plan(layout: Layout, capacity: int) -> tuple[list[tuple[tuple[int, ...], np.dtype, int]], int]:
+    """Shape, dtype and offset of the links, free tails, columns and frames; and the block's size."""
+    nodes = capacity * (1 + layout.frame_stack)
+    wanted: list[tuple[tuple[int, ...], np.dtype, int]] = [((capacity,), np.dtype(np.int64), 8)] * 2
+    wanted += [((capacity, *f.shape), f.dtype, f.frame_bytes) for f in layout.columns]
+    wanted += [((nodes, *f.frame_shape), f.dtype, f.frame_bytes) for f in layout.observations]
+    regions, offset = [], mmap.PAGESIZE
+    for shape, dtype, row_bytes in wanted:
+        regions.append((shape, dtype, offset))
+        offset += -(-shape[0] * row_bytes // 64) * 64
+    return regions, offset

@@ -1,0 +1,75 @@
+"""Draws slots in proportion to their masses, a whole minibatch per numpy call."""
+
+from __future__ import annotations
+
+import numpy as np
+
+# A level costs a few numpy calls whatever its width, so the tree is wide, and its top is a plain list.
+_BITS = 4
+_WIDTH = 1 << _BITS
+_TOP = 4096
+# `row @ _RUNNING` gives the row's running sums, several times quicker than `cumsum`.
+_RUNNING = np.triu(np.ones((_WIDTH, _WIDTH)))
+_ONES = np.ones(_WIDTH)
+
+
+class SumTree:
+    """Sums are recomputed from their parts, never adjusted, so rounding errors do not build up."""
+
+    def __init__(self, size: int) -> None:
+        levels = []
+        while size > _TOP:
+            size = -(-size // _WIDTH)
+            levels.append(np.zeros(size * _WIDTH))
+        self._levels = [*levels, np.zeros(size)]
+        self._rows = [level.reshape(-1, _WIDTH) for level in levels]
+        self.masses = self._levels[0]
+        self._running_top = np.zeros(size)
+        self._top_is_stale = True
+        self._used = 0  # no slot from here on was ever set
+        self._least, self._least_slot = np.inf, 0
+
+    def set(self, slots: np.ndarray, masses: np.ndarray) -> None:
+        """Give slots positive masses. Of several for one slot, the last counts."""
+        self.masses[slots] = masses
+        self._note(slots[self.masses.take(slots).argmin()], slots.max() + 1)
+        for rows, above in zip(self._rows, self._levels[1:], strict=True):
+            slots = slots >> _BITS
+            above[slots] = rows.take(slots, 0) @ _ONES
+
+    def fill(self, start: int, stop: int, mass: float) -> None:
+        self.masses[start:stop] = mass
+        self._note(stop - 1, stop)
+        for rows, above in zip(self._rows, self._levels[1:], strict=True):
+            start, stop = start >> _BITS, ((stop - 1) >> _BITS) + 1
+            above[start:stop] = rows[start:stop] @ _ONES
+
+    def _note(self, lightest: int, stop: int) -> None:
+        self._top_is_stale = True
+        self._used = max(self._used, stop)
+        if 0 < self.masses[lightest] <= self._least:
+            self._least, self._least_slot = self.masses[lightest], lightest
+
+    def least(self) -> float:
+        """The least positive mass. It is searched for only when its holder has changed, which is rare."""
+        if self.masses[self._least_slot] != self._least:
+            masses = self.masses[: self._used]
+            slot = int(masses.argmin())
+            if masses[slot] == 0:
+                slot = int(np.where(masses > 0, masses, np.inf).argmin())
+            self._least, self._least_slot = masses[slot], slot
+        return self._least
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        top = self._running_top
+        if self._top_is_stale:
+            self._levels[-1].cumsum(out=top)
+            self._top_is_stale = False
+        # Each level has a fresh random number, so a light slot is not lost in a heavy neighbour's rounding.
+        fractions = rng.random((len(self._levels), count))
+        nodes = top.searchsorted(fractions[0] * top[-1], side="right")
+        for rows, fraction in zip(reversed(self._rows), fractions[1:], strict=True):
+            running = rows.take(nodes, 0) @ _RUNNING
+            child = (running > (fraction * running[:, -1])[:, None]).argmax(axis=1)
+            nodes = (nodes << _BITS) + child
+        return nodes
