@@ -72,7 +72,7 @@ class Layout:
         if frame_stack > 1 and not any(field.stacked for field in observations):
             raise ValueError(
                 f"frame_stack={frame_stack} needs an observation whose first dimension is {frame_stack}, "
-                f"but got {', '.join(map(str, observations))}; use frame_stack=1 for frames that are not stacked"
+                f"but got {', '.join(map(str, observations))}; use frame_stack=1 if it is not a stack"
             )
         columns = [
             Field(REWARD, (1,), np.dtype(np.float32)),

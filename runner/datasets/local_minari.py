@@ -1,0 +1,78 @@
+"""Reads a Minari dataset that is already on this machine. Nothing is downloaded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from collectors.replay.layout import IS_INIT, REWARD, TERMINATED, TRUNCATED, Arrays, Key
+from runner.datasets.spaces import batch_dtype, describe, leaves
+
+METADATA = "metadata.json"
+
+
+class LocalMinariDataset:
+    def __init__(self, source: Path | str) -> None:
+        """`source` is the folder that holds the metadata, or a dataset id."""
+        try:
+            import minari
+            from minari.dataset.minari_storage import MinariStorage
+            from minari.storage import get_dataset_path
+        except ImportError as error:
+            raise ImportError(
+                f"reading the Minari dataset {source} needs: pip install 'onecopy[minari]'"
+            ) from error
+        self._folder = folder = source if isinstance(source, Path) else get_dataset_path(source) / "data"
+        if not (folder / METADATA).is_file():
+            raise ValueError(
+                f"dataset {source} is neither a folder nor a local Minari dataset (looked in {folder.parent}); "
+                f"check the path, or fetch it with: minari download {source}"
+            )
+        try:
+            # Without stored spaces, Minari would import and run whatever env the file names.
+            if not {"observation_space", "action_space"} <= set(MinariStorage.read_raw_metadata(folder)):
+                raise ValueError("its metadata gives no spaces")
+            self._dataset = dataset = minari.MinariDataset(folder)
+            self.num_steps = int(dataset.total_steps)
+        except (AssertionError, KeyError, OSError, ValueError) as error:
+            raise self._unreadable(error) from error
+        self.env_id = dataset.env_spec.id if dataset.env_spec else None
+        self.spaces = describe(dataset.observation_space, dataset.action_space)
+
+    def __iter__(self) -> Iterator[Arrays]:
+        try:
+            for episode in self._dataset.iterate_episodes():
+                if len(episode.rewards):
+                    yield self._to_batch(episode)
+        except (KeyError, OSError, ValueError) as error:
+            raise self._unreadable(error) from error
+
+    def _to_batch(self, episode: Any) -> Arrays:
+        """One episode as `[1, steps, ...]` arrays."""
+        steps = len(episode.rewards)
+        arrays: dict[Key, np.ndarray] = {
+            REWARD: np.asarray(episode.rewards, np.float32).reshape(steps, 1),
+            TERMINATED: np.asarray(episode.terminations, bool).reshape(steps, 1),
+            TRUNCATED: np.asarray(episode.truncations, bool).reshape(steps, 1),
+            IS_INIT: np.arange(steps)[:, None] == 0,
+        }
+        for key, space in leaves(self._dataset.action_space, ("action",)):
+            arrays[key] = _leaf(episode.actions, key, space, steps)
+        for key, space in leaves(self._dataset.observation_space, ("observation",)):
+            observations = _leaf(episode.observations, key, space, steps + 1)
+            arrays[key], arrays["next", *key] = observations[:-1], observations[1:]
+        return {key: array[None] for key, array in arrays.items()}
+
+    def _unreadable(self, error: Exception) -> ValueError:
+        return ValueError(
+            f"the Minari dataset in {self._folder} cannot be read ({error}); fetch or make it again"
+        )
+
+
+def _leaf(values: Any, key: Key, space: Any, count: int) -> np.ndarray:
+    for name in key[1:]:
+        values = values[name if isinstance(values, Mapping) else int(name)]
+    return np.asarray(values, batch_dtype(space)).reshape(count, *space.shape)

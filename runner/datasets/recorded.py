@@ -1,0 +1,135 @@
+"""The format of a recorded folder: a manifest, and shards that each appear whole or not at all."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from collectors.replay.layout import IS_INIT, TRAJ_IDS, Arrays, Layout
+from collectors.replay.steps import split
+
+FORMAT_VERSION = 1
+MANIFEST = "dataset.json"
+FRAME = ("frame",)  # each step's number in the run's count of frames, by which a resume cuts
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    partial = path.with_name(".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
+    with _replacing(folder / MANIFEST) as file:
+        file.write(json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=1).encode())
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        version = manifest["format_version"]
+        if version == FORMAT_VERSION:
+            return {name: manifest[name] for name in ("env_id", "run_id", "spaces")}
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{path} is damaged, or not from record= ({error!r}); name another folder"
+        ) from error
+    raise ValueError(
+        f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade onecopy"
+    )
+
+
+class Shard(NamedTuple):
+    """The steps whose frame numbers are from `start` up to `stop`, grouped by episode."""
+
+    start: int
+    stop: int
+    path: Path
+
+    def read(self) -> Arrays:
+        """`[1, steps, ...]` arrays under a batch's keys."""
+        with self._opened() as stored:
+            ends, arrays = stored["ends"], {}
+            for i, name in enumerate(stored["keys"]):
+                key = tuple(json.loads(name))
+                arrays[key] = values = stored[f"values/{i}"]
+                if key[0] == "observation":
+                    arrays["next", *key] = successors = np.roll(values, -1, axis=0)
+                    successors[ends] = stored[f"finals/{i}"]
+        return {key: array[None] for key, array in arrays.items()}
+
+    def count_steps(self) -> int:
+        with self._opened() as stored:
+            return int(stored["ends"][-1]) + 1
+
+    @contextmanager
+    def _opened(self) -> Iterator[Mapping[str, np.ndarray]]:
+        with self.path.open("rb") as file:
+            try:
+                yield np.lib.npyio.NpzFile(file, allow_pickle=False)
+            except (
+                zipfile.BadZipFile,
+                zlib.error,
+                EOFError,
+                KeyError,
+                OSError,
+                RuntimeError,
+                ValueError,
+            ) as e:
+                raise ValueError(f"{self.path} is damaged ({e}); delete it to use the other shards") from e
+
+
+def list_shards(folder: Path) -> list[Shard]:
+    names = (re.fullmatch(r"frames-(\d+)-(\d+)\.npz", path.name) for path in folder.iterdir())
+    return sorted(Shard(int(name[1]), int(name[2]), folder / name[0]) for name in names if name)
+
+
+def shard_at(folder: Path, start: int, stop: int) -> Shard:
+    return Shard(start, stop, folder / f"frames-{start:012d}-{stop:012d}.npz")
+
+
+def write_shard(shard: Shard, arrays: Arrays) -> None:
+    """Store `[1, steps, ...]` arrays, keeping a successor only where it is not the next observation."""
+    layout = Layout.of(arrays, extra_keys=[IS_INIT, TRAJ_IDS, FRAME])
+    steps = split(arrays, layout)
+    if steps is None:
+        return
+    keys = [json.dumps(field.key) for field in layout.observations + layout.columns]
+    stored = {"keys": np.array(keys), "ends": steps.ends}
+    stored |= {f"values/{i}": values for i, values in enumerate(steps.observations + steps.columns)}
+    stored |= {f"finals/{i}": successors[steps.ends] for i, successors in enumerate(steps.successors)}
+    # Images shrink many times over, stacked ones above all. Floats would only cost time.
+    has_images = any(field.dtype == np.uint8 for field in layout.observations)
+    compression = zipfile.ZIP_DEFLATED if has_images else zipfile.ZIP_STORED
+    with _replacing(shard.path) as file, zipfile.ZipFile(file, "w", compression, compresslevel=1) as archive:
+        for name, array in stored.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+class RecordedDataset:
+    def __init__(self, folder: Path) -> None:
+        manifest = read_manifest(folder)
+        self.env_id, self.spaces = manifest["env_id"], manifest["spaces"]
+        self._shards = list_shards(folder)
+        self.num_steps = sum(shard.count_steps() for shard in self._shards)
+
+    def __iter__(self) -> Iterator[Arrays]:
+        return (shard.read() for shard in self._shards)

@@ -1,0 +1,148 @@
+"""Records a run's batches in a dataset folder."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from tensordict import TensorDictBase
+
+from collectors.replay.layout import (
+    IS_INIT,
+    MASK,
+    REWARD,
+    TERMINATED,
+    TRAJ_IDS,
+    TRUNCATED,
+    Key,
+    missing,
+    to_arrays,
+)
+from runner.datasets import recorded
+from runner.datasets.spaces import batch_dtype, describe, leaves, require_same
+
+# A shard is written at whichever comes first. They bound the memory held, and what a kill can lose.
+SHARD_BYTES = 32 << 20
+SHARD_BATCHES = 8192
+SHARD_SECONDS = 30.0
+
+
+class DatasetWriter:
+    """Starts a dataset in an empty folder, or goes on with one after its first `resume_frames` frames.
+
+    `run_id` names the run: only the run that began a dataset may cut it back and go on with it.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        observation_space: gym.Space,
+        action_space: gym.Space,
+        env_id: str,
+        resume_frames: int = 0,
+        run_id: str | None = None,
+    ) -> None:
+        self.folder = folder = Path(folder).expanduser()
+        spaces = describe(observation_space, action_space)
+        if folder.exists() and not (folder / recorded.MANIFEST).exists():
+            if not folder.is_dir() or any(not path.name.startswith(".") for path in folder.iterdir()):
+                raise ValueError(f"{folder} already holds other data; record into a new or empty folder")
+        elif folder.exists():
+            recorded.read_manifest(folder)  # refuse another program's dataset.json before adding a file
+        folder.mkdir(parents=True, exist_ok=True)
+        self._lock = (folder / ".lock").open("a")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if recorded.list_shards(folder):
+                manifest = recorded.read_manifest(folder)
+                if manifest["run_id"] != run_id or not (run_id or resume_frames):
+                    raise ValueError(
+                        f"{folder} already holds another run's dataset; record into a new or empty folder"
+                    )
+                require_same(manifest["spaces"], spaces, folder, manifest["env_id"])
+                self._cut(resume_frames)
+            else:
+                recorded.write_manifest(folder, {"env_id": env_id, "run_id": run_id, "spaces": spaces})
+        except BaseException as error:
+            self._lock.close()
+            if isinstance(error, BlockingIOError):
+                raise ValueError(
+                    f"another run is recording into {folder}; give each its own folder"
+                ) from None
+            raise
+
+        self._expected: dict[Key, tuple[tuple[int, ...], np.dtype]] = {REWARD: ((1,), np.dtype(np.float32))}
+        self._expected |= dict.fromkeys((TERMINATED, TRUNCATED, IS_INIT), ((1,), np.dtype(bool)))
+        self._expected[TRAJ_IDS] = ((), np.dtype(np.int64))
+        for key in (("observation",), ("next", "observation"), ("action",)):
+            for leaf, space in leaves(action_space if key == ("action",) else observation_space, key):
+                self._expected[leaf] = (space.shape or (), batch_dtype(space))
+        self._frames = resume_frames
+        self._begin_shard()
+
+    def _cut(self, frames: int) -> None:
+        """Drop what was recorded after the checkpoint, newest first, so that a kill here leaves no gap."""
+        for shard in reversed(recorded.list_shards(self.folder)):
+            if shard.start >= frames:
+                shard.path.unlink()
+            elif shard.stop > frames:
+                arrays = shard.read()
+                kept = arrays[recorded.FRAME][0] < frames
+                if not kept.any():
+                    shard.path.unlink()
+                    continue
+                recorded.write_shard(shard, {key: array[:, kept] for key, array in arrays.items()})
+                shard.path.rename(recorded.shard_at(self.folder, shard.start, frames).path)
+
+    def _begin_shard(self) -> None:
+        self._pending: list[dict[Key, np.ndarray]] = []
+        self._pending_bytes = 0
+        self._shard_start, self._shard_deadline = self._frames, time.monotonic() + SHARD_SECONDS
+
+    def write(self, batch: TensorDictBase) -> None:
+        """Add a collector's `[envs, time]` batch, less its masked steps."""
+        if self._lock.closed:
+            raise ValueError(f"the writer of {self.folder} is closed; open a new one")
+        arrays, count = to_arrays(batch), batch.numel()
+        steps = {recorded.FRAME: np.arange(self._frames, self._frames + count)}
+        for key, (shape, dtype) in self._expected.items():
+            if key not in arrays:
+                raise missing(key, arrays)
+            if arrays[key].shape[2:] != shape and not (key == TRAJ_IDS and arrays[key].size == count):
+                raise ValueError(
+                    f"the batch's {'.'.join(key)} has shape {list(arrays[key].shape[2:])} per step, "
+                    f"but the dataset's has {list(shape)}; give the writer the spaces of the batch's env"
+                )
+            # Always a copy, so that the collector gets its slot back.
+            steps[key] = arrays[key].astype(dtype, order="C").reshape(count, *shape)
+        if MASK in arrays:
+            steps = {key: array[arrays[MASK].reshape(count)] for key, array in steps.items()}
+        self._pending.append(steps)
+        self._pending_bytes += sum(array.nbytes for array in steps.values())
+        self._frames += count
+        if (
+            self._pending_bytes >= SHARD_BYTES
+            or len(self._pending) >= SHARD_BATCHES
+            or time.monotonic() >= self._shard_deadline
+        ):
+            self.flush()
+
+    def flush(self) -> None:
+        """Put every step so far on disk. If that fails, they are kept for the next try."""
+        if self._pending:
+            steps = {key: np.concatenate([part[key] for part in self._pending]) for key in self._pending[0]}
+            by_episode = steps[TRAJ_IDS].argsort(kind="stable")
+            shard = recorded.shard_at(self.folder, self._shard_start, self._frames)
+            recorded.write_shard(shard, {key: array[by_episode][None] for key, array in steps.items()})
+        self._begin_shard()
+
+    def close(self) -> None:
+        try:
+            if not self._lock.closed:
+                self.flush()
+        finally:
+            self._lock.close()
