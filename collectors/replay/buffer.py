@@ -20,6 +20,18 @@ from collectors.replay.steps import split
 from collectors.replay.storage import Storage
 
 SAMPLERS = ("uniform", "without_replacement", "prioritized")
+_SAVED_SETTINGS = (
+    "capacity",
+    "sampler",
+    "alpha",
+    "beta",
+    "n_step",
+    "gamma",
+    "frame_stack",
+    "clip_reward",
+    "extra_keys",
+)
+_EMPTY = "the replay buffer is empty; extend it first"
 
 
 class ReplayBuffer:
@@ -39,6 +51,7 @@ class ReplayBuffer:
         n_step: int = 1,
         gamma: float = 0.99,
         frame_stack: int = 1,
+        clip_reward: bool = False,
         extra_keys: Sequence[str | Key] = (),
         folder: str | os.PathLike[str] | None = None,
         seed: int | None = None,
@@ -54,6 +67,7 @@ class ReplayBuffer:
         self.n_step = _count("n_step", n_step)
         self.gamma = _fraction("gamma", gamma)
         self.frame_stack = _count("frame_stack", frame_stack)
+        self.clip_reward = bool(clip_reward)
         self.extra_keys = [(key,) if isinstance(key, str) else tuple(key) for key in extra_keys]
         self.folder = None if folder is None else Path(folder).expanduser()
         self._rng = np.random.default_rng(seed)
@@ -136,7 +150,7 @@ class ReplayBuffer:
             if head == oldest:
                 raise ValueError(_EMPTY)
             positions = chooser.draw(shape, oldest, head)
-            arrays = storage.read(positions, self.n_step, self.gamma)
+            arrays = storage.read(positions, self.n_step, self.gamma, self.clip_reward)
             if isinstance(chooser, Prioritized):
                 arrays["weight",] = chooser.weights(positions, self._beta)
         arrays["index",] = positions
@@ -175,14 +189,13 @@ class ReplayBuffer:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the buffer as it is at one instant; writers wait meanwhile. A failure keeps the last save."""
         storage = self._storage
-        names = ("capacity", "sampler", "alpha", "beta", "n_step", "gamma", "frame_stack", "extra_keys")
         with archive.writing(Path(folder).expanduser()) as file:
             if storage is not None:
                 chooser = self._chooser or self._make_chooser()
                 with storage:
                     archive.write_entries(file, storage, chooser.export(*storage.live()))
             manifest = {
-                "settings": {name: getattr(self, name) for name in names},
+                "settings": {name: getattr(self, name) for name in _SAVED_SETTINGS},
                 "layout": storage and storage.layout.to_json(),
                 "random_state": self._rng.bit_generator.state,
             }
@@ -214,9 +227,6 @@ class ReplayBuffer:
                 oldest, head = storage.live()
                 self._make_chooser().adopt(saved.sampler, len(saved) - (head - oldest), oldest, head)
         self._rng.bit_generator.state = saved.manifest["random_state"]
-
-
-_EMPTY = "the replay buffer is empty; extend it first"
 
 
 def _count(name: str, value: Any) -> int:

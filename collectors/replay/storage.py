@@ -148,16 +148,22 @@ class Storage:
         self._open_positions[envs] = np.where(steps.done[steps.lasts], -1, steps.lasts + head)
         self._open_traj_ids[envs] = steps.traj_ids[steps.lasts]
 
-    def read(self, positions: np.ndarray, n_step: int, gamma: float) -> dict[Key, np.ndarray]:
+    def read(
+        self, positions: np.ndarray, n_step: int, gamma: float, clip_reward: bool
+    ) -> dict[Key, np.ndarray]:
         """Copies of the transitions that start at live positions and go on for up to `n_step` steps."""
         last = slots = positions % self.capacity
         rewards, terminations, truncations, *others = self.columns
-        reward, after = rewards.take(slots, 0), self.links.take(slots)
+
+        def rewards_at(slots: np.ndarray) -> np.ndarray:
+            return rewards.take(slots, 0).clip(-1, 1) if clip_reward else rewards.take(slots, 0)
+
+        reward, after = rewards_at(slots), self.links.take(slots)
         discount: Any = np.float32(gamma)
         for _ in range(n_step - 1):
             goes_on = after < self.capacity
             last = np.where(goes_on, after, last)
-            reward += np.where(goes_on[..., None], discount * rewards.take(last, 0), 0)
+            reward += np.where(goes_on[..., None], discount * rewards_at(last), 0)
             discount = np.where(goes_on[..., None], discount * gamma, discount)
             after = self.links.take(last)
 

@@ -45,5 +45,6 @@ def _open(source: str) -> RecordedDataset | LocalMinariDataset:
         return LocalMinariDataset(source)
     problem = f"has no {MANIFEST} and no Minari data" if path.exists() else "does not exist"
     raise ValueError(
-        f"dataset {path} {problem}; name a folder written with record=DIR, or a local Minari dataset's id or folder"
+        f"dataset {path} {problem}; name a folder written with record=DIR, "
+        "or a local Minari dataset's id or folder"
     )

@@ -28,7 +28,7 @@ class LocalMinariDataset:
         self._folder = folder = source if isinstance(source, Path) else get_dataset_path(source) / "data"
         if not (folder / METADATA).is_file():
             raise ValueError(
-                f"dataset {source} is neither a folder nor a local Minari dataset (looked in {folder.parent}); "
+                f"dataset {source} is no folder and no local Minari dataset (looked in {folder.parent}); "
                 f"check the path, or fetch it with: minari download {source}"
             )
         try:
