@@ -1,0 +1,33 @@
+# @package _global_
+algo:
+  _target_: runner.algorithms.ppo.PPO
+  lr: 3.0e-4
+  lr_schedule: linear
+  optimizer: adam
+  max_grad_norm: 0.5
+  gamma: 0.99
+  estimator: gae
+  lmbda: 0.95
+  epochs: 10
+  minibatch_size: 64
+  clip: 0.2
+  clip_schedule: constant
+  value_coef: 0.5
+  entropy_coef: 0.0
+  max_policy_lag: 4
+  normalize_advantages: true
+  normalize_observations: true
+  normalize_rewards: true
+  clip_reward: false
+  hidden: [64, 64]
+  activation: tanh
+  initial_std: 1.0
+  recurrent: null
+  recurrent_size: 64
+  network:
+    _target_: null
+
+total_frames: 1_000_000
+collector:
+  num_envs: 8
+  frames_per_batch: 2048

@@ -1,0 +1,16 @@
+"""Advantage actor-critic (Mnih et al., 2016), in its synchronous form: one step on each short batch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.on_policy import Experience, OnPolicy
+
+
+class A2C(OnPolicy):
+    def loss(self, batch: Experience, *_: Any) -> tuple[Tensor, Metrics]:
+        batch, log_prob, entropy, value = self.evaluate(batch)
+        return self.objective(batch, log_prob * batch.advantage, entropy, value)

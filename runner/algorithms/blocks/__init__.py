@@ -1,0 +1,1 @@
+"""The parts that the algorithms share. Speed lives here, so that the losses can stay plain."""

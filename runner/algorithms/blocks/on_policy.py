@@ -1,0 +1,202 @@
+"""What PPO, A2C and REINFORCE share: an actor and a critic, and the path from a batch to advantages."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from runner.algorithms.blocks import settings as rules
+from runner.algorithms.blocks.descent import OPTIMIZERS, Descent, Metrics
+from runner.algorithms.blocks.lag_limit import LagLimit
+from runner.algorithms.blocks.reward_scaler import RewardScaler
+from runner.algorithms.blocks.schedules import SCHEDULES, progress
+from runner.algorithms.blocks.state import load_modules, save_modules, seeded
+from runner.algorithms.interface import Clock, Setup
+from runner.estimators import ESTIMATORS, Steps
+from runner.networks.distributions import build_distribution
+from runner.networks.mlp import MLP
+from runner.networks.nested import Observation, map_tensors, merge_time
+from runner.networks.products import ACTIVATIONS
+from runner.networks.stochastic_policy import StochasticPolicy
+
+MAX_IMPORTANCE = 2.0
+
+
+@dataclass(frozen=True)
+class OnPolicySettings:
+    lr: float = rules.positive()
+    lr_schedule: str = rules.one_of(SCHEDULES)
+    optimizer: str = rules.one_of(OPTIMIZERS)
+    max_grad_norm: float | None = rules.positive(optional=True)
+    gamma: float = rules.fraction()
+    estimator: str = rules.one_of(ESTIMATORS)
+    lmbda: float = rules.fraction()
+    value_coef: float = rules.at_least(0)
+    entropy_coef: float = rules.at_least(0)
+    max_policy_lag: int = rules.at_least(0)
+    normalize_advantages: bool = rules.flag()
+    normalize_observations: bool = rules.flag()
+    normalize_rewards: bool = rules.flag()
+    clip_reward: bool = rules.flag()
+    hidden: list[int] = rules.layer_sizes()
+    activation: str = rules.one_of(ACTIVATIONS)
+    initial_std: float = rules.positive()
+    recurrent: str | None = rules.one_of(("lstm", "gru"), optional=True)
+    recurrent_size: int = rules.at_least(1)
+    network: Any = rules.factory()
+
+    def __post_init__(self) -> None:
+        rules.check(self)
+
+
+class Experience(NamedTuple):
+    """Steps to learn from. Fields are `[steps, ...]`, or `[envs, time, ...]` for a recurrent policy."""
+
+    observation: Observation  # normalised
+    sample: Tensor
+    log_prob: Tensor  # under the policy as it was when the batch arrived
+    advantage: Tensor
+    value_target: Tensor
+    weight: Tensor  # 0 at steps that must be skipped, and 1 on average
+    hidden: Tensor | None = None
+    is_init: Tensor | None = None
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The mean over the steps that count."""
+        return (values * self.weight).mean()
+
+
+class OnPolicy:
+    """A subclass gives `loss`, and `learn` if it takes more than one step on each batch."""
+
+    Settings: ClassVar[type] = OnPolicySettings
+    offline: ClassVar[bool] = False
+    init_random_frames = 0
+    replay = None
+
+    def __init__(self, setup: Setup, settings: Any) -> None:
+        self.setup, self.settings = setup, settings
+        with seeded(setup.seed):
+            self.policy = StochasticPolicy(
+                setup.observation_space,
+                build_distribution(setup.action_space, settings.initial_std),
+                hidden=settings.hidden,
+                activation=settings.activation,
+                network=settings.network,
+                normalize=settings.normalize_observations,
+                recurrent=settings.recurrent,
+                recurrent_size=settings.recurrent_size,
+            ).to(setup.device)
+            self.critic = MLP(
+                self.policy.feature_count, settings.hidden, 1, settings.activation, output_gain=1.0
+            ).to(setup.device)
+        memory = self.policy.memory
+        self.policy_state = None if memory is None else {"hidden": torch.zeros(memory.state_size)}
+        self.scale_reward = (
+            RewardScaler(settings.gamma).to(setup.device) if settings.normalize_rewards else None
+        )
+        self.lag_limit = LagLimit(settings.max_policy_lag, setup.device)
+        self.descend = Descent(
+            self.loss,
+            [*self.policy.parameters(), *self.critic.parameters()],
+            setup,
+            settings.lr,
+            max_grad_norm=settings.max_grad_norm,
+            optimizer=settings.optimizer,
+            epsilon=1e-5,
+        )
+
+    def loss(self, batch: Experience, *args: Any) -> tuple[Tensor, Metrics]:
+        raise NotImplementedError
+
+    def learn(self, batch: Experience, progress: float, skip: Tensor) -> Metrics:
+        return self.descend(batch, skip=skip)
+
+    def update(self, batch: TensorDict, clock: Clock) -> Metrics:
+        so_far = progress(clock.frames - batch.numel(), self.setup.total_frames)
+        self.descend.lr_factor = SCHEDULES[self.settings.lr_schedule](so_far)
+        fresh = self.lag_limit.fresh(batch["collector", "policy_version"], clock.policy_version)
+        experience = self.experience(batch, fresh)
+        metrics = self.learn(experience, so_far, skip=(experience.weight.sum() == 0).float())
+        return {**metrics, "train/stale_fraction": 1 - fresh.float().mean()}
+
+    def evaluate(self, batch: Experience) -> tuple[Experience, Tensor, Tensor, Tensor]:
+        """The batch as `[steps]`, and each step's log-probability, entropy and value under today's weights."""
+        memory = self.policy.memory
+        if memory is None:
+            features = self.policy.encoder(batch.observation)
+        else:
+            assert batch.hidden is not None
+            state, is_init, batch = batch.hidden[:, 0], batch.is_init, merge_time(batch)
+            features = memory.output(memory.unroll(self.policy.encoder(batch.observation), state, is_init))
+        log_prob, entropy = self.policy.log_prob_and_entropy(features, batch.sample)
+        return batch, log_prob, entropy, self.critic(features).squeeze(1)
+
+    def objective(
+        self, batch: Experience, gain: Tensor, entropy: Tensor, value: Tensor
+    ) -> tuple[Tensor, Metrics]:
+        """The loss that raises each step's `gain` and entropy, and fits its value to the target."""
+        policy_loss, value_loss = -batch.mean(gain), batch.mean((value - batch.value_target).square())
+        entropy = batch.mean(entropy)
+        loss = policy_loss + self.settings.value_coef * value_loss
+        if self.settings.entropy_coef:
+            loss = loss - self.settings.entropy_coef * entropy
+        return loss, {"loss/policy": policy_loss, "loss/value": value_loss, "train/entropy": entropy}
+
+    @torch.no_grad()
+    def experience(self, batch: TensorDict, fresh: Tensor) -> Experience:
+        """Update the normalisers with an `[envs, time]` batch, and estimate its advantages."""
+        policy, settings, shape, after = self.policy, self.settings, batch.batch_size, batch["next"]
+        mask, is_init = batch.get(("collector", "mask"), None), batch["is_init"].reshape(shape)
+        mask = None if mask is None else mask.reshape(shape)
+
+        observation = merge_time(batch["observation"])
+        policy.normalizer.observe(observation, None if mask is None else mask.flatten())
+        observation = policy.normalizer(observation)
+        features = policy.encoder(observation)
+        next_features = policy.encoder(policy.normalizer(merge_time(after["observation"])))
+        if policy.memory is not None:
+            states = policy.memory.unroll(features, batch["hidden"][:, 0], is_init)
+            features = policy.memory.output(states)
+            next_features = policy.memory.output(policy.memory(next_features, states))
+
+        reward = after["reward"].reshape(shape)
+        if settings.clip_reward:
+            reward = reward.clamp(-1.0, 1.0)
+        if self.scale_reward is not None:
+            reward = self.scale_reward(reward, is_init, batch["collector", "traj_ids"], mask)
+        done = after["done"].reshape(shape)
+        # A restarted worker's episodes end with no flag: only the next step's `is_init` tells.
+        done = done | torch.cat([is_init[:, 1:], done[:, -1:]], dim=1)
+        value, next_value = self.critic(features).reshape(shape), self.critic(next_features).reshape(shape)
+        steps = Steps(reward, value, next_value, after["terminated"].reshape(shape), done)
+        advantage, target = merge_time(ESTIMATORS[settings.estimator](steps, settings.gamma, settings.lmbda))
+
+        weight = (fresh if mask is None else fresh & mask).float().flatten()
+        weight = weight / weight.mean().clamp(min=1e-8)
+        if settings.normalize_advantages:
+            advantage = advantage - (weight * advantage).mean()
+            advantage = advantage / ((weight * advantage.square()).mean().sqrt() + 1e-8)
+
+        # The importance weight is 1 unless older weights chose the action (Hilton et al., 2022).
+        sample = merge_time(batch["sample"])
+        log_prob, _ = policy.log_prob_and_entropy(features, sample)
+        behaviour, _ = policy.distribution.log_prob_and_entropy(merge_time(batch["distribution"]), sample)
+        advantage = advantage * (log_prob - behaviour).exp().clamp(max=MAX_IMPORTANCE)
+
+        experience = Experience(observation, sample, log_prob, advantage, target, weight)
+        if policy.memory is None:
+            return experience
+        experience = map_tensors(lambda tensor: tensor.reshape(*shape, *tensor.shape[1:]), experience)
+        return experience._replace(hidden=batch["hidden"][:, :1], is_init=is_init)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"tensors": save_modules(self)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load_modules(self, state["tensors"])

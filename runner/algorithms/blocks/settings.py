@@ -1,0 +1,57 @@
+"""Fields of a `Settings` dataclass that know which values make sense."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import field, fields
+from typing import Any
+
+
+def rule(wanted: str, accepts: Callable[[Any], bool], optional: bool = False) -> Any:
+    if optional:
+        return rule(f"{wanted}, or null", lambda value: value is None or accepts(value))
+    return field(metadata={"wanted": wanted, "accepts": accepts})
+
+
+def positive(optional: bool = False) -> Any:
+    return rule("a finite number above 0", lambda value: 0 < value < math.inf, optional)
+
+
+def at_least(low: float, optional: bool = False) -> Any:
+    return rule(f"a finite number of {low} or more", lambda value: low <= value < math.inf, optional)
+
+
+def finite(optional: bool = False) -> Any:
+    return rule("a finite number", math.isfinite, optional)
+
+
+def fraction() -> Any:
+    return rule("a number from 0 to 1", lambda value: 0 <= value <= 1)
+
+
+def flag() -> Any:
+    return rule("true or false", lambda value: isinstance(value, bool))
+
+
+def one_of(choices: Iterable[str], optional: bool = False) -> Any:
+    names = list(choices)
+    return rule(f"one of {', '.join(names)}", lambda value: value in names, optional)
+
+
+def layer_sizes() -> Any:
+    return rule("a list of sizes above 0, such as [64,64]", lambda sizes: all(size > 0 for size in sizes))
+
+
+def factory() -> Any:
+    return rule("a _target_ that builds a torch.nn.Module", callable, optional=True)
+
+
+def check(settings: Any) -> None:
+    """Refuse, by name, the first setting that breaks its rule."""
+    for setting in fields(settings):
+        value = getattr(settings, setting.name)
+        if "accepts" in setting.metadata and not setting.metadata["accepts"](value):
+            raise ValueError(
+                f"algo.{setting.name}={value!r} is not allowed; use {setting.metadata['wanted']}"
+            )

@@ -1,0 +1,85 @@
+"""Value estimators over `[envs, time]` batches.
+
+A termination has no future. A truncation, like the end of the batch, takes the value of the true next
+observation for its future. Nothing crosses from one episode into another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Steps(NamedTuple):
+    """Consecutive steps, each field `[envs, time]`. `done` is true at terminations and truncations."""
+
+    reward: Tensor
+    value: Tensor
+    next_value: Tensor
+    terminated: Tensor
+    done: Tensor
+
+
+class Estimate(NamedTuple):
+    advantage: Tensor
+    value_target: Tensor
+
+
+def discounted_sum(terms: Tensor, discounts: Tensor) -> Tensor:
+    """Solve `total[:, t] = terms[:, t] + discounts[:, t] * total[:, t + 1]`, with zero past the end.
+
+    Each pass doubles the span that `total` covers, so there are log2(time) passes and no loop over time.
+    """
+    result = terms.detach().clone()
+    # Slicing is most of the work at usual sizes, and numpy slices far faster than torch.
+    arrays: Any = (result.numpy(), discounts.numpy()) if result.is_cpu else (result, discounts)
+    total, factor = arrays
+    factor, span = factor[:, :-1], 1
+    while span < total.shape[1]:
+        total[:, :-span] += factor * total[:, span:]
+        factor = factor[:, :-span] * factor[:, span:]
+        span *= 2
+    return result
+
+
+def td_error(steps: Steps, gamma: float) -> Tensor:
+    future = steps.next_value.masked_fill(steps.terminated, 0.0)
+    return torch.add(steps.reward, future, alpha=gamma) - steps.value
+
+
+def gae(steps: Steps, gamma: float, lmbda: float) -> Estimate:
+    """Generalised advantage estimation (Schulman et al., 2016): TD errors, discounted by gamma * lambda."""
+    errors = td_error(steps, gamma)
+    advantage = discounted_sum(errors, (~steps.done).to(errors.dtype) * (gamma * lmbda))
+    return Estimate(advantage, advantage + steps.value)
+
+
+def td_lambda(steps: Steps, gamma: float, lmbda: float) -> Estimate:
+    """The lambda-return, `G = r + gamma * ((1 - lambda) * V' + lambda * G')`."""
+    carried = (~steps.done).to(steps.value.dtype) * lmbda
+    carried[:, -1] = 0.0
+    future = steps.next_value.masked_fill(steps.terminated, 0.0)
+    target = discounted_sum(steps.reward + gamma * (1 - carried) * future, gamma * carried)
+    return Estimate(target - steps.value, target)
+
+
+def td0(steps: Steps, gamma: float, lmbda: float = 0.0) -> Estimate:
+    """The one-step return. `lmbda` has no effect."""
+    errors = td_error(steps, gamma)
+    return Estimate(errors, errors + steps.value)
+
+
+def td1(steps: Steps, gamma: float, lmbda: float = 1.0) -> Estimate:
+    """The Monte Carlo return. `lmbda` has no effect."""
+    return td_lambda(steps, gamma, 1.0)
+
+
+ESTIMATORS: dict[str, Callable[[Steps, float, float], Estimate]] = {
+    "td0": td0,
+    "td1": td1,
+    "td_lambda": td_lambda,
+    "gae": gae,
+}

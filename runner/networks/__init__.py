@@ -1,0 +1,1 @@
+"""The networks that algorithms are made of, each built from the env's spaces."""

@@ -1,0 +1,134 @@
+"""Action distributions of the on-policy algorithms, one for each kind of action space.
+
+Each works on `[batch, size]` parameters. A *sample* is what the distribution gives probabilities for; the
+*action* is that sample in the env's terms: clipped, shifted and shaped.
+"""
+
+from __future__ import annotations
+
+import math
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from runner.networks.noise import Noise, gumbel, logistic
+
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Categorical(nn.Module):
+    def __init__(self, space: gym.spaces.Discrete) -> None:
+        super().__init__()
+        self.size, self.start, self.noise = int(space.n), int(space.start), Noise(gumbel)
+
+    def parameterize(self, output: Tensor) -> Tensor:
+        return output
+
+    def sample(self, logits: Tensor, explore: bool) -> Tensor:
+        return (logits + self.noise(logits) if explore else logits).argmax(1)
+
+    def action(self, sample: Tensor) -> Tensor:
+        return sample + self.start if self.start else sample
+
+    def log_prob_and_entropy(self, logits: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
+        # With the batch last, softmax is vectorised over it and not over a handful of actions.
+        log_probs = logits.T.log_softmax(0)
+        return log_probs.gather(0, sample[None])[0], -(log_probs.exp() * log_probs).sum(0)
+
+
+class MultiCategorical(nn.Module):
+    """Independent choices, padded to the widest so that they are one tensor."""
+
+    padding: Tensor
+    start: Tensor
+
+    def __init__(self, space: gym.spaces.MultiDiscrete) -> None:
+        super().__init__()
+        counts = torch.as_tensor(space.nvec.astype(np.int64)).flatten()
+        self.register_buffer("padding", (torch.arange(int(counts.max())) >= counts[:, None]) * -1e9)
+        self.register_buffer("start", torch.as_tensor(space.start.astype(np.int64)))
+        self.size, self.noise = self.padding.numel(), Noise(gumbel)
+
+    def parameterize(self, output: Tensor) -> Tensor:
+        return output + self.padding.flatten()
+
+    def sample(self, logits: Tensor, explore: bool) -> Tensor:
+        scores = logits + self.noise(logits) if explore else logits
+        return scores.reshape(-1, *self.padding.shape).argmax(2)
+
+    def action(self, sample: Tensor) -> Tensor:
+        return sample.reshape(-1, *self.start.shape) + self.start
+
+    def log_prob_and_entropy(self, logits: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs = logits.reshape(-1, *self.padding.shape).log_softmax(2)
+        return log_probs.gather(2, sample[..., None]).sum((1, 2)), -(log_probs.exp() * log_probs).sum((1, 2))
+
+
+class Bernoulli(nn.Module):
+    def __init__(self, space: gym.spaces.MultiBinary) -> None:
+        super().__init__()
+        self.size, self.shape, self.noise = math.prod(space.shape), space.shape, Noise(logistic)
+
+    def parameterize(self, output: Tensor) -> Tensor:
+        return output
+
+    def sample(self, logits: Tensor, explore: bool) -> Tensor:
+        return ((logits + self.noise(logits) if explore else logits) > 0).float()
+
+    def action(self, sample: Tensor) -> Tensor:
+        return sample.reshape(-1, *self.shape).to(torch.int8)
+
+    def log_prob_and_entropy(self, logits: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
+        log_partition = softplus(logits)
+        return (sample * logits - log_partition).sum(1), (log_partition - logits.sigmoid() * logits).sum(1)
+
+
+class Gaussian(nn.Module):
+    """Diagonal, with a learned spread that is the same in every state. Parameters are (mean, log std)."""
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, space: gym.spaces.Box, initial_std: float) -> None:
+        super().__init__()
+        self.size, self.shape, self.noise = math.prod(space.shape), space.shape, Noise(torch.randn_like)
+        self.log_std = nn.Parameter(torch.full((self.size,), math.log(initial_std)))
+        self.register_buffer("low", torch.tensor(space.low, dtype=torch.float32))
+        self.register_buffer("high", torch.tensor(space.high, dtype=torch.float32))
+
+    def parameterize(self, output: Tensor) -> Tensor:
+        return torch.cat([output, self.log_std.expand_as(output)], dim=1)
+
+    def sample(self, parameters: Tensor, explore: bool) -> Tensor:
+        mean, log_std = parameters.chunk(2, dim=1)
+        return torch.addcmul(mean, log_std.exp(), self.noise(mean)) if explore else mean
+
+    def action(self, sample: Tensor) -> Tensor:
+        return sample.reshape(-1, *self.shape).clamp(self.low, self.high)
+
+    def log_prob_and_entropy(self, parameters: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = parameters.chunk(2, dim=1)
+        log_partition = log_std.sum(1) + self.size * HALF_LOG_2PI
+        squared_distance = ((sample - mean) / log_std.exp()).square().sum(1)
+        return -0.5 * squared_distance - log_partition, log_partition + 0.5 * self.size
+
+
+Distribution = Categorical | MultiCategorical | Bernoulli | Gaussian
+
+
+def build_distribution(space: gym.Space, initial_std: float) -> Distribution:
+    if isinstance(space, gym.spaces.Discrete):
+        return Categorical(space)
+    if isinstance(space, gym.spaces.MultiDiscrete):
+        return MultiCategorical(space)
+    if isinstance(space, gym.spaces.MultiBinary):
+        return Bernoulli(space)
+    if isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        return Gaussian(space, initial_std)
+    raise ValueError(
+        f"the on-policy algorithms cannot serve the action space {space}; wrap the env so that it takes a "
+        "Discrete, MultiDiscrete, MultiBinary or floating-point Box"
+    )

@@ -1,0 +1,130 @@
+"""From the observations of any supported space to feature vectors, `[batch, ...]` to `[batch, size]`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runner.networks.nested import Observation, subspaces
+
+EncoderFactory = Callable[[gym.Space], nn.Module]
+
+
+def is_image(space: gym.Space) -> bool:
+    """A uint8 Box of `[height, width]`, with or without channels before or after."""
+    return isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) in (2, 3)
+
+
+class Vector(nn.Module):
+    def forward(self, observation: Tensor) -> Tensor:
+        if observation.dim() != 2:
+            observation = observation.reshape(len(observation), -1)
+        return observation.float()
+
+
+class OneHot(nn.Module):
+    """One indicator for each value of each entry of a Discrete or MultiDiscrete observation."""
+
+    entry: Tensor
+    value: Tensor
+
+    def __init__(self, counts: np.ndarray, starts: np.ndarray) -> None:
+        super().__init__()
+        values = [np.arange(start, start + count) for count, start in zip(counts, starts, strict=True)]
+        self.register_buffer("entry", torch.as_tensor(np.repeat(np.arange(len(counts)), counts)))
+        self.register_buffer("value", torch.as_tensor(np.concatenate(values)))
+
+    def forward(self, observation: Tensor) -> Tensor:
+        entries = observation.reshape(len(observation), -1).index_select(1, self.entry)
+        return (entries == self.value).float()
+
+
+class CNN(nn.Module):
+    """The network of Mnih et al. (2015), or a lighter one for images too small for its strides."""
+
+    def __init__(self, space: gym.spaces.Box) -> None:
+        super().__init__()
+        shape = space.shape if len(space.shape) == 3 else (1, *space.shape)
+        self.shape, self.channels_last = shape, shape[2] < shape[0]
+        channels, height, width = (shape[2], *shape[:2]) if self.channels_last else shape
+        self.scale = 1 / max(float(space.high.max()), 1.0)
+        large = min(height, width) >= 36
+        plan = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)] if large else [(16, 3, 2, 1), (32, 3, 2, 1)]
+        self.layers = nn.Sequential()
+        for filters, kernel, stride, padding in plan:
+            self.layers.extend([nn.Conv2d(channels, filters, kernel, stride, padding), nn.ReLU(inplace=True)])
+            height, width = ((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
+            channels = filters
+        self.size = 512 if large else 64
+        self.layers.extend([nn.Flatten(), nn.Linear(channels * height * width, self.size), nn.ReLU()])
+        for name, parameter in self.named_parameters():
+            if name.endswith("weight"):
+                nn.init.kaiming_normal_(parameter, nonlinearity="relu")
+            else:
+                nn.init.zeros_(parameter)
+
+    def forward(self, image: Tensor) -> Tensor:
+        image = image.reshape(-1, *self.shape)
+        if self.channels_last:
+            image = image.permute(0, 3, 1, 2)
+        return self.layers(image.float() * self.scale)
+
+
+class Concatenate(nn.Module):
+    """The features of each part of a Dict or Tuple observation, side by side."""
+
+    def __init__(self, parts: dict[str, nn.Module]) -> None:
+        super().__init__()
+        # Not a ModuleDict, which refuses names such as "keys" or "arm.angle".
+        self.names, self.parts = list(parts), nn.ModuleList(parts.values())
+
+    def forward(self, observation: Observation) -> Tensor:
+        features = [part(observation[name]) for name, part in zip(self.names, self.parts, strict=True)]
+        return torch.cat(features, dim=1)
+
+
+def build_encoder(space: gym.Space, custom: EncoderFactory | None = None) -> tuple[nn.Module, int]:
+    """An encoder for `space`, and the number of features that it gives."""
+    if custom is not None:
+        encoder = custom(space)
+        return encoder, _feature_count(encoder, space)
+    if parts := subspaces(space):
+        built = {name: build_encoder(part) for name, part in parts.items()}
+        sizes = [size for _, size in built.values()]
+        return Concatenate({name: encoder for name, (encoder, _) in built.items()}), sum(sizes)
+    if isinstance(space, gym.spaces.Box) and is_image(space):
+        cnn = CNN(space)
+        return cnn, cnn.size
+    if isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary):
+        return Vector(), math.prod(space.shape)
+    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        counts = np.ravel(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec).astype(np.int64)
+        return OneHot(counts, np.ravel(space.start).astype(np.int64)), int(counts.sum())
+    raise ValueError(
+        f"no network takes the observation space {space}; wrap the env so that it observes a Box, Discrete, "
+        "MultiDiscrete or MultiBinary, or a Dict or Tuple of those"
+    )
+
+
+def _blank_observations(space: gym.Space, count: int) -> Observation:
+    if parts := subspaces(space):
+        return {name: _blank_observations(part, count) for name, part in parts.items()}
+    blank = torch.as_tensor(np.zeros((count, *(space.shape or ())), space.dtype) + getattr(space, "start", 0))
+    return blank.float() if blank.is_floating_point() else blank
+
+
+def _feature_count(encoder: object, space: gym.Space) -> int:
+    if not isinstance(encoder, nn.Module):
+        raise TypeError(f"algo.network built a {type(encoder).__name__}; it must build a torch.nn.Module")
+    with torch.no_grad():
+        features = encoder.eval()(_blank_observations(space, 2))
+    encoder.train()
+    if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != 2:
+        got = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise ValueError(f"algo.network turned 2 observations into {got}; it must return [2, features]")
+    return features.shape[1]

@@ -1,0 +1,78 @@
+"""Running statistics, and the observation normaliser that a policy carries in its buffers."""
+
+from __future__ import annotations
+
+import gymnasium as gym
+import torch
+from torch import Tensor, nn
+
+from runner.networks.encoders import is_image
+from runner.networks.nested import Observation, subspaces
+
+LIMIT = 10.0  # in standard deviations
+
+
+class RunningMoments(nn.Module):
+    """Standardises with the mean and variance of all that `observe` was shown. Calling it changes nothing."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+    inverse_std: Tensor
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+        self.register_buffer("inverse_std", torch.ones(shape))
+
+    def observe(self, values: Tensor, mask: Tensor | None = None) -> None:
+        """Merge in the rows of `[batch, ...]` values where the boolean `[batch]` mask is true."""
+        if mask is None:
+            mask = torch.ones(len(values), dtype=torch.bool, device=values.device)
+        added = mask.sum()
+        weights = (mask.float() / added.clamp(min=1)).reshape(-1, *[1] * self.mean.dim())
+        mean = (weights * values).sum(0)
+        variance = (weights * (values - mean).square()).sum(0)
+        self.count += added
+        share, shift = added.float() / self.count.clamp(min=1), mean - self.mean
+        self.variance += share * (variance - self.variance + (1 - share) * shift.square())
+        self.mean += share * shift
+        self.inverse_std.copy_((self.variance + 1e-8).rsqrt())
+
+    def forward(self, values: Tensor) -> Tensor:
+        return ((values - self.mean) * self.inverse_std).clamp_(-LIMIT, LIMIT)
+
+
+class Unchanged(nn.Module):
+    def observe(self, observation: Observation, mask: Tensor | None = None) -> None:
+        pass
+
+    def forward(self, observation: Observation) -> Observation:
+        return observation
+
+
+class PerPart(nn.Module):
+    """A normaliser for each part of a Dict or Tuple observation."""
+
+    def __init__(self, spaces: dict[str, gym.Space]) -> None:
+        super().__init__()
+        self.names = list(spaces)
+        self.parts = nn.ModuleList(build_normalizer(space, True) for space in spaces.values())
+
+    def observe(self, observation: Observation, mask: Tensor | None = None) -> None:
+        for name, part in zip(self.names, self.parts, strict=True):
+            part.observe(observation[name], mask)  # type: ignore[operator]
+
+    def forward(self, observation: Observation) -> Observation:
+        return {name: part(observation[name]) for name, part in zip(self.names, self.parts, strict=True)}
+
+
+def build_normalizer(space: gym.Space, enabled: bool) -> RunningMoments | PerPart | Unchanged:
+    """Boxes are standardised. Images and discrete observations are left as they are."""
+    if enabled and (parts := subspaces(space)):
+        return PerPart(parts)
+    if enabled and isinstance(space, gym.spaces.Box) and not is_image(space):
+        return RunningMoments(space.shape)
+    return Unchanged()

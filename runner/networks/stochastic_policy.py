@@ -1,0 +1,67 @@
+"""The acting policy of the on-policy algorithms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+from torch import Tensor, nn
+
+from runner.networks.distributions import Distribution
+from runner.networks.encoders import EncoderFactory, build_encoder
+from runner.networks.memory import Memory
+from runner.networks.mlp import MLP
+from runner.networks.nested import Observation
+from runner.networks.noise import exploring
+from runner.networks.normalizers import build_normalizer
+
+
+class StochasticPolicy(nn.Module):
+    """Normaliser, encoder, optional memory, and an MLP that gives the action distribution.
+
+    It records that distribution's parameters beside each sample. The learner works out log-probabilities from
+    them for a whole batch at once, and they are the behaviour policy's however old the batch is.
+    """
+
+    def __init__(
+        self,
+        space: gym.Space,
+        distribution: Distribution,
+        *,
+        hidden: Sequence[int],
+        activation: str,
+        network: EncoderFactory | None,
+        normalize: bool,
+        recurrent: str | None,
+        recurrent_size: int,
+    ) -> None:
+        super().__init__()
+        self.in_keys: list[Any] = ["observation"]
+        self.out_keys: list[Any] = ["action", "sample", "distribution"]
+        self.normalizer = build_normalizer(space, normalize)
+        self.encoder, self.feature_count = build_encoder(space, network)
+        self.memory = Memory(recurrent, self.feature_count, recurrent_size) if recurrent else None
+        if self.memory is not None:
+            self.feature_count = recurrent_size
+            self.in_keys.append("hidden")
+            self.out_keys.append(("next", "hidden"))
+        self.actor = MLP(self.feature_count, hidden, distribution.size, activation, output_gain=0.01)
+        self.distribution = distribution
+
+    def forward(self, observation: Observation, hidden: Tensor | None = None) -> tuple[Tensor, ...]:
+        features = self.encoder(self.normalizer.forward(observation))
+        if self.memory is None:
+            return self._act(features)
+        hidden = self.memory(features, hidden)
+        return *self._act(self.memory.output(hidden)), hidden
+
+    def _act(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        distribution = self.distribution
+        parameters = distribution.parameterize(self.actor.forward(features))
+        sample = distribution.sample(parameters, exploring())
+        return distribution.action(sample), sample, parameters
+
+    def log_prob_and_entropy(self, features: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
+        parameters = self.distribution.parameterize(self.actor(features))
+        return self.distribution.log_prob_and_entropy(parameters, sample)
