@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
 from runner.algorithms.blocks.on_policy import Experience, OnPolicy, OnPolicySettings
 from runner.algorithms.blocks.schedules import SCHEDULES
-from runner.networks.nested import pick
+from runner.networks.nested import pick, split_rows
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,10 @@ class PPO(OnPolicy):
                 metrics = self.descend(minibatch, *bounds, skip=skip)
         return metrics
 
-    def minibatches(self, batch: Experience) -> Iterator[Experience]:
+    def minibatches(self, batch: Experience) -> Sequence[Experience]:
         """Even, shuffled parts of about `minibatch_size` steps. A recurrent policy gets whole rows."""
         rows = len(batch.weight)
         count = min(rows, round(batch.weight.numel() / self.settings.minibatch_size))
         if count <= 1:
-            yield batch
-            return
-        for index in torch.randperm(rows, device=self.setup.device).tensor_split(count):
-            yield pick(batch, index)
+            return [batch]
+        return split_rows(pick(batch, torch.randperm(rows, device=self.setup.device)), count)

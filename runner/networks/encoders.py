@@ -88,10 +88,25 @@ class Concatenate(nn.Module):
         return torch.cat(features, dim=1)
 
 
+class Custom(nn.Module):
+    """A user's encoder. It is in training mode only while gradients flow, so acting never alters it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"algo.network built a {type(module).__name__}; it must build a torch.nn.Module")
+        self.module = module
+
+    def forward(self, observation: Observation) -> Tensor:
+        if self.module.training != torch.is_grad_enabled():
+            self.module.train(torch.is_grad_enabled())
+        return self.module(observation)
+
+
 def build_encoder(space: gym.Space, custom: EncoderFactory | None = None) -> tuple[nn.Module, int]:
     """An encoder for `space`, and the number of features that it gives."""
     if custom is not None:
-        encoder = custom(space)
+        encoder = Custom(custom(space))
         return encoder, _feature_count(encoder, space)
     if parts := subspaces(space):
         built = {name: build_encoder(part) for name, part in parts.items()}
@@ -118,12 +133,9 @@ def _blank_observations(space: gym.Space, count: int) -> Observation:
     return blank.float() if blank.is_floating_point() else blank
 
 
-def _feature_count(encoder: object, space: gym.Space) -> int:
-    if not isinstance(encoder, nn.Module):
-        raise TypeError(f"algo.network built a {type(encoder).__name__}; it must build a torch.nn.Module")
+def _feature_count(encoder: nn.Module, space: gym.Space) -> int:
     with torch.no_grad():
-        features = encoder.eval()(_blank_observations(space, 2))
-    encoder.train()
+        features = encoder(_blank_observations(space, 2))
     if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != 2:
         got = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
         raise ValueError(f"algo.network turned 2 observations into {got}; it must return [2, features]")

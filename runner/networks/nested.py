@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -36,8 +36,18 @@ def merge_time(nest: Any) -> Any:
     return map_tensors(lambda tensor: tensor.flatten(0, 1), nest)
 
 
-def pick(nest: Any, index: Tensor | int) -> Any:
+def pick(nest: Any, index: Tensor) -> Any:
     """The given rows of every tensor."""
-    if isinstance(index, int):
-        return map_tensors(lambda tensor: tensor[index], nest)
     return map_tensors(lambda tensor: tensor.index_select(0, index), nest)
+
+
+def split_rows(nest: Any, count: int) -> Sequence[Any]:
+    """`count` nests of views, which share the rows out evenly."""
+    if isinstance(nest, Tensor):
+        return nest.tensor_split(count)
+    if nest is None:
+        return [None] * count
+    if isinstance(nest, tuple):
+        return [type(nest)(*parts) for parts in zip(*[split_rows(x, count) for x in nest], strict=True)]
+    columns = [split_rows(part, count) for part in nest.values()]
+    return [dict(zip(nest, parts, strict=True)) for parts in zip(*columns, strict=True)]

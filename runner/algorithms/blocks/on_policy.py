@@ -43,12 +43,12 @@ class OnPolicySettings:
     normalize_observations: bool = rules.flag()
     normalize_rewards: bool = rules.flag()
     clip_reward: bool = rules.flag()
-    hidden: list[int] = rules.layer_sizes()
+    hidden: list[int] = rules.layer_sizes()  # noqa: RUF009
     activation: str = rules.one_of(ACTIVATIONS)
     initial_std: float = rules.positive()
     recurrent: str | None = rules.one_of(("lstm", "gru"), optional=True)
     recurrent_size: int = rules.at_least(1)
-    network: Any = rules.factory()
+    network: Any = rules.factory()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         rules.check(self)
@@ -126,7 +126,7 @@ class OnPolicy:
         return {**metrics, "train/stale_fraction": 1 - fresh.float().mean()}
 
     def evaluate(self, batch: Experience) -> tuple[Experience, Tensor, Tensor, Tensor]:
-        """The batch as `[steps]`, and each step's log-probability, entropy and value under today's weights."""
+        """The batch as `[steps]`, and each step's log-probability, entropy and value as they now are."""
         memory = self.policy.memory
         if memory is None:
             features = self.policy.encoder(batch.observation)

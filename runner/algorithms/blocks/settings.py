@@ -47,11 +47,11 @@ def factory() -> Any:
     return rule("a _target_ that builds a torch.nn.Module", callable, optional=True)
 
 
-def check(settings: Any) -> None:
+def check(settings: Any, node: str = "algo") -> None:
     """Refuse, by name, the first setting that breaks its rule."""
     for setting in fields(settings):
         value = getattr(settings, setting.name)
         if "accepts" in setting.metadata and not setting.metadata["accepts"](value):
             raise ValueError(
-                f"algo.{setting.name}={value!r} is not allowed; use {setting.metadata['wanted']}"
+                f"{node}.{setting.name}={value!r} is not allowed; use {setting.metadata['wanted']}"
             )

@@ -1,0 +1,29 @@
+# @package _global_
+algo:
+  _target_: runner.algorithms.a2c.A2C
+  lr: 7.0e-4
+  lr_schedule: constant
+  optimizer: rmsprop
+  max_grad_norm: 0.5
+  gamma: 0.99
+  estimator: gae
+  lmbda: 1.0
+  value_coef: 0.5
+  entropy_coef: 0.0
+  max_policy_lag: 4
+  normalize_advantages: false
+  normalize_observations: true
+  normalize_rewards: true
+  clip_reward: false
+  hidden: [64, 64]
+  activation: tanh
+  initial_std: 1.0
+  recurrent: null
+  recurrent_size: 64
+  network:
+    _target_: null
+
+total_frames: 500_000
+collector:
+  num_envs: 8
+  frames_per_batch: 40

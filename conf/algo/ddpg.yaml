@@ -1,0 +1,32 @@
+# @package _global_
+algo:
+  _target_: runner.algorithms.ddpg.DDPG
+  lr: 3.0e-4
+  lr_schedule: constant
+  max_grad_norm: null
+  gamma: 0.99
+  n_step: 1
+  tau: 0.005
+  minibatch_size: 256
+  init_random_frames: 5000
+  updates_per_frame: 1.0
+  exploration_noise: 0.1
+  normalize_observations: false
+  reward_scale: 1.0
+  clip_reward: false
+  hidden: [256, 256]
+  activation: relu
+  network:
+    _target_: null
+  replay:
+    capacity: 1_000_000
+    sampler: uniform
+    alpha: 0.6
+    beta: 0.4
+    frame_stack: 1
+    on_disk: false
+
+total_frames: 1_000_000
+collector:
+  num_envs: null
+  frames_per_batch: 64

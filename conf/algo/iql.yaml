@@ -1,0 +1,33 @@
+# @package _global_
+# Offline: one frame is one update, and frames_per_batch of them make a step of the training loop.
+algo:
+  _target_: runner.algorithms.iql.IQL
+  lr: 3.0e-4
+  lr_schedule: constant
+  max_grad_norm: null
+  gamma: 0.99
+  n_step: 1
+  tau: 0.005
+  minibatch_size: 256
+  expectile: 0.7
+  inverse_temperature: 3.0
+  max_weight: 100.0
+  normalize_observations: true
+  reward_scale: 1.0
+  clip_reward: false
+  hidden: [256, 256]
+  activation: relu
+  network:
+    _target_: null
+  replay:
+    capacity: 1_000_000
+    sampler: uniform
+    alpha: 0.6
+    beta: 0.4
+    frame_stack: 1
+    on_disk: false
+
+total_frames: 1_000_000
+collector:
+  num_envs: null
+  frames_per_batch: 100

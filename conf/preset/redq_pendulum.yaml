@@ -1,0 +1,15 @@
+# @package _global_
+algo:
+  lr: 2.0e-3
+  gamma: 0.98
+  tau: 0.02
+  minibatch_size: 128
+  hidden: [64, 64]
+  init_random_frames: 1024
+  reward_scale: 0.1
+  initial_alpha: 0.1
+  updates_per_frame: 2.0
+  policy_delay: 2
+  critics: 5
+
+total_frames: 6_400

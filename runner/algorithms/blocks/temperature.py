@@ -1,0 +1,44 @@
+"""The entropy temperature of SAC and its descendants, with the actor's loss that it weighs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from runner.algorithms.blocks import settings as rules
+from runner.algorithms.blocks.descent import Metrics
+
+
+@dataclass(frozen=True)
+class TemperatureSettings:
+    initial_alpha: float = rules.positive()
+    learn_alpha: bool = rules.flag()
+    target_entropy: float | None = rules.finite(optional=True)
+
+
+class Temperature(nn.Module):
+    """Alpha, which if learned steers the policy's entropy to a target: by default, -1 for each action."""
+
+    def __init__(self, settings: TemperatureSettings, action_size: int) -> None:
+        super().__init__()
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.initial_alpha)), settings.learn_alpha)
+        self.target_entropy = -action_size if settings.target_entropy is None else settings.target_entropy
+
+    def forward(self) -> Tensor:
+        return self.log_alpha.detach().exp()
+
+    def actor_loss(self, log_prob: Tensor, q: Tensor) -> tuple[Tensor, Metrics]:
+        """The actor's loss plus alpha's own. Each reaches only its own parameters: one step serves both."""
+        alpha, entropy = self.forward(), -log_prob.mean()
+        actor = -(q.mean() + alpha * entropy)
+        temperature = self.log_alpha * (entropy.detach() - self.target_entropy)
+        metrics = {
+            "loss/actor": actor,
+            "loss/alpha": temperature,
+            "train/alpha": alpha,
+            "train/entropy": entropy,
+        }
+        return actor + temperature, metrics

@@ -1,0 +1,74 @@
+"""Conservative Q-learning, CQL(H) (Kumar et al., 2020): SAC that doubts actions which the dataset lacks."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from runner.algorithms.blocks import settings as rules
+from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Transitions
+from runner.algorithms.blocks.target import Target
+from runner.algorithms.blocks.temperature import Temperature, TemperatureSettings
+from runner.networks.replay_policies import (
+    ActionScale,
+    SquashedGaussianPolicy,
+)
+from runner.networks.towers import Architecture, Critics
+
+
+@dataclass(frozen=True)
+class CQLSettings(OffPolicySettings, TemperatureSettings):
+    conservative_weight: float = rules.at_least(0)
+    sampled_actions: int = rules.at_least(1)
+
+
+class CQL(OffPolicy):
+    Settings = CQLSettings
+    offline = True
+
+    def build(self, plan: Architecture) -> None:
+        settings, device, scale = (
+            self.settings,
+            self.setup.device,
+            ActionScale(self.setup.action_space, "CQL"),
+        )
+        self.policy = SquashedGaussianPolicy(plan, scale, settings.normalize_observations).to(device)
+        self.critics = Critics(plan, scale.size, 2).to(device)
+        self.target, self.alpha = Target(self.critics), Temperature(settings, scale.size).to(device)
+        self.train_critics = self.descent(self.critic_loss, self.critics.parameters())
+        self.train_actor = self.descent(self.actor_loss, [*self.policy.parameters(), self.alpha.log_alpha])
+
+    def proposals(self, batch: Transitions) -> tuple[Tensor, Tensor]:
+        """Actions drawn uniformly, and by the policy here and in the next state, with their log-densities."""
+        count = self.settings.sampled_actions
+        here, log_prob_here = self.policy.sample(batch.observation, count)
+        after, log_prob_after = self.policy.sample(batch.next_observation, count)
+        uniform = 2 * torch.rand_like(here) - 1
+        log_prob_uniform = torch.full_like(log_prob_here, -here.shape[-1] * math.log(2))
+        return torch.cat([uniform, here, after]), torch.cat([log_prob_uniform, log_prob_here, log_prob_after])
+
+    def critic_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
+        with torch.no_grad():
+            # The backup has no entropy bonus, as in the paper's experiments.
+            next_action, _ = self.policy.sample(batch.next_observation)
+            next_value = self.target(batch.next_observation, next_action).amin(0)
+            actions, log_density = self.proposals(batch)
+        q = self.critics(batch.observation, batch.action)
+        bellman, metrics = batch.bellman_loss(q, next_value)
+        # log-sum-exp of Q over all actions, by importance sampling
+        soft_maximum = (self.critics(batch.observation, actions) - log_density).logsumexp(1)
+        gap = batch.mean((soft_maximum - q).sum(0))
+        return bellman + self.settings.conservative_weight * gap, {**metrics, "loss/conservative": gap}
+
+    def actor_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
+        action, log_prob = self.policy.sample(batch.observation)
+        return self.alpha.actor_loss(log_prob, self.critics.frozen(batch.observation, action).amin(0))
+
+    def learn(self, batch: Transitions) -> Metrics:
+        metrics = self.train_critics(batch) | self.train_actor(batch)
+        self.target.follow(self.settings.tau)
+        return metrics

@@ -1,0 +1,53 @@
+"""Deep deterministic policy gradient (Lillicrap et al., 2016)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from runner.algorithms.blocks import settings as rules
+from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Pace, Transitions
+from runner.algorithms.blocks.target import Target
+from runner.networks.replay_policies import (
+    ActionScale,
+    DeterministicPolicy,
+)
+from runner.networks.towers import Architecture, Critics
+
+
+@dataclass(frozen=True)
+class DDPGSettings(OffPolicySettings, Pace):
+    exploration_noise: float = rules.at_least(0)
+
+
+class DDPG(OffPolicy):
+    Settings = DDPGSettings
+
+    def build(self, plan: Architecture) -> None:
+        settings, scale = self.settings, ActionScale(self.setup.action_space, "DDPG")
+        policy = DeterministicPolicy(plan, scale, settings.normalize_observations, settings.exploration_noise)
+        self.policy, self.critic = (
+            policy.to(self.setup.device),
+            Critics(plan, scale.size, 1).to(self.setup.device),
+        )
+        self.target_actor, self.target_critic = Target(policy.actor), Target(self.critic)
+        self.train_critic = self.descent(self.critic_loss, self.critic.parameters())
+        self.train_actor = self.descent(self.actor_loss, policy.parameters())
+
+    def critic_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
+        next_action = self.target_actor(batch.next_observation).tanh()
+        next_value = self.target_critic(batch.next_observation, next_action)[0]
+        return batch.bellman_loss(self.critic(batch.observation, batch.action), next_value)
+
+    def actor_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
+        action = self.policy.actor(batch.observation).tanh()
+        loss = -self.critic.frozen(batch.observation, action).mean()
+        return loss, {"loss/actor": loss}
+
+    def learn(self, batch: Transitions) -> Metrics:
+        metrics = self.train_critic(batch) | self.train_actor(batch)
+        self.target_actor.follow(self.settings.tau)
+        self.target_critic.follow(self.settings.tau)
+        return metrics

@@ -1,0 +1,74 @@
+"""Deep Q-learning (Mnih et al., 2015), optionally double, dueling and with n-step returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import gymnasium as gym
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torch.nn.functional import huber_loss
+
+from runner.algorithms.blocks import settings as rules
+from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.off_policy import TD_ERROR, OffPolicy, OffPolicySettings, Pace, Transitions
+from runner.algorithms.blocks.schedules import progress
+from runner.algorithms.blocks.target import Target
+from runner.algorithms.interface import Clock
+from runner.networks.replay_policies import (
+    EpsilonGreedyPolicy,
+)
+from runner.networks.towers import Architecture
+
+
+@dataclass(frozen=True)
+class DQNSettings(OffPolicySettings, Pace):
+    double: bool = rules.flag()
+    dueling: bool = rules.flag()
+    target_update_interval: int = rules.at_least(1)
+    epsilon_start: float = rules.fraction()
+    epsilon_end: float = rules.fraction()
+    epsilon_frames: int = rules.at_least(1)
+
+
+class DQN(OffPolicy):
+    Settings = DQNSettings
+
+    def build(self, plan: Architecture) -> None:
+        settings, space = self.settings, self.setup.action_space
+        if not isinstance(space, gym.spaces.Discrete):
+            raise ValueError(
+                f"DQN needs a Discrete action space, but the env's is {space}; "
+                "use algo=ppo, or algo=sac for a Box"
+            )
+        self.policy = EpsilonGreedyPolicy(
+            plan, space, settings.normalize_observations, settings.dueling, settings.epsilon_start
+        ).to(self.setup.device)
+        self.target = Target(self.policy.q)
+        self.descend = self.descent(self.loss, self.policy.parameters())
+
+    def loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
+        with torch.no_grad():
+            next_q = self.target(batch.next_observation)
+            if self.settings.double:
+                best = self.policy.q(batch.next_observation).argmax(1, keepdim=True)
+                next_q = next_q.gather(1, best)
+            target = torch.addcmul(batch.reward, batch.discount, next_q.amax(1))
+        q = self.policy.q(batch.observation).gather(1, batch.action).squeeze(1)
+        loss = batch.mean(huber_loss(q, target, reduction="none"))
+        return loss, {"loss/q": loss, TD_ERROR: (q.detach() - target)[None]}
+
+    def learn(self, batch: Transitions) -> Metrics:
+        metrics = self.descend(batch)
+        if self.updates % self.settings.target_update_interval == 0:
+            self.target.follow(self.settings.tau)
+        return metrics
+
+    def update(self, batch: TensorDict | None, clock: Clock) -> Metrics:
+        # By frames, not by the fraction of the run: a run that is made longer does not explore again.
+        annealed = progress(clock.frames, self.settings.epsilon_frames)
+        self.policy.epsilon.fill_(
+            (1 - annealed) * self.settings.epsilon_start + annealed * self.settings.epsilon_end
+        )
+        return {**super().update(batch, clock), "train/epsilon": self.policy.epsilon.clone()}

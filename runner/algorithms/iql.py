@@ -1,0 +1,64 @@
+"""Implicit Q-learning (Kostrikov et al., 2022), which asks its critics only about the dataset's actions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import gymnasium as gym
+import torch
+from torch import Tensor
+
+from runner.algorithms.blocks import settings as rules
+from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Transitions
+from runner.algorithms.blocks.target import Target
+from runner.networks.distributions import Gaussian
+from runner.networks.replay_policies import (
+    ActionScale,
+    DeterministicPolicy,
+)
+from runner.networks.towers import Architecture, Critics, Tower
+
+
+@dataclass(frozen=True)
+class IQLSettings(OffPolicySettings):
+    expectile: float = rules.rule("a number between 0 and 1", lambda expectile: 0 < expectile < 1)
+    inverse_temperature: float = rules.at_least(0)
+    max_weight: float = rules.positive()
+
+
+class IQL(OffPolicy):
+    Settings = IQLSettings
+    offline = True
+
+    def build(self, plan: Architecture) -> None:
+        device, scale = self.setup.device, ActionScale(self.setup.action_space, "IQL")
+        # The policy is the mean of this Gaussian, whose spread matters only to the loss.
+        self.policy = DeterministicPolicy(plan, scale, self.settings.normalize_observations, 0.0).to(device)
+        self.gaussian = Gaussian(gym.spaces.Box(-1.0, 1.0, (scale.size,)), initial_std=1.0).to(device)
+        self.critics, self.value = Critics(plan, scale.size, 2).to(device), Tower(plan, 1).to(device)
+        self.target = Target(self.critics)
+        parts = self.policy, self.gaussian, self.critics, self.value
+        self.descend = self.descent(self.loss, [weight for part in parts for weight in part.parameters()])
+
+    def loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
+        """Three losses, each of which reaches only its own network."""
+        settings = self.settings
+        advantage = self.target(batch.observation, batch.action).amin(0) - self.value(batch.observation)[:, 0]
+        value_loss = batch.mean((settings.expectile - (advantage < 0).float()).abs() * advantage.square())
+
+        with torch.no_grad():
+            next_value = self.value(batch.next_observation)[:, 0]
+            weight = (settings.inverse_temperature * advantage).exp().clamp(max=settings.max_weight)
+        critic_loss, metrics = batch.bellman_loss(self.critics(batch.observation, batch.action), next_value)
+
+        gaussian = self.gaussian.parameterize(self.policy.actor(batch.observation).tanh())
+        log_prob, _ = self.gaussian.log_prob_and_entropy(gaussian, batch.action)
+        actor_loss = -batch.mean(weight * log_prob)
+        metrics |= {"loss/value": value_loss, "loss/actor": actor_loss}
+        return value_loss + critic_loss + actor_loss, metrics
+
+    def learn(self, batch: Transitions) -> Metrics:
+        metrics = self.descend(batch)
+        self.target.follow(self.settings.tau)
+        return metrics

@@ -1,0 +1,29 @@
+"""REINFORCE (Williams, 1992): the policy gradient from Monte Carlo returns, less a learned baseline.
+
+Where a batch or a time limit cuts an episode short, the baseline stands in for the rest of its return.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from runner.algorithms.blocks import settings as rules
+from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.on_policy import Experience, OnPolicy, OnPolicySettings
+
+
+@dataclass(frozen=True)
+class ReinforceSettings(OnPolicySettings):
+    baseline: bool = rules.flag()
+
+
+class Reinforce(OnPolicy):
+    Settings = ReinforceSettings
+
+    def loss(self, batch: Experience, *_: Any) -> tuple[Tensor, Metrics]:
+        batch, log_prob, entropy, baseline = self.evaluate(batch)
+        reinforcement = batch.advantage if self.settings.baseline else batch.value_target
+        return self.objective(batch, log_prob * reinforcement, entropy, baseline)

@@ -1,0 +1,54 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al., 2018)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Pace, Transitions
+from runner.algorithms.blocks.target import Target
+from runner.algorithms.blocks.temperature import Temperature, TemperatureSettings
+from runner.networks.replay_policies import (
+    ActionScale,
+    SquashedGaussianPolicy,
+)
+from runner.networks.towers import Architecture, Critics
+
+
+@dataclass(frozen=True)
+class SACSettings(OffPolicySettings, Pace, TemperatureSettings):
+    pass
+
+
+class SAC(OffPolicy):
+    Settings = SACSettings
+
+    def build(self, plan: Architecture) -> None:
+        settings, device, scale = (
+            self.settings,
+            self.setup.device,
+            ActionScale(self.setup.action_space, "SAC"),
+        )
+        self.policy = SquashedGaussianPolicy(plan, scale, settings.normalize_observations).to(device)
+        self.critics = Critics(plan, scale.size, 2).to(device)
+        self.target, self.alpha = Target(self.critics), Temperature(settings, scale.size).to(device)
+        self.train_critics = self.descent(self.critic_loss, self.critics.parameters())
+        self.train_actor = self.descent(self.actor_loss, [*self.policy.parameters(), self.alpha.log_alpha])
+
+    def critic_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
+        with torch.no_grad():
+            next_action, log_prob = self.policy.sample(batch.next_observation)
+            next_value = self.target(batch.next_observation, next_action).amin(0) - self.alpha() * log_prob
+        return batch.bellman_loss(self.critics(batch.observation, batch.action), next_value)
+
+    def actor_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
+        action, log_prob = self.policy.sample(batch.observation)
+        return self.alpha.actor_loss(log_prob, self.critics.frozen(batch.observation, action).amin(0))
+
+    def learn(self, batch: Transitions) -> Metrics:
+        metrics = self.train_critics(batch) | self.train_actor(batch)
+        self.target.follow(self.settings.tau)
+        return metrics

@@ -1,0 +1,61 @@
+"""Twin delayed DDPG (Fujimoto et al., 2018)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from runner.algorithms.blocks import settings as rules
+from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Pace, Transitions
+from runner.algorithms.blocks.target import Target
+from runner.networks.replay_policies import (
+    ActionScale,
+    DeterministicPolicy,
+)
+from runner.networks.towers import Architecture, Critics
+
+
+@dataclass(frozen=True)
+class TD3Settings(OffPolicySettings, Pace):
+    exploration_noise: float = rules.at_least(0)
+    target_noise: float = rules.at_least(0)
+    target_noise_clip: float = rules.at_least(0)
+    policy_delay: int = rules.at_least(1)
+
+
+class TD3(OffPolicy):
+    Settings = TD3Settings
+
+    def build(self, plan: Architecture) -> None:
+        settings, scale = self.settings, ActionScale(self.setup.action_space, "TD3")
+        policy = DeterministicPolicy(plan, scale, settings.normalize_observations, settings.exploration_noise)
+        self.policy, self.critics = (
+            policy.to(self.setup.device),
+            Critics(plan, scale.size, 2).to(self.setup.device),
+        )
+        self.target_actor, self.target_critics = Target(policy.actor), Target(self.critics)
+        self.train_critics = self.descent(self.critic_loss, self.critics.parameters())
+        self.train_actor = self.descent(self.actor_loss, policy.parameters())
+
+    def critic_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
+        limit = self.settings.target_noise_clip
+        noise = (torch.randn_like(batch.action) * self.settings.target_noise).clamp(-limit, limit)
+        next_action = (self.target_actor(batch.next_observation).tanh() + noise).clamp(-1.0, 1.0)
+        next_value = self.target_critics(batch.next_observation, next_action).amin(0)
+        return batch.bellman_loss(self.critics(batch.observation, batch.action), next_value)
+
+    def actor_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
+        action = self.policy.actor(batch.observation).tanh()
+        loss = -self.critics.frozen(batch.observation, action, first_only=True).mean()
+        return loss, {"loss/actor": loss}
+
+    def learn(self, batch: Transitions) -> Metrics:
+        metrics = self.train_critics(batch)
+        if self.updates % self.settings.policy_delay == 0:
+            metrics |= self.train_actor(batch)
+            self.target_actor.follow(self.settings.tau)
+            self.target_critics.follow(self.settings.tau)
+        return metrics

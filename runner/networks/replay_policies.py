@@ -1,0 +1,126 @@
+"""The acting policies of the off-policy algorithms."""
+
+from __future__ import annotations
+
+import math
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from runner.networks.distributions import HALF_LOG_2PI
+from runner.networks.nested import Observation
+from runner.networks.noise import Noise, exploring
+from runner.networks.normalizers import build_normalizer
+from runner.networks.towers import Architecture, QValues, Tower
+
+LOG_STD_RANGE = (-20.0, 2.0)
+
+
+class ActionScale(nn.Module):
+    """Between the env's actions and the `[batch, size]` actions from -1 to 1 that networks work with."""
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, space: gym.Space, algorithm: str) -> None:
+        super().__init__()
+        if not (isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)):
+            raise ValueError(
+                f"{algorithm} needs continuous actions (a floating-point Box), but the env's action space is "
+                f"{space}; use algo=ppo, or algo=dqn for a Discrete space"
+            )
+        if not (np.abs([space.low, space.high]) < 1e30).all():
+            raise ValueError(
+                f"{algorithm} needs bounded actions, but the env's action space is {space}; "
+                "give it finite bounds, or use algo=ppo"
+            )
+        self.size, self.shape = math.prod(space.shape), space.shape
+        self.register_buffer("low", torch.tensor(space.low, dtype=torch.float32).flatten())
+        self.register_buffer("high", torch.tensor(space.high, dtype=torch.float32).flatten())
+
+    def to_env(self, action: Tensor) -> Tensor:
+        low, high = self.low, self.high
+        return torch.lerp(low, high, (action + 1) / 2).clamp(low, high).reshape(-1, *self.shape)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        width = (self.high - self.low).clamp(min=1e-8)
+        return 2 * (action.reshape(-1, self.size) - self.low) / width - 1
+
+
+class DeterministicPolicy(nn.Module):
+    """tanh of a network's output, with Gaussian noise to explore."""
+
+    def __init__(self, plan: Architecture, scale: ActionScale, normalize: bool, noise_std: float) -> None:
+        super().__init__()
+        self.in_keys, self.out_keys = ["observation"], ["action"]
+        self.normalizer = build_normalizer(plan.observation_space, normalize)
+        self.actor, self.scale = Tower(plan, scale.size), scale
+        self.noise, self.noise_std = Noise(torch.randn_like), noise_std
+
+    def forward(self, observation: Observation) -> Tensor:
+        action = self.actor.forward(self.normalizer.forward(observation)).tanh()
+        if exploring():
+            action = action.add(self.noise(action), alpha=self.noise_std)
+        return self.scale.to_env(action)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return self.scale.from_env(action)
+
+
+class SquashedGaussianPolicy(nn.Module):
+    """tanh of a Gaussian whose mean and spread both depend on the state."""
+
+    def __init__(self, plan: Architecture, scale: ActionScale, normalize: bool) -> None:
+        super().__init__()
+        self.in_keys, self.out_keys = ["observation"], ["action"]
+        self.normalizer = build_normalizer(plan.observation_space, normalize)
+        self.actor, self.scale, self.noise = Tower(plan, 2 * scale.size), scale, Noise(torch.randn_like)
+
+    def gaussian(self, normalized: Observation) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.actor.forward(normalized).chunk(2, dim=1)
+        return mean, log_std.clamp(*LOG_STD_RANGE)
+
+    def forward(self, observation: Observation) -> Tensor:
+        mean, log_std = self.gaussian(self.normalizer.forward(observation))
+        unsquashed = torch.addcmul(mean, log_std.exp(), self.noise(mean)) if exploring() else mean
+        return self.scale.to_env(unsquashed.tanh())
+
+    def sample(self, normalized: Observation, *choices: int) -> tuple[Tensor, Tensor]:
+        """Reparameterised `[*choices, batch, size]` actions from -1 to 1, and their log-probabilities."""
+        mean, log_std = self.gaussian(normalized)
+        noise = torch.randn(*choices, *mean.shape, device=mean.device)
+        unsquashed = torch.addcmul(mean, log_std.exp(), noise)
+        # log(1 - tanh(u)**2), in a form that stays finite where tanh saturates
+        log_slope = 2 * (math.log(2) - unsquashed - softplus(-2 * unsquashed))
+        return unsquashed.tanh(), (-0.5 * noise.square() - HALF_LOG_2PI - log_std - log_slope).sum(-1)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return self.scale.from_env(action)
+
+
+class EpsilonGreedyPolicy(nn.Module):
+    """The best action, or with probability `epsilon` any. The rate is a buffer, so it reaches the workers."""
+
+    epsilon: Tensor
+
+    def __init__(
+        self, plan: Architecture, space: gym.spaces.Discrete, normalize: bool, dueling: bool, epsilon: float
+    ) -> None:
+        super().__init__()
+        self.in_keys, self.out_keys = ["observation"], ["action"]
+        self.normalizer = build_normalizer(plan.observation_space, normalize)
+        self.q, self.start = QValues(plan, int(space.n), dueling), int(space.start)
+        self.coin, self.random_values = Noise(torch.rand_like), Noise(torch.rand_like)
+        self.register_buffer("epsilon", torch.tensor(float(epsilon)))
+
+    def forward(self, observation: Observation) -> Tensor:
+        values = self.q.forward(self.normalizer.forward(observation))
+        if exploring():
+            values = torch.where(self.coin(values[:, :1]) < self.epsilon, self.random_values(values), values)
+        return values.argmax(1) + self.start if self.start else values.argmax(1)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return action.reshape(-1, 1) - self.start
