@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 MODES = ("auto", "online", "offline", "disabled")
 EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # 255 is the client's own code for Ctrl-C
+OFFLINE_START_SECONDS = 90  # the short limit is for a server; a busy machine is worth waiting for
 GRACE_SECONDS = 30  # beyond the client's own timeouts, should it overrun them
 
 
@@ -180,6 +181,7 @@ def _open(
         else:
             log.info("W&B run: %s", remote.url)
             return remote
+    details["settings"]["init_timeout"] = OFFLINE_START_SECONDS
     remote = wandb.init(mode="offline", id=_new_id(), job_type=job_type, **details)
     log.warning("W&B is offline (%s). To upload this run later: %s", why_offline, _sync_command(remote))
     return remote

@@ -1,0 +1,182 @@
+"""The report's charts, each as SVG text to place in the page."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from runner.report.comparison import EVALUATION, TRAINING, Group
+from runner.report.curves import learning_curve
+from runner.tracking.units import format_bytes, format_number, format_seconds
+
+# One per rank. More curves than this could not be told apart, so only the best are drawn.
+COLOURS = (
+    *("#2563eb", "#ea7317", "#0f9d76", "#d6336c", "#7c4dcc"),
+    *("#0ea5c6", "#b59a00", "#8c564b", "#e589c0", "#475569"),
+)
+GREY, INK = "#aab2bf", "#374151"
+PHASES = {"collect": "#1e3a5f", "update": "#5b8fc7", "eval": "#f0b955", "checkpoint": "#c8553d"}
+COLLECTING = {"env": "#1e3a5f", "policy": "#5b8fc7", "wait": "#f0b955"}
+LONGEST_LABEL = 36
+STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",  # text stays text, which the browser draws
+    "svg.hashsalt": "onecopy",  # the same runs give the same file
+    "text.parse_math": False,  # a $ in a name is a dollar sign
+    "font.size": 9,
+    "text.color": INK,
+    "axes.labelcolor": INK,
+    "axes.edgecolor": GREY,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e9ecf1",
+    "xtick.color": GREY,
+    "ytick.color": GREY,
+    "xtick.labelcolor": INK,
+    "ytick.labelcolor": INK,
+}
+
+
+def colour(index: int) -> str:
+    return COLOURS[index] if index < len(COLOURS) else GREY
+
+
+def draw_charts(groups: Sequence[Group]) -> dict[str, dict[str, str]]:
+    """Charts by section and caption, without those that have nothing to show."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()  # the user's own matplotlibrc could turn on TeX
+        matplotlib.rcParams.update(STYLE)
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # from matplotlib's font, not the browser's
+        learning = {}
+        for name, metric in (("Training return", TRAINING), ("Evaluation return", EVALUATION)):
+            # A final evaluation alone is no curve, and the table has it.
+            rows = [len(run.metrics.get(metric, ())) for group in groups for run in group.plotted]
+            if metric == TRAINING or max(rows) > 1:
+                learning[f"{name} against frames"] = _curves(groups, metric, "frames")
+                learning[f"{name} against wall time"] = _curves(groups, metric, "seconds")
+        sections = {
+            "Learning": learning,
+            "Speed": {
+                "Throughput": _throughput(groups),
+                "Where the learner's time went": _seconds(groups, PHASES, rest="perf/seconds"),
+            },
+            "Inside the collector": {
+                "Bytes copied per run": _bytes_copied(groups),
+                "Time in envs, in the policy and waiting": _seconds(groups, COLLECTING),
+            },
+        }
+        return {
+            section: {caption: _svg(axes) for caption, axes in charts.items() if axes}
+            for section, charts in sections.items()
+        }
+
+
+def _curves(groups: Sequence[Group], metric: str, against: Literal["frames", "seconds"]) -> Axes | None:
+    axes = _axes(height=2.9)
+    for index, group in enumerate(groups[: len(COLOURS)]):
+        if (curve := learning_curve(group.plotted, metric, against)) is not None:
+            x, middle, low, high = curve
+            axes.fill_between(x, low, high, color=colour(index), alpha=0.11, linewidth=0)
+            marker = "o" if len(x) == 1 else ""
+            axes.plot(x, middle, color=colour(index), linewidth=1.6, marker=marker, zorder=20 - index)
+    axes.set(xlabel=against, ylabel="return", xlim=(0, None))
+    if against == "frames":
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid()
+    return axes if axes.lines else None
+
+
+def _throughput(groups: Sequence[Group]) -> Axes | None:
+    axes = _bar_axes(groups, "frames/s")
+    for index, group in enumerate(groups):
+        if speed := group.throughput:
+            axes.barh(index, speed.value, height=0.62, color=colour(index))
+            axes.plot([speed.low, speed.high], [index, index], color=INK, linewidth=1.1)
+            _note(axes, index, speed.high, format_number(speed.value))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    return axes if axes.patches else None
+
+
+def _seconds(groups: Sequence[Group], phases: dict[str, str], rest: str | None = None) -> Axes | None:
+    parts = {name: _means(groups, f"perf/{name}_seconds") for name in phases}
+    if not any(seconds.any() for seconds in parts.values()):
+        return None
+    if rest:
+        parts["other"] = np.maximum(_means(groups, rest) - sum(parts.values()), 0)
+    axes = _bar_axes(groups, "seconds")
+    for index, total in enumerate(_stack(axes, parts, phases)):
+        _note(axes, index, total, format_seconds(total or None))
+    return axes
+
+
+def _bytes_copied(groups: Sequence[Group]) -> Axes | None:
+    if all(group.mean("copies/weight_bytes_copied") is None for group in groups):
+        return None
+    parts = {
+        "weights": _means(groups, "copies/weight_bytes_copied"),
+        "batches": _means(groups, "copies/batch_bytes_copied"),
+    }
+    axes = _bar_axes(groups, "bytes")
+    totals = _stack(axes, parts, {"weights": "#1e3a5f", "batches": "#5b8fc7"})
+    for index, total in enumerate(totals):
+        _note(axes, index, total, format_bytes(total))
+    axes.xaxis.set_major_formatter(EngFormatter(unit="B"))
+    if not totals.any():
+        axes.set(xlim=(0, 1), xticks=[0])
+    return axes
+
+
+def _means(groups: Sequence[Group], metric: str) -> np.ndarray:
+    return np.array([group.mean(metric) or 0.0 for group in groups])
+
+
+def _stack(axes: Axes, parts: dict[str, np.ndarray], colours: dict[str, str]) -> np.ndarray:
+    """Draw the parts end to end, and return each bar's length."""
+    ends = np.zeros(len(next(iter(parts.values()))))
+    for name, widths in parts.items():
+        bars = axes.barh(range(len(ends)), widths, 0.62, ends, color=colours.get(name, GREY), label=name)
+        for bar in bars:
+            bar.sticky_edges.x[:] = [0]  # or an empty last part would take away the margin
+        ends = ends + widths
+    axes.get_figure().legend(  # type: ignore[union-attr]
+        loc="outside upper right", ncols=len(parts), frameon=False, handlelength=0.8, columnspacing=1.2
+    )
+    return ends
+
+
+def _bar_axes(groups: Sequence[Group], unit: str) -> Axes:
+    axes = _axes(height=0.95 + 0.24 * len(groups))
+    labels = [f"{_shortened(group.label)}  #{rank}" for rank, group in enumerate(groups, 1)]
+    axes.set_yticks(range(len(groups)), labels)
+    axes.set(xlabel=unit, ylim=(len(groups) - 0.4, -0.6), xmargin=0.18)
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    axes.tick_params(axis="y", length=0)
+    axes.grid(axis="x")
+    return axes
+
+
+def _shortened(label: str) -> str:
+    return label if len(label) <= LONGEST_LABEL else label[: LONGEST_LABEL - 1] + "…"
+
+
+def _note(axes: Axes, index: int, x: float, text: str) -> None:
+    axes.annotate(text, (x, index), xytext=(4, 0), textcoords="offset points", va="center", fontsize=8)
+
+
+def _axes(height: float) -> Axes:
+    return Figure(figsize=(5.6, height), layout="constrained").add_subplot()
+
+
+def _svg(axes: Axes) -> str:
+    text = io.StringIO()
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    axes.figure.savefig(text, format="svg", metadata=no_metadata)  # type: ignore[union-attr]
+    return text.getvalue()[text.getvalue().index("<svg") :]

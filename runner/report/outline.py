@@ -1,0 +1,26 @@
+"""The comparison as the sections of a W&B Report."""
+
+from __future__ import annotations
+
+from runner.report import table
+from runner.report.comparison import Comparison
+from runner.tracking.weights_and_biases.publishing import Section
+
+
+def outline(comparison: Comparison) -> list[Section]:
+    sections = []
+    for ranking in comparison.rankings:
+        lines, run_sets = [], {}
+        for rank, group in enumerate(ranking.groups, 1):
+            cells = table.results(group) | table.costs(group)
+            lines.append(
+                f"{group.label}: " + ", ".join(f"{heading} {cell}" for heading, cell in cells.items())
+            )
+            run_sets[f"{rank}. {group.label}"] = [run.folder for run in group.plotted]
+        sections.append(Section(ranking.env, table.how_ranked(ranking), lines, run_sets))
+    if comparison.problems:
+        lines = [f"{name} ({one.status}): {one.reason}" for one in comparison.problems for name in one.names]
+        sections.append(
+            Section("Failed and unfinished jobs", f"Jobs: {table.job_counts(comparison)}.", lines, {})
+        )
+    return sections

@@ -1,0 +1,111 @@
+"""Reads run folders, whatever state they were left in."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from runner.tracking.dotted_keys import flatten
+from runner.tracking.metrics_file import read_metrics
+
+SIGNS_OF_A_RUN = ("config.yaml", "metrics.jsonl", "summary.json", ".hydra")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    overrides: dict[str, str]  # as typed, e.g. {"collector": "multisync"}
+    settings: dict[str, Any]  # dotted config keys, and each group's chosen option under the group's name
+    derived: frozenset[str]  # settings that are interpolated from others
+    summary: dict[str, Any]
+    metrics: dict[str, np.ndarray]  # each [rows, 3]: frames, seconds (NaN if unknown) and the value
+
+    @property
+    def name(self) -> str:
+        return str(self.summary.get("name") or self.folder.name)
+
+    @property
+    def status(self) -> str:
+        """A run with no summary is still going or was killed, and counts as "unfinished"."""
+        return self.summary.get("status", "unfinished")
+
+    @property
+    def train_seconds(self) -> float | None:
+        return self.summary.get("train_seconds") or self.last("perf/seconds")
+
+    @property
+    def frames_per_second(self) -> float | None:
+        frames = self.last("frames")
+        return frames / self.train_seconds if frames and self.train_seconds else None
+
+    def last(self, metric: str) -> float | None:
+        """The summary's value, or else the last one logged."""
+        if _is_finite(self.summary.get(metric)):
+            return self.summary[metric]
+        return float(self.metrics[metric][-1, 2]) if metric in self.metrics else None
+
+    def setting(self, key: str) -> str | None:
+        if key not in self.settings:
+            return self.overrides.get(key)
+        value = self.settings[key]
+        return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def read_runs(folder: Path) -> list[Run]:
+    """The runs directly in a sweep's folder, or the one run whose folder it is."""
+    if not folder.is_dir():
+        raise ValueError(f"{folder} is not a folder; give the folder of a sweep or of a run")
+    folders = [folder] if _holds_run(folder) else sorted(filter(_holds_run, folder.iterdir()))
+    if not folders:
+        inner = sorted(filter(_holds_run, folder.glob("*/*")))
+        remedy = f"try {inner[-1].parent}" if inner else "give the folder of a sweep or of a run"
+        raise ValueError(f"{folder} holds no runs; {remedy}")
+    folders.sort(key=lambda path: len(path.name))  # job 2 before job 10
+    return [_read_run(path) for path in folders]
+
+
+def _holds_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in SIGNS_OF_A_RUN)
+
+
+def _read_run(folder: Path) -> Run:
+    config = _read(folder / "config.yaml", yaml.safe_load, dict)
+    choices = config.pop("choices", None) or {}
+    unresolved = flatten(_read(folder / ".hydra/config.yaml", yaml.safe_load, dict))
+    typed = [
+        str(text).partition("=") for text in _read(folder / ".hydra/overrides.yaml", yaml.safe_load, list)
+    ]
+    columns: dict[str, list[tuple[float, float, float]]] = {}
+    for row in read_metrics(folder):
+        seconds = row["perf/seconds"] if _is_finite(row.get("perf/seconds")) else math.nan
+        for name, value in row.items():
+            if _is_finite(value):
+                columns.setdefault(name, []).append((row["frames"], seconds, value))
+    return Run(
+        folder,
+        overrides={key.lstrip("+~"): value for key, _, value in typed},
+        settings=flatten(config) | choices,
+        derived=frozenset(key for key, value in unresolved.items() if "${" in str(value)),
+        summary=_read(folder / "summary.json", json.loads, dict),
+        metrics={name: np.array(rows, dtype=float) for name, rows in columns.items()},
+    )
+
+
+def _read(path: Path, parse: Callable[[bytes], Any], kind: type) -> Any:
+    """A file that a crash left missing or torn reads as empty."""
+    try:
+        content = parse(path.read_bytes())
+    except (FileNotFoundError, ValueError, yaml.YAMLError):
+        return kind()
+    return content if isinstance(content, kind) else kind()
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

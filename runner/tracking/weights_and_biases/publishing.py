@@ -1,0 +1,109 @@
+"""Publishes a comparison of runs as a W&B Report."""
+
+from __future__ import annotations
+
+import logging
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.tracking.weights_and_biases.client import first_line, load_client, login_problem
+from runner.tracking.weights_and_biases.link import Link
+
+log = logging.getLogger(__name__)
+
+CURVES = {"Training return": "train/return_mean", "Evaluation return": "eval/return_mean"}
+AXES = {"frames": "frames", "wall time": "perf/seconds"}
+BARS = {
+    "Throughput": ["perf/frames_per_second"],
+    "Where the time went": [f"perf/{phase}_seconds" for phase in ("collect", "update", "eval", "checkpoint")],
+    "Bytes copied": ["copies/weight_bytes_copied", "copies/batch_bytes_copied"],
+    "Policy copies": ["copies/policy_copies"],
+}
+
+
+@dataclass(frozen=True)
+class Section:
+    """All of its text is shown as it is, never as Markdown."""
+
+    heading: str
+    text: str
+    numbered_lines: Sequence[str]
+    run_sets: Mapping[str, Sequence[Path]]  # the run folders behind each line of the charts
+
+
+def publish_report(title: str, sections: Sequence[Section]) -> str:
+    """Save a new report in the project of the first run, and return its address."""
+    folders = [folder for section in sections for runs in section.run_sets.values() for folder in runs]
+    links = {folder: link for folder in folders if (link := Link.read(folder))}
+    if not links:
+        raise ValueError("--wandb needs runs that logged to W&B, and these did not; train with logger=wandb")
+    if problem := login_problem():
+        raise ValueError(f"--wandb cannot go online ({problem}); run `wandb login`")
+    if offline := [folder for folder, link in links.items() if link.offline_ids]:
+        paths = [str(path) for folder in offline for path in sorted(folder.glob("wandb/offline-run-*"))]
+        command = shlex.join(["wandb", "sync", *paths])
+        log.warning("The charts will lack the offline runs until they are uploaded: %s", command)
+
+    wandb = load_client()
+    import wandb_workspaces.reports.v2 as wr
+
+    first = next(iter(links.values()))
+    try:
+        entity = first.entity or wandb.Api().default_entity
+        blocks: list[Any] = []
+        for section in sections:
+            blocks += [
+                wr.H2(section.heading),
+                wr.P(section.text),
+                wr.OrderedList(list(section.numbered_lines)),
+            ]
+            run_sets = [
+                _run_set(name, members, first)
+                for name, runs in section.run_sets.items()
+                if (members := [links[folder] for folder in runs if folder in links])
+            ]
+            if run_sets:
+                blocks.append(wr.P("Each line is the median over seeds, and its band spans them all."))
+                blocks.append(wr.PanelGrid(runsets=run_sets, panels=_panels()))
+        report = wr.Report(first.project, entity, title=title, blocks=blocks, width="fluid").save()
+        # The library puts the title into the address as it is, where a # or ? would cut off the report's id.
+        report.title = re.sub(r"\W+", " ", title, flags=re.ASCII).strip() or "report"
+        return report.url
+    except Exception as error:  # the two libraries raise many kinds, plain Exception among them
+        raise ConnectionError(
+            f"W&B did not take the report ({first_line(error)}); check the login and the connection"
+        ) from error
+
+
+def _run_set(name: str, links: Sequence[Link], home: Link) -> Any:
+    import wandb_workspaces.reports.v2 as wr
+
+    # Runs are picked by id, so that no name or config value is ever read as part of a filter.
+    ids = [run_id for link in links for run_id in (link.online_id, *link.offline_ids) if run_id]
+    run_set = wr.Runset(name=name, filters=f"Metric('ID') in {ids!r}")
+    if links[0].entity and (links[0].entity, links[0].project) != (home.entity, home.project):
+        run_set.entity, run_set.project = links[0].entity, links[0].project
+    return run_set
+
+
+def _panels() -> list[Any]:
+    import wandb_workspaces.reports.v2 as wr
+
+    over_seeds: dict[str, Any] = {
+        "aggregate": True,
+        "groupby_aggfunc": "median",
+        "groupby_rangefunc": "minmax",
+    }
+    panels: list[Any] = [
+        wr.LinePlot(title=f"{name} against {axis}", x=x, y=[y], **over_seeds)
+        for name, y in CURVES.items()
+        for axis, x in AXES.items()
+    ]
+    panels += [wr.BarPlot(title=name, metrics=list(metrics), **over_seeds) for name, metrics in BARS.items()]
+    for index, panel in enumerate(panels):
+        panel.layout = wr.Layout(x=12 * (index % 2), y=8 * (index // 2), w=12, h=8)
+    return panels

@@ -1,0 +1,91 @@
+import pytest
+
+from runner.report.comparison import compare
+from runner.report.runs import read_runs
+from tests.runner.report.run_folders import write_run
+
+
+def compared(sweep):
+    return compare("sweep", read_runs(sweep))
+
+
+def labels(sweep):
+    return [[group.label for group in ranking.groups] for ranking in compared(sweep).rankings]
+
+
+def test_seeds_are_grouped_and_ranked_by_interquartile_mean_then_by_time(tmp_path):
+    jobs = [("single", [1, 2, 4, 9000], 1), ("multisync", [5] * 4, 20), ("multiasync", [5] * 4, 10)]
+    for collector, scores, seconds in jobs:
+        for seed, score in enumerate(scores):
+            write_run(tmp_path, {"collector": collector, "total_frames": 1000, "seed": seed}, score, seconds)
+    comparison = compared(tmp_path)
+    assert (comparison.varied, comparison.fixed) == (["collector"], {"total_frames": "1000"})
+    assert [
+        (g.label, len(g.runs), g.score.value, g.throughput.value) for g in comparison.rankings[0].groups
+    ] == [
+        ("multiasync", 4, 5, 100),
+        ("multisync", 4, 5, 50),
+        ("single", 4, 3, 1000),
+    ]
+
+
+def test_settings_that_follow_from_an_override_or_from_the_seed_did_not_vary(tmp_path):
+    for algo, rate in [("ppo", 0.1), ("sac", 0.2)]:
+        for seed in (0, 1):
+            settings = {"algo.lr": rate, "record": f"data/{seed}"}
+            folder = write_run(tmp_path, {"algo": algo, "seed": seed}, settings=settings)
+            (folder / ".hydra/config.yaml").write_text("record: data/${seed}")
+    assert compared(tmp_path).varied == ["algo"]
+
+
+def test_two_spellings_of_a_value_are_one_group(tmp_path):
+    write_run(tmp_path, {"algo.lr": "1e-3"}, settings={"algo.lr": 0.001})
+    write_run(tmp_path, {"++algo.lr": 0.001})
+    write_run(tmp_path, {}, score=0, settings={"algo.lr": 0.5})
+    assert labels(tmp_path) == [["lr=0.001", "lr=0.5"]]
+
+
+def test_a_run_that_was_resumed_with_a_change_is_not_taken_for_another_seed(tmp_path):
+    write_run(tmp_path, {"seed": 0})
+    write_run(tmp_path, {"seed": 1}, score=200, settings={"total_frames": 2000, "resume": "here"})
+    assert labels(tmp_path) == [["total_frames=2000", "total_frames=1000"]]
+
+
+def test_each_environment_has_its_own_ranking(tmp_path):
+    for env, scores in [("Pendulum-v1", (-900, -200)), ("Acrobot-v1", (-80, -100))]:
+        for algo, score in zip(("ppo", "sac"), scores, strict=True):
+            write_run(tmp_path, {"env.id": env, "algo": algo}, score)
+    assert labels(tmp_path) == [["ppo", "sac"], ["sac", "ppo"]]
+
+
+def test_only_finished_runs_score_and_the_others_are_listed_with_their_reason(tmp_path):
+    write_run(tmp_path, {"algo": "ppo", "seed": 0}, score=-10)
+    write_run(tmp_path, {"algo": "ppo", "seed": 1}, score=500, status="interrupted")
+    write_run(tmp_path, {"algo": "sac", "seed": 0}, score=500, status=None)
+    for seed in (0, 1):
+        refused = write_run(tmp_path, {"algo": "dqn", "seed": seed}, status="failed", error="no")
+        (refused / "config.yaml").unlink()
+    comparison = compared(tmp_path)
+    (ranking,) = comparison.rankings
+    assert [(group.label, group.score) for group in ranking.groups] == [
+        ("ppo", (-10, -10, -10)),
+        ("sac", None),
+    ]
+    assert [(problem.status, problem.names) for problem in comparison.problems] == [
+        ("failed", ["job03", "job04"]),
+        ("interrupted", ["job01"]),
+        ("unfinished", ["job02"]),
+    ]
+
+
+def test_without_evaluations_the_last_training_return_ranks(tmp_path):
+    for algo, score in [("ppo", 1), ("sac", 2)]:
+        folder = write_run(tmp_path, {"algo": algo}, score)
+        (folder / "summary.json").write_text('{"status": "finished", "eval/return_mean": null}')
+    assert labels(tmp_path) == [["sac", "ppo"]]
+
+
+def test_the_folder_above_a_sweep_is_refused_with_the_sweep_as_the_remedy(tmp_path):
+    write_run(tmp_path / "monday", {})
+    with pytest.raises(ValueError, match=r"holds no runs; try .*monday"):
+        read_runs(tmp_path)
