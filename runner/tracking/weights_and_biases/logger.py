@@ -59,6 +59,8 @@ class WandbLogger:
                 f"logger.mode=online, but W&B cannot go online ({self._why_offline}); "
                 "run `wandb login`, or use logger.mode=auto"
             )
+        if "WANDB_SWEEP_ID" in os.environ:  # an agent's runs belong in its sweep's project
+            project, entity = os.environ.get("WANDB_PROJECT", project), os.environ.get("WANDB_ENTITY", entity)
         # A lone run gets a group as well, for the offline segments that it may come to have.
         group = group or os.environ.get("WANDB_RUN_GROUP") or run.group or os.environ.get("WANDB_SWEEP_ID")
         self._link = Link.read(run.folder) or Link(
@@ -178,6 +180,10 @@ def _open(
             )
         except wandb.Error as error:
             why_offline = first_line(error)
+            # Under an agent the client insists on the agent's run id, which the failed start still holds.
+            # Given the sweep for this run alone, it accepts another.
+            session = wandb.setup().settings
+            details["settings"]["sweep_id"], session.sweep_id = session.sweep_id, None
         else:
             log.info("W&B run: %s", remote.url)
             return remote

@@ -159,6 +159,15 @@ def test_a_server_that_refuses_at_the_start_leaves_a_whole_offline_run(server, t
     assert "wandb sync" in lines_shown(caplog)[-1]
 
 
+def test_an_agents_job_that_cannot_reach_the_server_is_kept_offline_in_its_sweep(server, tmp_path):
+    os.environ.update(WANDB_SWEEP_ID="sweep", WANDB_RUN_ID="job", WANDB_PROJECT="swept")
+    server.outage = 401
+    train(tmp_path, [100, 200])
+    (records,) = offline_records(tmp_path)
+    assert offline_frames(records) == [100, 200]
+    assert {"sweep_id": "sweep", "project": "swept"}.items() <= of_kind(records, "run")[0].items()
+
+
 def test_an_outage_that_outlasts_the_run_does_not_hang_its_end(server, tmp_path, caplog):
     os.environ["WANDB_FINISH_TIMEOUT"] = "1"
     logger = start(tmp_path)
