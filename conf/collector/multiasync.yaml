@@ -1,0 +1,2 @@
+# Worker processes go on collecting while the learner trains.
+kind: multiasync

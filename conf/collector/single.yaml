@@ -1,0 +1,2 @@
+# The envs step in the learner's process.
+kind: single

@@ -1,0 +1,56 @@
+# Later entries win over earlier ones, and the command line wins over them all.
+defaults:
+  - _self_
+  - collector: single
+  - weights: auto
+  - logger: wandb
+  - env: cartpole
+  - algo: ppo
+  - optional preset: ${algo}_${env}
+  - experiment: null
+  - application
+
+name: null  # null: made from what varies in a sweep, or from the algorithm, env and seed
+seed: 0
+total_frames: 100000
+device: auto  # the learner's: auto, or any torch device
+policy_device: null  # where the policy acts: a device, or a list with one per worker
+threads: null  # the learner's torch threads; null: one, or every core for images on the CPU
+compile: "off"  # the update: off, default or reduce-overhead
+precision: float32  # or bfloat16
+resume: null  # a run folder to go on with
+record: null  # a folder to write the collected transitions to
+dataset: null  # for offline algorithms: a recorded folder, or a local Minari dataset
+log_every_frames: null  # null: a hundredth of the run, and at most 20,000
+
+collector:
+  num_workers: 2  # the single collector has none
+  num_envs: null  # in all; null: one per worker
+  frames_per_batch: 2048
+  max_frames_per_traj: null
+  reset_at_each_iter: false
+  compile_policy: false
+  cudagraph_policy: false
+  timeout: null  # seconds that a worker may go without progress; null: the collector's default
+  max_restarts: 0
+  start_method: null  # forkserver or spawn; null: the collector's default
+  max_backlog: 1  # asynchronous collection: batches per worker that are finished or under way
+  sync: true  # Ray: wait for every actor at each batch
+  address: null  # Ray: a cluster to join; null starts a local one
+  resources: {}  # Ray: what each actor reserves
+
+env:
+  backend: separate  # separate, sync, async, native, envpool or ale
+  autoreset: same_step  # for the sync and async backends: same_step, next_step or disabled
+  kwargs: {}
+  wrappers: []  # each is {_target_: a.Wrapper, its_argument: value}
+  info_keys: []  # entries of `info` to record; their means are logged
+
+eval:
+  episodes: 10  # 0: never evaluate
+  every_frames: null  # null: a tenth of the run, and at least 10,000; 0: only at the end
+  max_steps: 27000  # an episode that has not ended by then is scored as it stands
+
+checkpoint:
+  every_frames: null  # null: about once a minute, less often where saving is slow; 0: only at the end
+  keep: 2  # besides the best; 0: save nothing

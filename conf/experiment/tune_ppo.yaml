@@ -1,0 +1,15 @@
+# @package _global_
+# Optuna searches PPO's learning rate and epochs for the best return on a short budget. Needs onecopy[sweep].
+defaults:
+  - override /algo: ppo
+  - override /hydra/sweeper: optuna
+
+total_frames: 20000
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    n_trials: 20
+    params:
+      algo.lr: tag(log, interval(1e-4, 1e-2))
+      algo.epochs: range(2, 20)

@@ -1,0 +1,2 @@
+# Only the console and metrics.jsonl, which every run has.
+_target_: null

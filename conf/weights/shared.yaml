@@ -1,0 +1,2 @@
+# Workers read the learner's own storage.
+strategy: shared

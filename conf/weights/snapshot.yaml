@@ -1,0 +1,2 @@
+# Workers take up a published, versioned snapshot between rollouts.
+strategy: snapshot

@@ -1,0 +1,118 @@
+"""Hydra, set up with our config folder, and its complaints put in the user's terms."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+from hydra import version
+
+# `hydra.main` offers no way to put a user's folder first, nor to compose a saved run's config.
+from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.config.saved import BUILT_IN
+from runner.config.typed import unknown_key
+from runner.config.user_folder import UserFolder
+from runner.tracking.dotted_keys import flatten
+
+log = logging.getLogger(__name__)
+
+FREE_TEXT_KEYS = ("name", "record", "dataset", "hydra.run.dir", "hydra.sweep.dir")
+SWEEP_PLUGINS = ("joblib", "optuna", "submitit_local", "submitit_slurm")
+
+
+@contextlib.contextmanager
+def open_hydra(config_dir: str | None) -> Iterator[Hydra]:
+    version.setbase("1.3")
+    search_path = create_config_search_path(str(BUILT_IN))
+    if config_dir is not None:
+        folder = Path(config_dir).expanduser().resolve()
+        if not folder.is_dir():
+            raise ValueError(f"--config-dir {config_dir} is not a folder; check the path")
+        # Hydra would put it last, where a file with a built-in's name is ignored without a word.
+        SourcesRegistry.instance().register(UserFolder)
+        search_path.prepend(
+            "command-line", f"{UserFolder.scheme()}://{folder}", SearchPathQuery(provider="main")
+        )
+        for built_in in sorted(BUILT_IN.rglob("*.yaml")):
+            if (own := folder / built_in.relative_to(BUILT_IN)).is_file() and own != built_in:
+                log.warning("%s replaces the built-in file of that name", own)
+    if optuna := ConfigStore.instance().repo["hydra"]["sweeper"].get("optuna.yaml"):
+        # As defaults, which a file or the command line can change: a job's result is a return, and a
+        # failed trial should not end the study.
+        optuna.node.direction, optuna.node.max_failure_rate = "maximize", 1.0
+    try:
+        yield Hydra.create_main_hydra2("runner", search_path)
+    finally:
+        GlobalHydra.instance().clear()
+
+
+def quoted(text: str) -> str:
+    """`text` as a value that Hydra takes literally."""
+    escaped = re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)
+    return "'" + escaped.replace("${", "\\${") + "'"
+
+
+def parse(argument: str) -> Override:
+    """One `key=value`. A path or name may hold what Hydra's grammar lacks, such as accents or brackets."""
+    parser = OverridesParser.create()
+    try:
+        return parser.parse_overrides([argument])[0]
+    except OverrideParseException:
+        key, equals, value = argument.partition("=")
+        if equals and key in FREE_TEXT_KEYS:
+            return parser.parse_overrides([f"{key}={quoted(value)}"])[0]
+        remedy = f"quote the value, as in \"{key}='...'\"" if equals else "write it as key=value"
+        raise ValueError(f"cannot read the argument {argument!r}; {remedy}") from None
+
+
+def preview(hydra: Hydra, config_name: str, overrides: list[str]) -> DictConfig:
+    """The config before any sweep is unrolled."""
+    return hydra.compose_config(config_name, overrides, RunMode.MULTIRUN, validate_sweep_overrides=False)
+
+
+@contextlib.contextmanager
+def explained(hydra: Hydra, config_name: str, overrides: list[str]) -> Iterator[None]:
+    """Turns a config that cannot be composed into a `ValueError` with a remedy."""
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        if group.startswith("hydra/") and option in SWEEP_PLUGINS:
+            raise ImportError(f"{group}={option} needs an extra: pip install 'onecopy[sweep]'") from None
+        if not error.options:
+            raise ValueError(f"{str(error).splitlines()[0]}; check the name and --config-dir") from None
+        remedy = f"use one of {', '.join(error.options)}"
+        if group == "env":
+            remedy += f", or for a Gymnasium id, env=gym env.id={option}"
+        raise ValueError(f"{group}={option} is not an option; {remedy}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"a config file is not valid YAML; correct it: {error}") from None
+    except (HydraException, OmegaConfBaseException) as error:
+        if not (missing := re.match(r"Could not override '([^']+)'\.\nTo append", str(error))):
+            raise ValueError(f"{error}\n{error.__cause__ or ''}".strip()) from None
+        raise ValueError(_missing_key(hydra, config_name, overrides, missing[1])) from None
+
+
+def _missing_key(hydra: Hydra, config_name: str, overrides: list[str], key: str) -> str:
+    if key.startswith(("env.kwargs.", "collector.resources.", "algo.network.")):
+        return f"{key} is a new key; add it with a plus sign: +{key}=..."
+    choices = [item for item in overrides if hydra.config_loader.get_group_options(item.partition("=")[0])]
+    if any(item.startswith("algo=") and "," in item for item in choices) and key.startswith("algo."):
+        return f"{key} is not a key of every algo in the sweep; correct it, or sweep them separately"
+    config = preview(hydra, config_name, choices)
+    known = flatten(OmegaConf.to_container(config))  # type: ignore[arg-type]
+    return unknown_key(key, (name for name in known if key.startswith("hydra.") == name.startswith("hydra.")))

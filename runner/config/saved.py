@@ -1,0 +1,55 @@
+"""The config.yaml of a run: writing it, reading it back, and what may change when the run resumes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+
+from runner.tracking.dotted_keys import flatten
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the folder inside the package, and a checkout has it at the top.
+BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+FILE_NAME = "config.yaml"
+# A checkpoint means something else, or nothing, once one of these has changed.
+FIXED_KEYS = ("env.id", "algo._target_", "algo.network", "algo.activation")
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The run's config, with today's defaults for any key that is newer than the run."""
+    path = folder / FILE_NAME
+    if not path.is_file():
+        jobs = sorted(folder.glob(f"*/{FILE_NAME}"))
+        remedy = f"name one of the runs in it, such as {jobs[0].parent}" if jobs else "check the path"
+        raise ValueError(f"{folder} is not a run folder, as it has no {FILE_NAME}; {remedy}")
+    try:
+        saved = OmegaConf.to_container(OmegaConf.load(path))
+    except (yaml.YAMLError, UnicodeDecodeError) as error:
+        raise ValueError(f"{path} is damaged; correct it: {error}") from None
+    if not isinstance(saved, dict) or "choices" not in saved:
+        raise ValueError(f"{path} is not the config of a run; name a folder that `python -m runner` wrote")
+    config = yaml.safe_load((BUILT_IN / FILE_NAME).read_bytes())
+    del config["defaults"]
+    for key, value in saved.items():
+        nested = isinstance(value, dict) and isinstance(config.get(key), dict)
+        config[key] = config[key] | value if nested else value
+    return config
+
+
+def changes(saved: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    """Each dotted key that differs, with a phrase that names both of its values."""
+    before, after = flatten(saved), flatten(new)
+    return {
+        key: f"{key}={after.get(key)} (the run has {before.get(key)})"
+        for key in before | after
+        if before.get(key) != after.get(key) and key != "resume"
+    }
+
+
+def check_resumable(changed: Mapping[str, str]) -> None:
+    misfits = [phrase for key, phrase in changed.items() if key.startswith(FIXED_KEYS)]
+    if misfits:
+        raise ValueError(f"cannot resume with {', '.join(misfits)}; leave it out, or start a new run")

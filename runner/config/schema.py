@@ -1,0 +1,90 @@
+"""The type of every key. Defaults and meanings are in conf/config.yaml."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from runner.config.typed import AtLeast, Target, convert
+
+Count = Annotated[int, AtLeast(1)]
+Natural = Annotated[int, AtLeast(0)]
+
+
+@dataclass(frozen=True)
+class CollectorConfig:
+    kind: Literal["single", "multisync", "multiasync", "ray"]
+    num_workers: Count
+    num_envs: Count | None
+    frames_per_batch: Count
+    max_frames_per_traj: Count | None
+    reset_at_each_iter: bool
+    compile_policy: bool
+    cudagraph_policy: bool
+    timeout: Annotated[float, AtLeast(0)] | None
+    max_restarts: Natural
+    start_method: Literal["forkserver", "spawn"] | None
+    max_backlog: Count
+    sync: bool
+    address: str | None
+    resources: dict[str, float]
+
+
+@dataclass(frozen=True)
+class WeightsConfig:
+    strategy: str
+
+
+@dataclass(frozen=True)
+class EnvConfig:
+    id: str
+    backend: str
+    autoreset: Literal["same_step", "next_step", "disabled"]
+    kwargs: dict[str, Any]
+    wrappers: tuple[Target, ...]
+    info_keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    episodes: Natural
+    every_frames: Natural | None
+    max_steps: Count
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every_frames: Natural | None
+    keep: Natural
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str
+    seed: Natural
+    total_frames: Count
+    device: str
+    policy_device: str | tuple[str, ...] | None
+    threads: Count | None
+    compile: Literal["off", "default", "reduce-overhead"]
+    precision: Literal["float32", "bfloat16"]
+    resume: str | None
+    record: str | None
+    dataset: str | None
+    log_every_frames: Count | None
+    collector: CollectorConfig
+    weights: WeightsConfig
+    env: EnvConfig
+    eval: EvalConfig
+    checkpoint: CheckpointConfig
+    algo: Target  # its arguments are checked against the class's own `Settings`
+    logger: Target | None
+    choices: dict[str, str | None]  # the option taken from each group
+
+
+def check_config(plain: dict[str, Any]) -> Config:
+    for group in plain["choices"]:
+        if isinstance(option := plain.get(group), str):
+            raise ValueError(
+                f"a config file cannot choose an option with `{group}: {option}`; "
+                f"write `defaults: [override /{group}: {option}]` at its top"
+            )
+    return convert(Config, plain)

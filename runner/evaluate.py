@@ -1,0 +1,63 @@
+"""`python -m runner.evaluate RUN_DIR`: the return of a trained policy, and on request a video of it."""
+
+import argparse
+import dataclasses
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from runner.config.saved import read_config
+from runner.failures import run_command
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser("python -m runner.evaluate", description="Score a trained policy.")
+    parser.add_argument("run_dir", type=lambda text: Path(text).expanduser())
+    parser.add_argument("--checkpoint", default="last", help="last (default), best, or a checkpoint's name")
+    parser.add_argument("--episodes", type=int, help="default: as many as the run used, or 10")
+    parser.add_argument("--seed", type=int, help="default: the run's")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--video", action="store_true", help="record an episode in RUN_DIR/videos/")
+    args = parser.parse_args(argv)
+    if args.episodes is not None and args.episodes < 1:
+        parser.error(f"--episodes {args.episodes} is too few; use 1 or more")
+    if args.seed is not None and args.seed < 0:
+        parser.error(f"--seed {args.seed} is negative; use 0 or more")
+    return run_command(lambda: _evaluate(args))
+
+
+def _evaluate(args: argparse.Namespace) -> int:
+    read_config(args.run_dir)  # a wrong folder is refused before torch is imported
+    if args.video and sys.platform == "linux" and "DISPLAY" not in os.environ:
+        os.environ.setdefault("MUJOCO_GL", "egl")  # read when MuJoCo is imported
+    from runner.evaluation import Evaluator
+    from runner.tracking.weights_and_biases import send_evaluation
+    from runner.trained import load_run
+    from runner.video import record_video
+
+    run = load_run(args.run_dir, args.checkpoint, args.device)
+    evaluator = dataclasses.replace(
+        Evaluator.from_config(run.config, run.recipe),
+        episodes=args.episodes or run.config.eval.episodes or 10,
+        seed=run.config.seed if args.seed is None else args.seed,
+    )
+    scores = evaluator.scores(run.algorithm)
+    assert scores is not None
+    returns, lengths = scores.T
+    print(f"{run.config.name} at frame {run.frames:,} ({run.checkpoint})")
+    print(
+        f"return {returns.mean():.2f} +/- {returns.std():.2f} over {len(returns)} episodes "
+        f"(min {returns.min():.2f}, max {returns.max():.2f}, mean length {lengths.mean():.1f})"
+    )
+    if args.video:
+        path = args.run_dir / "videos" / f"frames-{run.frames}-seed-{evaluator.seed}.mp4"
+        record_video(run, path, evaluator.seed, evaluator.max_steps)
+        print(f"video {path}")
+        results: dict[str, Any] = {"return_mean": float(returns.mean()), "return_std": float(returns.std())}
+        send_evaluation(args.run_dir, results | {"video": path})
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
