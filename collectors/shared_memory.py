@@ -8,6 +8,7 @@ import os
 import tempfile
 import weakref
 from multiprocessing.reduction import DupFd
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -61,11 +62,17 @@ class SharedBlock:
         fcntl.lockf(self.fd, fcntl.LOCK_UN, 1, index)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (DupFd(self.fd),)
+        return SharedBlock, (Descriptor(self.fd),)
 
 
-def _attach(handle: Any) -> SharedBlock:
-    return SharedBlock(handle.detach())
+class Descriptor:
+    """An open file on its way to another process, where it unpickles as a descriptor of that process."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return methodcaller("detach"), (DupFd(self.fd),)
 
 
 def memory_limit() -> int:

@@ -1,0 +1,60 @@
+"""The few array operations that differ between numpy envs and envs that keep tensors on a device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+Array = Any  # a numpy array or a tensor
+
+
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def _per_row(mask: Array, like: Array) -> Array:
+    return mask.reshape(mask.shape + (1,) * (like.ndim - 1))
+
+
+class HostArrays:
+    device = None
+    copy = staticmethod(np.array)
+    zeros = staticmethod(np.zeros)
+
+    def any(self, mask: Array) -> bool:
+        return bool(np.count_nonzero(mask))  # a third of the time of mask.any()
+
+    def where(self, mask: Array, chosen: Array, other: Array) -> Array:
+        return np.where(_per_row(mask, other), chosen, other)
+
+    def from_tensor(self, tensor: torch.Tensor) -> Array:
+        return tensor.numpy(force=True)
+
+
+class DeviceArrays:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def copy(self, value: Any, dtype: np.dtype) -> Array:
+        return torch.as_tensor(value).to(self.device, torch_dtype(dtype), copy=True)
+
+    def zeros(self, shape: Any, dtype: np.dtype) -> Array:
+        return torch.zeros(shape, dtype=torch_dtype(dtype), device=self.device)
+
+    def any(self, mask: Array) -> bool:
+        return True  # "maybe": finding out would make the host wait for the device
+
+    def where(self, mask: Array, chosen: Array, other: Array) -> Array:
+        return torch.where(_per_row(mask, other), chosen, other)
+
+    def from_tensor(self, tensor: torch.Tensor) -> Array:
+        return tensor.to(self.device)
+
+
+Arrays = HostArrays | DeviceArrays
+
+
+def arrays_on(device: torch.device | None) -> Arrays:
+    return HostArrays() if device is None else DeviceArrays(device)

@@ -1,0 +1,1 @@
+"""The layout of a batch, and the memory that it lives in."""

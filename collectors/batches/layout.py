@@ -1,0 +1,85 @@
+"""The keys of a batch, and where each lies in a flat piece of memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from collectors.arrays import Array, Arrays
+
+Key = tuple[str, ...]
+
+OBSERVATION: Key = ("observation",)
+ACTION: Key = ("action",)
+IS_INIT: Key = ("is_init",)
+REWARD: Key = ("next", "reward")
+TERMINATED: Key = ("next", "terminated")
+TRUNCATED: Key = ("next", "truncated")
+DONE: Key = ("next", "done")
+INFO: Key = ("next", "info")
+TRAJ_IDS: Key = ("collector", "traj_ids")
+POLICY_VERSION: Key = ("collector", "policy_version")
+MASK: Key = ("collector", "mask")
+
+BOOL, INT64, FLOAT32 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32)
+_CACHE_LINE = 64
+
+
+class Field(NamedTuple):
+    """One frame's worth of one key."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+BOOKKEEPING = {
+    IS_INIT: Field((1,), BOOL),
+    REWARD: Field((1,), FLOAT32),
+    TERMINATED: Field((1,), BOOL),
+    TRUNCATED: Field((1,), BOOL),
+    DONE: Field((1,), BOOL),
+    TRAJ_IDS: Field((), INT64),
+    POLICY_VERSION: Field((), INT64),
+}
+
+
+def as_key(key: Any) -> Key:
+    return (key,) if isinstance(key, str) else tuple(key)
+
+
+def successor(key: Key) -> Key:
+    return ("next", *key)
+
+
+class Layout:
+    """Each field is one contiguous `[envs, steps, ...]` array, so that flattening a batch is free."""
+
+    def __init__(self, fields: Mapping[Key, Field], envs: int, steps: int) -> None:
+        self.fields, self.envs, self.steps = dict(fields), envs, steps
+        self._places = []
+        self.nbytes = 0
+        for key, (shape, dtype) in fields.items():
+            self._places.append((key, (envs, steps, *shape), dtype, self.nbytes))
+            self.nbytes += -(-envs * steps * math.prod(shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
+
+    def views(self, memory: Any) -> dict[Key, np.ndarray]:
+        return {key: np.ndarray(shape, dtype, memory, offset) for key, shape, dtype, offset in self._places}
+
+    def zeros(self, arrays: Arrays) -> dict[Key, Array]:
+        return {key: arrays.zeros(shape, dtype) for key, shape, dtype, _ in self._places}
+
+
+def nest(flat: Mapping[Key, Array], batch_size: tuple[int, ...]) -> TensorDict:
+    """A nested TensorDict over the same memory."""
+    tree: dict[str, Any] = {}
+    for key, array in flat.items():
+        branch = tree
+        for name in key[:-1]:
+            branch = branch.setdefault(name, {})
+        branch[key[-1]] = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+    return TensorDict(tree, batch_size)

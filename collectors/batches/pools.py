@@ -1,0 +1,118 @@
+"""Memory for batches. A batch is a view of a slot, and the slot is reused only when its last view is dead."""
+
+from __future__ import annotations
+
+import mmap
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from collectors.arrays import Array, DeviceArrays
+from collectors.batches.layout import Key, Layout
+from collectors.counters import Counters
+from collectors.shared_memory import SharedBlock
+
+# A for loop holds the last batch while it asks for the next, and a transfer to a GPU may hold one more.
+MAX_LEASES = 3
+
+
+@dataclass(eq=False)
+class Slot:
+    index: int
+    memory: memoryview | None
+    arrays: dict[Key, Array]
+
+
+class Pool(Protocol):
+    def take(self) -> Slot: ...
+
+    def put_back(self, slot: Slot) -> None:
+        """Return a slot whose content is not wanted."""
+
+    def hand_out(self, slot: Slot) -> dict[Key, Array]:
+        """The content of a filled slot, which stays as it is for as long as any view of it lives."""
+
+
+def _lease(slot: Slot, layout: Layout, on_return: Callable[[Slot], Any]) -> dict[Key, Array]:
+    # Every view, slice and tensor made from these arrays keeps `anchor` alive.
+    anchor = np.asarray(slot.memory)
+    weakref.finalize(anchor, on_return, slot).atexit = False
+    return layout.views(anchor)
+
+
+def _stride(layout: Layout) -> int:
+    return -(-layout.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE  # whole pages, so that each slot can be pinned
+
+
+def slots_in(block: SharedBlock, layout: Layout) -> list[Slot]:
+    stride, whole = _stride(layout), memoryview(block.memory)
+    pieces = (whole[start : start + stride] for start in range(0, len(whole), stride))
+    return [Slot(index, piece, layout.views(piece)) for index, piece in enumerate(pieces)]
+
+
+class SharedPool:
+    """A fixed number of slots that workers have mapped. A slot takes no memory until it is first written."""
+
+    def __init__(self, layout: Layout, in_flight: int, counters: Counters) -> None:
+        self.block = SharedBlock.allocate(_stride(layout) * (in_flight + MAX_LEASES))
+        self._layout, self._counters = layout, counters
+        self._free = slots_in(self.block, layout)
+        self._leased: set[Slot] = set()
+
+    def take(self) -> Slot:
+        return self._free.pop()
+
+    def put_back(self, slot: Slot) -> None:
+        self._free.append(slot)
+        self._leased.discard(slot)
+
+    def hand_out(self, slot: Slot) -> dict[Key, Array]:
+        if len(self._leased) < MAX_LEASES:
+            self._leased.add(slot)
+            return _lease(slot, self._layout, self.put_back)
+        copy = {key: array.copy() for key, array in slot.arrays.items()}
+        self._counters.batch_bytes_copied += sum(array.nbytes for array in copy.values())
+        self.put_back(slot)
+        return copy
+
+
+class PrivatePool:
+    """Slots for this process alone. It grows when the user keeps batches, and so never has to copy one."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._free: list[Slot] = []
+
+    def take(self) -> Slot:
+        if self._free:
+            return self._free.pop()
+        padded = np.zeros(_stride(self._layout) + mmap.PAGESIZE, np.uint8)
+        memory = padded[-padded.ctypes.data % mmap.PAGESIZE :][: _stride(self._layout)].data
+        return Slot(-1, memory, self._layout.views(memory))
+
+    def put_back(self, slot: Slot) -> None:
+        if len(self._free) < MAX_LEASES:
+            self._free.append(slot)
+
+    def hand_out(self, slot: Slot) -> dict[Key, Array]:
+        return _lease(slot, self._layout, self.put_back)
+
+
+class DevicePool:
+    """New tensors on an env's device for each batch; torch's caching allocator does the reusing."""
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self._layout, self._arrays = layout, DeviceArrays(device)
+
+    def take(self) -> Slot:
+        return Slot(-1, None, self._layout.zeros(self._arrays))
+
+    def put_back(self, slot: Slot) -> None:
+        slot.arrays.clear()
+
+    def hand_out(self, slot: Slot) -> dict[Key, Array]:
+        return slot.arrays

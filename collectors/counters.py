@@ -1,0 +1,16 @@
+"""The figures behind `stats()`. Each rises at the place where the thing that it counts is done."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Counters:
+    frames: int = 0
+    policy_version: int = 0
+    policy_copies: int = 0
+    weight_bytes_copied: int = 0
+    batch_bytes_copied: int = 0
+    worker_restarts: int = 0
+    env_seconds: float = 0.0  # summed over workers
+    policy_seconds: float = 0.0  # summed over workers
+    wait_seconds: float = 0.0  # the caller's time inside next()

@@ -1,0 +1,41 @@
+"""Device names, checked and made comparable."""
+
+import torch
+
+CPU = torch.device("cpu")
+DeviceLike = str | int | torch.device
+
+
+def canonical(device: DeviceLike, current_index: int = 0) -> torch.device:
+    """One spelling per device: `cuda` becomes `cuda:0`, and `cpu:0` becomes `cpu`."""
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if device.type == "cpu":
+        return CPU
+    return torch.device(device.type, current_index) if device.index is None else device
+
+
+def resolve_device(name: DeviceLike) -> torch.device:
+    """The canonical form of a device that exists on this machine."""
+    try:
+        device = canonical(name, torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"{name!r} is not a torch device; use cpu, cuda, cuda:1 or the like") from None
+    if device.type == "cuda":
+        found = torch.cuda.device_count()
+        if not found:
+            cause = "no GPU is visible" if torch.version.cuda else "this build of torch has no CUDA"
+            raise ValueError(f"device {name} was asked for, but {cause}; use device=cpu or a GPU machine")
+        if device.index >= found:
+            raise ValueError(f"device {name} does not exist; use cuda:0 to cuda:{found - 1}")
+    elif device != CPU:
+        try:
+            torch.zeros(1).to(device).cpu()
+        except (RuntimeError, AssertionError, ImportError):
+            raise ValueError(f"device {name} is not available on this machine; use device=cpu") from None
+    return device
+
+
+def synchronize(device: torch.device) -> None:
+    """Finish queued work: another process that reads the same GPU memory does not wait for our stream."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()

@@ -1,0 +1,1 @@
+"""Envs of every kind, behind the one interface that the stepping loop uses."""

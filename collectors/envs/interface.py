@@ -1,0 +1,54 @@
+"""What the stepping loop asks of a group of envs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from collectors.arrays import Array, Arrays
+from collectors.batches.layout import FLOAT32
+from collectors.envs.spaces import Leaves
+
+Ends = tuple[Array, Array]  # terminated and truncated, each [envs]
+
+
+class Envs(Protocol):
+    """Observations and actions are lists of `[envs, ...]` leaves. Each observation returned is a new array."""
+
+    count: int
+    observations: Leaves
+    actions: Leaves
+    arrays: Arrays
+    spends_step_on_reset: bool
+
+    def reset(self, seeds: Sequence[int | None] | None = None) -> list[Array]: ...
+
+    def step(self, action: list[Array]) -> tuple[list[Array], Any, Ends | None]:
+        """The true successors, the rewards, and the flags unless it is known that no episode ended."""
+
+    def info(self, name: str, missing: np.ndarray) -> Any:
+        """One entry of the last step's `info`, per env."""
+
+    def restart(self, ended: Array, observation: list[Array]) -> list[Array]:
+        """`observation`, with new episodes begun in the envs that `ended` marks."""
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]: ...
+
+    def set_attr(self, name: str, value: Any) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def info_defaults(info_keys: Sequence[str] | Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """What is recorded for each entry at a step that lacks it. That also fixes its shape and dtype."""
+    given = info_keys if isinstance(info_keys, Mapping) else dict.fromkeys(info_keys, np.nan)
+    arrays = {name: np.asarray(value) for name, value in given.items()}
+    return {
+        name: array.astype(FLOAT32) if array.dtype.kind == "f" else array for name, array in arrays.items()
+    }
+
+
+def no_attribute(name: str) -> AttributeError:
+    return AttributeError(f"neither the env nor any of its wrappers has an attribute {name!r}")

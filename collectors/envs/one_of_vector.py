@@ -1,0 +1,59 @@
+"""A vector env of one, behind the interface of a plain env."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv
+
+from collectors.envs.vector import VectorEnvs
+
+
+class OneOfVector(gym.Env):
+    """For a backend that has no single envs. One that cannot render shows the newest observed frame."""
+
+    def __init__(
+        self, make: Callable[[int | None], VectorEnv], render_mode: str | None, renders: bool
+    ) -> None:
+        self._make, self._renders, self.render_mode = make, renders, render_mode
+        self._build(None)
+        self.observation_space = self._vector.single_observation_space
+        self.action_space = self._vector.single_action_space
+        self.metadata = {"render_fps": 15, **self._vector.metadata}
+
+    def _build(self, seed: int | None) -> None:
+        self._vector = self._make(seed)
+        self._envs = VectorEnvs(self._vector, cuts_episodes=False)
+
+    def _unbatch(self, leaves: list[Any]) -> Any:
+        self._observation = self._envs.observations.join(
+            [torch.as_tensor(x[0]).numpy(force=True) for x in leaves]
+        )
+        return self._observation
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:  # EnvPool takes a seed only when it is built
+            self.close()
+            self._build(seed)
+        return self._unbatch(self._envs.reset([seed])), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        leaves, reward, ends = self._envs.step(
+            [np.asarray(x)[None] for x in self._envs.actions.split(action)]
+        )
+        terminated, truncated = (False, False) if ends is None else (bool(ends[0][0]), bool(ends[1][0]))
+        return self._unbatch(leaves), float(reward[0]), terminated, truncated, {}
+
+    def render(self) -> Any:
+        if self._renders:
+            frames: Any = self._vector.render()
+            return frames[0]
+        frame = self._observation[-1]
+        return frame if frame.ndim == 3 else np.repeat(frame[..., None], 3, axis=-1)
+
+    def close(self) -> None:
+        self._vector.close()

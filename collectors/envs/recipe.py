@@ -1,0 +1,156 @@
+"""An env by its id, with the backend that steps it."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from collectors.errors import SetupError
+from collectors.extras import import_extra
+
+Seeds = Sequence[int | None]
+
+
+@dataclass(frozen=True)
+class EnvRecipe:
+    """Unlike a function, a recipe can build a vector env of whatever size a worker needs.
+
+    `wrappers` apply to each env, or to the vector env under `native`, `envpool` and `ale`, which have no
+    single envs. `autoreset` is for `sync` and `async`.
+    """
+
+    id: str
+    backend: str = "separate"
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: Sequence[Callable[[Any], Any]] = ()
+    autoreset: str = "same_step"
+    spec: EnvSpec | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.backend not in ("separate", *_VECTOR_BACKENDS):
+            raise ValueError(
+                f"env backend {self.backend!r} is not one of separate, {', '.join(_VECTOR_BACKENDS)}"
+            )
+        if self.autoreset.upper() not in AutoresetMode.__members__:
+            raise ValueError(f"autoreset={self.autoreset!r} is not one of next_step, same_step, disabled")
+
+    def resolved(self) -> EnvRecipe:
+        """This recipe with its registry entry inside, for workers that never saw the registration."""
+        if self.backend == "envpool":
+            if self.id not in import_extra("envpool", "envpool").list_all_envs():
+                raise SetupError(f"EnvPool has no env {self.id!r}; envpool.list_all_envs() lists its ids")
+            return self
+        return self if self.spec else replace(self, spec=_look_up(self.id))
+
+    def spaces(self) -> tuple[gym.Space, gym.Space]:
+        """The observation and action spaces of one env."""
+        env: Any = self.make() if self.backend in ("separate", "sync", "async") else self.make_vector([None])
+        env.close()
+        if isinstance(env, VectorEnv):
+            return env.single_observation_space, env.single_action_space
+        return env.observation_space, env.action_space
+
+    def make(self, **kwargs: Any) -> gym.Env:
+        """One plain env with the spaces of this recipe, for rendering or for stepping by hand."""
+        if self.backend in ("separate", "sync", "async"):
+            return self._wrap(
+                self._checked(gym.make, self.resolved().spec, disable_env_checker=True, **kwargs)
+            )
+        from collectors.envs.one_of_vector import OneOfVector
+
+        renders = self.backend != "ale"
+        recipe = replace(self, kwargs={**self.kwargs, **kwargs}) if renders else self
+        return OneOfVector(lambda seed: recipe.make_vector([seed]), kwargs.get("render_mode"), renders)
+
+    def make_vector(self, seeds: Seeds) -> VectorEnv:
+        """A vector env with one env for each of `seeds`, which only EnvPool needs this early."""
+        return _VECTOR_BACKENDS[self.backend](self.resolved(), seeds)
+
+    def _wrap(self, env: Any) -> Any:
+        return reduce(lambda inner, wrapper: wrapper(inner), self.wrappers, env)
+
+    def _checked(self, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return make(*args, **{**kwargs, **self.kwargs})
+        except gym.error.DependencyNotInstalled as error:
+            raise ImportError(f"{self.id} needs a package that is not installed: {error}") from None
+        except TypeError as error:
+            if not any(repr(name) in str(error) for name in self.kwargs):
+                raise
+            raise SetupError(f"{self.id} does not take the kwargs {dict(self.kwargs)}: {error}") from None
+
+
+def _look_up(env_id: str) -> EnvSpec:
+    module, _, name = env_id.rpartition(":")
+    if module:
+        _import_user_module(module, env_id)
+    elif name.startswith("ALE/") or "NoFrameskip" in name:
+        import_extra("ale_py", "atari")
+    try:
+        spec = gym.spec(name)
+    except gym.error.Error as error:
+        raise SetupError(
+            f"unknown env {env_id!r}: {error} Use a registered id, or module:Id for an env of your own."
+        ) from None
+    if str(spec.entry_point).startswith("gymnasium.envs.mujoco") and not find_spec("mujoco"):
+        import_extra("mujoco", "mujoco")
+    # Workers do not import the main script, so a class from there has to travel by value.
+    entries = {entry: getattr(spec, entry) for entry in ("entry_point", "vector_entry_point")}
+    loaded: Any = {k: load_env_creator(v) for k, v in entries.items() if str(v).startswith("__main__:")}
+    return replace(spec, **loaded) if loaded else spec
+
+
+def _import_user_module(module: str, env_id: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise SetupError(
+            f"env {env_id!r} cannot be imported: {error}; install it, or run from the folder that holds it"
+        ) from None
+
+
+def _gymnasium(kind: Callable[..., VectorEnv], recipe: EnvRecipe, seeds: Seeds) -> VectorEnv:
+    return kind(
+        [recipe.make] * len(seeds), copy=False, autoreset_mode=AutoresetMode[recipe.autoreset.upper()]
+    )
+
+
+def _native(recipe: EnvRecipe, seeds: Seeds, **defaults: Any) -> VectorEnv:
+    if recipe.spec is None or recipe.spec.vector_entry_point is None:
+        raise SetupError(f"{recipe.id} has no native vector env; use the backend separate, sync or async")
+    return recipe._wrap(
+        recipe._checked(gym.make_vec, recipe.spec, len(seeds), "vector_entry_point", **defaults)
+    )
+
+
+def _ale(recipe: EnvRecipe, seeds: Seeds) -> VectorEnv:
+    if recipe.spec is None or not str(recipe.spec.entry_point).startswith("ale_py"):
+        raise SetupError(
+            f"{recipe.id} is not an Atari game; use an id such as ALE/Pong-v5, or another backend"
+        )
+    # Clipping is left to the learner, so that returns are the game's own scores.
+    return _native(recipe, seeds, autoreset_mode=AutoresetMode.SAME_STEP, reward_clipping=False)
+
+
+def _envpool(recipe: EnvRecipe, seeds: Seeds) -> VectorEnv:
+    envpool = import_extra("envpool", "envpool")
+    chosen = [int(gym.utils.seeding.np_random()[0].integers(2**31)) if s is None else s for s in seeds]
+    return recipe._wrap(recipe._checked(envpool.make_gymnasium, recipe.id, num_envs=len(seeds), seed=chosen))
+
+
+_VECTOR_BACKENDS: dict[str, Callable[[EnvRecipe, Seeds], VectorEnv]] = {
+    "sync": partial(_gymnasium, SyncVectorEnv),
+    "async": partial(_gymnasium, AsyncVectorEnv),
+    "native": _native,
+    "envpool": _envpool,
+    "ale": _ale,
+}

@@ -1,0 +1,85 @@
+"""The `env` argument in all its forms, and how a worker builds its share of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+
+from collectors.envs.interface import Envs
+from collectors.envs.recipe import EnvRecipe
+from collectors.envs.separate import SeparateEnvs
+from collectors.envs.vector import VectorEnvs
+from collectors.errors import SetupError
+from collectors.options import divide
+from collectors.seeding import Seeds
+
+
+@dataclass(frozen=True)
+class EnvSource:
+    env: Any
+    per_worker: int | None  # None until a function has been called: it may return a vector env
+
+    @classmethod
+    def of(cls, env: Any, num_envs: int | None, workers: int, in_process: bool) -> EnvSource:
+        if isinstance(env, str):
+            env = EnvRecipe(env)
+        if isinstance(env, EnvRecipe):
+            env, num_envs = env.resolved(), num_envs or workers
+        elif isinstance(env, gym.Env | VectorEnv):
+            if not in_process:
+                raise TypeError(
+                    "a live env cannot move to a worker; pass its id or a function that builds it"
+                )
+            num_envs = _agree(num_envs, getattr(env, "num_envs", 1) if isinstance(env, VectorEnv) else 1)
+        elif isinstance(env, list | tuple) and env and all(map(callable, env)):
+            num_envs = _agree(num_envs, len(env))
+        elif not callable(env):
+            raise TypeError(
+                f"env={env!r} is not a Gymnasium id, an EnvRecipe, an env, a function that builds one, "
+                "or a list of such functions"
+            )
+        return cls(env, None if num_envs is None else divide("num_envs", num_envs, "num_workers", workers))
+
+    @property
+    def seeded_when_built(self) -> bool:
+        return isinstance(self.env, EnvRecipe) and self.env.backend == "envpool"
+
+    def build(self, worker: int, seeds: Seeds, cuts_episodes: bool) -> Envs:
+        env, count = self.env, self.per_worker or 1
+        first = worker * count
+        if isinstance(env, EnvRecipe):
+            if env.backend != "separate":
+                return VectorEnvs(env.make_vector(seeds.envs(first, count)), cuts_episodes)
+            built = [env.make() for _ in range(count)]
+        elif isinstance(env, list | tuple):
+            built = [make() for make in env[first : first + count]]
+        else:
+            one = env if isinstance(env, gym.Env | VectorEnv) else env()
+            if isinstance(one, VectorEnv):
+                if self.per_worker not in (None, one.num_envs):
+                    one.close()
+                    raise SetupError(
+                        f"num_envs asks for {count} envs per worker, but the function returns a vector env "
+                        f"of {one.num_envs}; leave num_envs out"
+                    )
+                return VectorEnvs(one, cuts_episodes)
+            built = [one, *(env() for _ in range(count - 1))]
+        for one in built:
+            if not isinstance(one, gym.Env) or isinstance(one, VectorEnv):
+                raise SetupError(
+                    f"an env function returned a {type(one).__name__}; it must return a gymnasium.Env"
+                )
+        if len(set(map(id, built))) < count:
+            raise SetupError(
+                "the env function returned the same env twice; it must build a new one at each call"
+            )
+        return SeparateEnvs(built)
+
+
+def _agree(num_envs: int | None, held: int) -> int:
+    if num_envs not in (None, held):
+        raise SetupError(f"num_envs={num_envs}, but the env argument holds {held}; leave num_envs out")
+    return held

@@ -1,0 +1,62 @@
+"""A Gymnasium space, seen as a flat list of arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from collectors.batches.layout import FLOAT32, INT64, Field, Key
+from collectors.errors import SetupError
+
+
+def _walk(space: Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        children = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for name, child in children:
+            yield from _walk(child, (*path, name))
+    else:
+        yield path, space
+
+
+def _field(space: Space) -> Field:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return Field(tuple(space.shape or ()), INT64)
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        dtype = np.dtype(space.dtype)
+        return Field(space.shape, FLOAT32 if dtype.kind == "f" else dtype)
+    raise SetupError(
+        f"a {type(space).__name__} space has no fixed size; wrap the env so that it uses only Box, "
+        "Discrete, MultiDiscrete, MultiBinary, Dict and Tuple"
+    )
+
+
+class Leaves:
+    """The leaves of a space, in a fixed order, with the key of each in a batch."""
+
+    def __init__(self, space: Space, root: Key) -> None:
+        found = list(_walk(space))
+        self.space = space
+        self.paths = [path for path, _ in found]
+        self.spaces = [leaf for _, leaf in found]
+        self.fields = {(*root, *map(str, path)): _field(leaf) for path, leaf in found}
+        self.dtypes = [field.dtype for field in self.fields.values()]
+        self.nested = self.paths != [()]
+
+    def split(self, value: Any) -> list[Any]:
+        return [reduce(getitem, path, value) for path in self.paths] if self.nested else [value]
+
+    def join(self, leaves: Any) -> Any:
+        return _rebuild(self.space, iter(leaves)) if self.nested else leaves[0]
+
+
+def _rebuild(space: Space, leaves: Iterator[Any]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {name: _rebuild(child, leaves) for name, child in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_rebuild(child, leaves) for child in space.spaces)
+    return next(leaves)

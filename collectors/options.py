@@ -1,0 +1,100 @@
+"""The keyword arguments of every collector, checked once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import torch
+from tensordict import TensorDict
+from tensordict.nn import InteractionType
+
+from collectors.devices import DeviceLike
+from collectors.errors import SetupError
+from collectors.shared_memory import require_memory
+
+if TYPE_CHECKING:
+    from collectors.replay import ReplayBuffer
+
+MAX_WORKERS = 1024
+MAX_ENVS = 1_000_000
+MAX_BACKLOG = 64
+_SMALLEST_FRAME_BYTES = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """docs/collectors.md says what each one means."""
+
+    frames_per_batch: int
+    total_frames: int = -1
+    num_envs: int | None = None
+    seed: int | None = None
+    weights: str = "auto"
+    policy_factory: Callable[[], Any] | None = None
+    trust_policy: bool | None = None
+    policy_state: Mapping[Any, torch.Tensor] | None = None
+    device: DeviceLike | None = None
+    policy_device: DeviceLike | Sequence[DeviceLike] | None = None
+    env_device: DeviceLike | None = None
+    storing_device: DeviceLike | None = None
+    replay_buffer: ReplayBuffer | None = None
+    info_keys: Sequence[str] | Mapping[str, Any] = ()
+    init_random_frames: int = 0
+    max_frames_per_traj: int | None = None
+    reset_at_each_iter: bool = False
+    exploration_type: str | InteractionType = "random"
+    postproc: Callable[[TensorDict], TensorDict] | None = None
+    update_at_each_batch: bool = False
+    compile_policy: bool | Mapping[str, Any] = False
+    cudagraph_policy: bool = False
+
+    def __post_init__(self) -> None:
+        require_count("frames_per_batch", self.frames_per_batch)
+        require_count("init_random_frames", self.init_random_frames, least=0)
+        if self.total_frames != -1:
+            require_count("total_frames", self.total_frames)
+        if self.num_envs is not None:
+            require_count("num_envs", self.num_envs, most=MAX_ENVS)
+        if self.seed is not None:
+            require_count("seed", self.seed, least=0)
+        if self.episode_cap is not None:
+            require_count("max_frames_per_traj", self.episode_cap)
+        if isinstance(self.info_keys, str):
+            raise TypeError(f"info_keys must be a list of names; use info_keys=[{self.info_keys!r}]")
+        modes = [mode.value for mode in InteractionType]
+        if self.exploration not in modes:
+            raise ValueError(f"exploration_type={self.exploration_type!r} is not one of {', '.join(modes)}")
+        require_memory(
+            self.frames_per_batch * _SMALLEST_FRAME_BYTES,
+            f"even with the smallest observations, frames_per_batch={self.frames_per_batch:,}",
+            "use a smaller frames_per_batch",
+        )
+
+    @property
+    def episode_cap(self) -> int | None:
+        return None if self.max_frames_per_traj == -1 else self.max_frames_per_traj
+
+    @property
+    def exploration(self) -> str:
+        return str(getattr(self.exploration_type, "value", self.exploration_type)).lower()
+
+
+def require_count(name: str, value: Any, least: int = 1, most: int | None = None) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise TypeError(f"{name}={value!r} must be a whole number")
+    if int(value) < least:
+        raise ValueError(f"{name}={value} is too small; use {least} or more")
+    if most is not None and int(value) > most:
+        raise ValueError(f"{name}={value:,} is over the limit of {most:,}; use fewer")
+
+
+def divide(name: str, value: int, by_name: str, by: int) -> int:
+    """`value // by`, refusing a remainder and naming the nearest values that leave none."""
+    if value % by:
+        below = value - value % by
+        nearest = f"{below} or {below + by}" if below else f"{by}"
+        raise SetupError(f"{name}={value} is not a multiple of {by_name}={by}; use {nearest}")
+    return value // by

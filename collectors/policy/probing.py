@@ -1,0 +1,84 @@
+"""One trial call, which tells whether a policy fits the envs and what else it outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from collectors.batches.layout import BOOKKEEPING, FLOAT32, IS_INIT, Field, Key, successor
+from collectors.errors import PolicyError
+from collectors.policy.calling import Flat, has_keys
+from collectors.seeding import PrivateRandom
+
+if TYPE_CHECKING:
+    from collectors.policy.actor import PolicyActor
+
+
+def field_of(value: Any, batch_dims: int) -> Field:
+    dtype = FLOAT32 if value.dtype == torch.bfloat16 else torch.empty(0, dtype=value.dtype).numpy().dtype
+    return Field(tuple(value.shape[batch_dims:]), dtype)
+
+
+def probe(actor: PolicyActor, observation: list[np.ndarray]) -> dict[Key, Field]:
+    """The fields that the policy outputs besides the action and its state."""
+    policy, brief, count = actor.policy, actor.brief, len(observation[0])
+    if not (isinstance(policy, torch.nn.Module) or has_keys(policy) or actor.trusted):
+        return {}  # a function outputs the action alone, and what a call does to it could not be undone
+    offered = {
+        **{key: torch.tensor(leaf) for key, leaf in zip(brief.observations, observation, strict=True)},
+        **{key: value.expand(count, *value.shape).clone() for key, value in brief.state.items()},
+        IS_INIT: torch.ones(count, 1, dtype=torch.bool),
+    }
+    inputs = {key: offered[key].to(actor.device) for key in (*brief.observations, *actor.call.reads)}
+    try:
+        with _buffers_restored(policy), PrivateRandom(0, actor.device), actor.acting():
+            outputs = actor.call.function(inputs)
+    except PolicyError:
+        raise
+    except Exception as error:
+        shapes = ", ".join(f"{'/'.join(key)} {list(value.shape)}" for key, value in inputs.items())
+        raise PolicyError(f"the policy does not fit the env: given {shapes}, it raised {error!r}") from error
+    state = {successor(key): field_of(value, 0) for key, value in brief.state.items()}
+    check_outputs(outputs, {**brief.actions, **state}, count)
+    taken = {*offered, *map(successor, offered), *brief.actions, *BOOKKEEPING, ("_",)}
+    extra = {key: value for key, value in outputs.items() if key not in taken}
+    for key, value in extra.items():
+        if not isinstance(value, torch.Tensor) or value.shape[:1] != (count,):
+            raise PolicyError(f"the policy's output {'/'.join(key)!r} must be a tensor with one row per env")
+    return {key: field_of(value, 1) for key, value in extra.items()}
+
+
+def check_outputs(outputs: Flat, expected: Mapping[Key, Field], count: int) -> None:
+    for key, (shape, dtype) in expected.items():
+        name = "/".join(key)
+        if outputs.get(key) is None:
+            found = ", ".join("/".join(key) for key, value in outputs.items() if value is not None)
+            raise PolicyError(f"the policy must output {name!r}, but gives {found or 'nothing'}")
+        try:
+            value = torch.as_tensor(outputs[key])
+        except (TypeError, ValueError, RuntimeError):
+            raise PolicyError(
+                f"the policy's {name!r} is a {type(outputs[key]).__name__}, not a tensor"
+            ) from None
+        if value.shape != (count, *shape) or (value.is_floating_point() and dtype == np.int64):
+            raise PolicyError(
+                f"the policy's {name!r} is {value.dtype} of shape {list(value.shape)}, but {count} envs need "
+                f"{dtype} of shape {[count, *shape]}; a discrete action is an index, not scores or one-hot"
+            )
+
+
+@contextmanager
+def _buffers_restored(policy: Any) -> Iterator[None]:
+    modules = list(policy.modules()) if isinstance(policy, torch.nn.Module) else []
+    saved = [(m, name, b, b.clone()) for m in modules for name, b in m.named_buffers(recurse=False)]
+    try:
+        yield
+    finally:
+        for module, name, buffer, value in saved:
+            setattr(module, name, buffer)
+            if not torch.equal(buffer, value):
+                buffer.detach().copy_(value)

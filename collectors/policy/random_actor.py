@@ -1,0 +1,64 @@
+"""Random actions, for `policy=None` and for warm-up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from collectors.batches.layout import Key, successor
+from collectors.envs.interface import Envs
+from collectors.policy.actor import Act, Columns
+from collectors.seeding import Seeds
+
+
+def _draw(space: Any, rng: np.random.Generator, steps: int) -> np.ndarray:
+    size = (steps, *space.shape)
+    if isinstance(space, spaces.Discrete):
+        return space.start + rng.integers(space.n, size=size)
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.start + rng.integers(space.nvec, size=size)
+    if isinstance(space, spaces.MultiBinary):
+        return rng.integers(2, size=size)
+    if space.dtype.kind != "f":
+        return rng.integers(space.low, space.high, size, space.dtype, endpoint=True)
+    # An open side has no uniform distribution; it is given the width of the usual [-1, 1].
+    low = np.where(space.bounded_below, space.low, np.minimum(space.high - 2, -1))
+    high = np.where(space.bounded_above, space.high, np.maximum(low + 2, 1))
+    return low + (high - low) * rng.random(size)
+
+
+class RandomActor:
+    """Draws a whole rollout's actions at once. Each env has its own stream, whichever worker holds it."""
+
+    def __init__(
+        self, envs: Envs, first_env: int, seeds: Seeds, state: list[Key], outputs: list[Key]
+    ) -> None:
+        self._envs, self._first_env, self._seeds = envs, first_env, seeds
+        self._state, self._outputs = state, outputs
+
+    @cached_property
+    def _streams(self) -> list[np.random.Generator]:
+        return [self._seeds.random_actions(self._first_env + index) for index in range(self._envs.count)]
+
+    @contextmanager
+    def rollout(self, columns: Columns) -> Iterator[Act]:
+        leaves = self._envs.actions
+        actions = [columns[key] for key in leaves.fields]
+        for column, space, dtype in zip(actions, leaves.spaces, leaves.dtypes, strict=True):
+            drawn = np.stack([_draw(space, stream, len(column)) for stream in self._streams], 1)
+            column[:] = self._envs.arrays.copy(drawn, dtype)
+        for key in self._outputs:
+            columns[key][:] = 0
+        carried = [(columns[key], columns[successor(key)]) for key in self._state]
+
+        def act(t: int, observation: list[Any]) -> list[Any]:
+            for state, next_state in carried:
+                next_state[t] = state[t]
+            return [column[t] for column in actions]
+
+        yield act

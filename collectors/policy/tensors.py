@@ -1,0 +1,84 @@
+"""A policy's weights: its parameters and its buffers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+Weights = dict[str, Tensor]
+
+
+def weights_of(policy: Any) -> Weights:
+    """Tied tensors appear once. Anything but a module has none."""
+    if not isinstance(policy, nn.Module):
+        return {}
+    return {**dict(policy.named_parameters()), **dict(policy.named_buffers())}
+
+
+def match_weights(given: Any, current: Weights, optional: set[str]) -> Weights:
+    """`given` (a module, TensorDict or state dict) under the names of `current`, or an error that says why not.
+
+    Names in `optional` are buffers that state dicts leave out; they keep their current values.
+    """
+    if isinstance(given, TensorDictBase):
+        given = given.flatten_keys(".")
+    elif isinstance(given, nn.Module):
+        given = weights_of(given)
+    elif not isinstance(given, Mapping):
+        raise TypeError(f"weights must be a module, a TensorDict or a state dict, not {type(given).__name__}")
+    matched = {}
+    for name, tensor in current.items():
+        value = given.get(name, tensor if name in optional else None)
+        if value is None:
+            raise ValueError(f"the weights lack {name!r}; the policy has {', '.join(current)}")
+        if value.shape != tensor.shape:
+            raise ValueError(
+                f"{name!r} has shape {list(value.shape)}, but the policy's has {list(tensor.shape)}"
+            )
+        matched[name] = value
+    return matched
+
+
+def unsaved_buffers(policy: Any) -> set[str]:
+    return set(weights_of(policy)) - set(policy.state_dict()) if isinstance(policy, nn.Module) else set()
+
+
+def _same_memory(a: Tensor, b: Tensor) -> bool:
+    return a is b or (a.device == b.device and (a.is_cpu or a.is_cuda) and a.data_ptr() == b.data_ptr())
+
+
+def send_weights(source: Mapping[str, Tensor], target: Mapping[str, Tensor]) -> int:
+    """Make `target` equal `source`, and return the bytes that had to move.
+
+    Tensors that change device cross as one flat transfer per dtype, which costs far less than one each.
+    """
+    routes: dict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for name, into in target.items():
+        tensor = source[name]
+        if not _same_memory(tensor, into):
+            routes[tensor.device, into.device, tensor.dtype].append((tensor, into))
+    with torch.no_grad():
+        for (origin, destination, _), pairs in routes.items():
+            tensors: Sequence[Tensor] = [tensor for tensor, _ in pairs]
+            if origin != destination:
+                flat = torch.cat([tensor.reshape(-1) for tensor in tensors]).to(destination)
+                tensors = flat.split([tensor.numel() for tensor in tensors])
+            for tensor, (_, into) in zip(tensors, pairs, strict=True):
+                into.copy_(tensor.reshape(into.shape))
+    return sum(into.nbytes for pairs in routes.values() for _, into in pairs)
+
+
+def point_at(weights: Weights, memory: Mapping[str, Tensor]) -> None:
+    """Make a policy's own tensors read from `memory`, without copying."""
+    for name, tensor in weights.items():
+        tensor.data = memory[name]
+
+
+def like(original: Tensor, data: Tensor) -> Tensor:
+    """`data` as the same kind of thing as `original`: parameters stay parameters, and buffers buffers."""
+    return nn.Parameter(data, original.requires_grad) if isinstance(original, nn.Parameter) else data

@@ -1,0 +1,1 @@
+"""The strategies by which a learner's weights reach the acting policy."""

@@ -1,0 +1,30 @@
+"""Which strategies there are, and which one `auto` means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from collectors.weights.interface import Plan, Strategy
+from collectors.weights.shared import InPlace, Shared
+from collectors.weights.snapshot import Snapshots
+
+STRATEGIES: dict[str, Callable[[Plan], Strategy]] = {
+    "shared": lambda plan: InPlace(plan) if plan.in_process else Shared(plan),
+    "snapshot": Snapshots,
+    "central": InPlace,
+    "copy": partial(Snapshots, private=True),
+}
+
+
+def require_allowed(name: str, allowed: Sequence[str], setup: str) -> None:
+    if name != "auto" and name not in allowed:
+        problem = f"makes no sense for {setup}" if name in STRATEGIES else "is not a strategy"
+        raise ValueError(f"weights={name} {problem}; use auto, {', '.join(allowed)}")
+
+
+def choose(name: str, allowed: Sequence[str], prefers_central: bool) -> str:
+    """`auto` is the first that a collector allows, unless the policy is better left in the learner's process."""
+    if name != "auto":
+        return name
+    return "central" if prefers_central and "central" in allowed else allowed[0]

@@ -1,0 +1,1 @@
+"""Where the stepping loop runs, and who waits for whom."""

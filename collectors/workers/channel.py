@@ -1,0 +1,94 @@
+"""Messages between a collector and one worker process, with the file descriptors of shared memory."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import socket
+import struct
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+
+from collectors.shared_memory import Descriptor
+
+_HEADER = struct.Struct("=QQ")  # bytes, descriptors
+_NUDGE = _HEADER.pack(0, 0)
+_FDS_PER_SEND = 200  # the kernel takes 253 at most
+
+
+class _Pickler(cloudpickle.Pickler):
+    # Sent with the message, a descriptor cannot be left behind by a worker that dies before fetching it.
+    fds: list[int]
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if type(obj) is not Descriptor:
+            return None
+        self.fds.append(obj.fd)
+        return len(self.fds) - 1
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        connection.setblocking(True)
+
+    def send(self, message: Any, plain: bool = False) -> None:
+        """None is a bare nudge. A `plain` message holds no function and no shared memory, and pickles faster."""
+        if message is None:
+            return self.socket.sendall(_NUDGE)
+        fds: list[int] = []
+        if plain:
+            payload = pickle.dumps(message)
+        else:
+            file = io.BytesIO()
+            pickler = _Pickler(file)
+            pickler.fds = fds
+            pickler.dump(message)
+            payload = file.getvalue()
+        self.socket.sendall(_HEADER.pack(len(payload), len(fds)) + payload)
+        for start in range(0, len(fds), _FDS_PER_SEND):
+            socket.send_fds(self.socket, [b"."], fds[start : start + _FDS_PER_SEND])
+
+    def receive(self) -> Any:
+        """Raises EOFError when the other end is gone."""
+        nbytes, fd_count = _HEADER.unpack(self._read(_HEADER.size))
+        if not nbytes:
+            return None
+        payload = self._read(nbytes)
+        if not fd_count:
+            return pickle.loads(payload)
+        fds: list[int] = []
+        while len(fds) < fd_count:
+            marker, more, flags, _ = socket.recv_fds(self.socket, 1, _FDS_PER_SEND)
+            if not marker:
+                raise EOFError
+            if flags & socket.MSG_CTRUNC:
+                raise OSError(f"too many open files to share {fd_count} tensors; raise the limit (ulimit -n)")
+            fds += more
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, index: int) -> int:
+                return fds[index]
+
+        return Unpickler(io.BytesIO(payload)).load()
+
+    def _read(self, nbytes: int) -> bytes:
+        data = b""
+        while len(data) < nbytes:
+            try:
+                more = self.socket.recv(nbytes - len(data), socket.MSG_WAITALL)
+            except ConnectionError:
+                more = b""
+            if not more:
+                raise EOFError
+            data += more
+        return data
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(
+                socket.SHUT_RDWR
+            )  # reaches the other end even if a fork holds this socket too
+        self.socket.close()

@@ -1,0 +1,62 @@
+"""The main function of a worker process."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from collectors.shared_memory import SharedBlock
+from collectors.workers.channel import Channel
+from collectors.workers.messages import Failure
+from collectors.workers.worker import Worker
+
+PULSE_STRIDE = 8  # a cache line of doubles for each worker, so that their writes do not contend
+_GRACE_SECONDS = 2
+
+
+def host(connection: socket.socket, index: int, environment: dict[str, str]) -> None:
+    # A group of its own keeps Ctrl-C for the parent to handle, and lets one signal end the envs' children too.
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    multiprocessing.current_process().daemon = False  # so that an env may start processes
+    os.environ.update(environment)  # the fork server's is as old as the server
+    torch.set_num_threads(1)
+    channel, worker = Channel(connection), None
+    try:
+        pulses: SharedBlock = channel.receive()
+        pulse: Any = memoryview(pulses.memory).cast("d")[index * PULSE_STRIDE :]
+
+        def wait_for_action() -> None:
+            channel.send(None)
+            channel.receive()
+
+        worker = Worker(pulse, owns_process=True, wait_for_action=wait_for_action)
+        while True:
+            method, args = channel.receive()
+            pulse[0] = time.monotonic()
+            channel.send((getattr(worker, method)(*args),), plain=method == "collect")
+    except Exception as error:
+        with suppress(OSError):  # which includes the parent having hung up, the usual way to end
+            channel.send(Failure.of(error))
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if worker is not None:
+            worker.close()
+
+
+def _end_with_parent() -> None:
+    parent: Any = multiprocessing.parent_process()
+    parent.join()
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_GRACE_SECONDS)
+    os.killpg(0, signal.SIGKILL)

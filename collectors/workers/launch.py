@@ -1,0 +1,43 @@
+"""Starting worker processes. This module does not import torch, so that the fork server can start first."""
+
+from __future__ import annotations
+
+import multiprocessing
+import sys
+from collections.abc import Callable
+from multiprocessing import forkserver
+from multiprocessing.process import BaseProcess
+from types import ModuleType
+from typing import Any
+
+START_METHODS = ("forkserver", "spawn")
+
+
+def start_worker_server() -> None:
+    """Start the process that workers are forked from, and return at once.
+
+    It imports torch once for all workers. Collectors start it when they need it; a program that calls this
+    before its own imports has the two run side by side.
+    """
+    forkserver.set_forkserver_preload(["collectors.workers.preload"])
+    forkserver.ensure_running()
+
+
+def launch(start_method: str, target: Callable[..., None], *args: Any) -> BaseProcess:
+    if start_method == "forkserver":
+        start_worker_server()
+    if multiprocessing.get_start_method(allow_none=True) not in (
+        None,
+        *multiprocessing.get_all_start_methods(),
+    ):
+        multiprocessing.set_start_method(start_method, force=True)  # joblib's "loky" is unknown to a child
+    context: Any = multiprocessing.get_context(start_method)
+    process = context.Process(target=target, args=args, daemon=True)
+    # A child runs the main script again if it can see one. Ours get its functions by value instead, so a
+    # script needs no `__main__` guard, a notebook works, and no worker pays for the script's imports.
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        process.start()
+    finally:
+        sys.modules["__main__"] = main
+    return process

@@ -1,0 +1,107 @@
+"""What a collector and its workers tell each other."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from collectors.batches.layout import Field, Key, Layout
+from collectors.envs.source import EnvSource
+from collectors.errors import PolicyError, SetupError, WorkerError
+from collectors.policy.actor import Brief
+from collectors.policy.tensors import Weights
+from collectors.seeding import Seeds
+from collectors.shared_memory import SharedBlock
+from collectors.stepping import StepRules
+from collectors.weights.interface import Receiver
+
+if TYPE_CHECKING:
+    from collectors.replay import ReplayBuffer
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """First message: build these envs, and the policy too if there is a factory."""
+
+    worker: int
+    workers: int
+    source: EnvSource
+    rules: StepRules
+    brief: Brief
+    seeds: Seeds
+    first_episode: int = 0
+    policy_factory: Callable[[], Any] | None = None
+    policy_device: torch.device | None = None
+
+
+@dataclass(frozen=True)
+class Built:
+    """What a worker's `policy_factory` made. Only the first worker sends its weights."""
+
+    device: torch.device
+    outputs: dict[Key, Field]
+    weights: Weights = field(default_factory=dict)
+    unsaved_buffers: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Description:
+    """The answer to an assignment."""
+
+    pid: int
+    envs: int
+    brief: Brief
+    masked: bool
+    env_device: torch.device | None  # None for an env of numpy arrays
+    observation: list[np.ndarray]
+    built: Built | None
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """Second message: where to write, and what to act with."""
+
+    layout: Layout
+    outputs: list[Key]  # of the policy, besides the action
+    slots: SharedBlock | None
+    rows: slice  # this worker's part of a slot
+    receiver: Receiver
+    policy_device: torch.device
+    served: bool  # the learner's process runs the policy
+    replay_buffer: ReplayBuffer | None
+
+
+class Order(NamedTuple):
+    slot: int
+    random: bool
+    enclosure: Any
+
+
+class Report(NamedTuple):
+    finished_at: float
+    env_seconds: float
+    policy_seconds: float
+    bytes_copied: int
+
+
+class Failure(NamedTuple):
+    """An exception as text, since the exception itself may not survive pickling."""
+
+    kind: type[Exception] | None  # set for a refusal that the caller should get as it is
+    text: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        if isinstance(error, SetupError | PolicyError):
+            return cls(type(error), str(error))
+        return cls(None, f"{error!r}\n\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+    def as_error(self, worker: int) -> Exception:
+        return (
+            self.kind(self.text) if self.kind else WorkerError(f"worker {worker} raised {self.text}", worker)
+        )

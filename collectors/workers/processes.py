@@ -1,0 +1,167 @@
+"""Workers in processes of this machine, watched for answers, deaths and hangs at once."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import select
+import signal
+import socket
+from contextlib import suppress
+from multiprocessing.util import Finalize
+from time import monotonic
+from typing import Any
+
+from collectors.batches.pools import Slot
+from collectors.errors import WorkerError
+from collectors.shared_memory import SharedBlock
+from collectors.workers.channel import Channel
+from collectors.workers.host import PULSE_STRIDE, host
+from collectors.workers.launch import START_METHODS, launch
+from collectors.workers.messages import Failure, Order
+from collectors.workers.team import STARTUP_SECONDS, hang_message
+
+_CHECK_MILLISECONDS = 100
+_CLOSE_SECONDS = 5.0
+
+
+class _Child:
+    def __init__(self, index: int, start_method: str) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.process = launch(start_method, host, theirs, index, dict(os.environ))
+        self.index, self.channel, self.pid = index, Channel(ours), self.process.pid or 0
+        self.fds = ours.fileno(), self.process.sentinel
+        self.poll = _poller([self])
+        self.owed = 0  # answers
+        self.since = monotonic()
+        self.starting = True
+
+    def death(self) -> WorkerError:
+        self.process.join(1)
+        code = self.process.exitcode
+        if code is None:
+            cause = "closed its connection"
+        elif code >= 0:
+            cause = f"exited with code {code}"
+        else:
+            cause = f"was killed by signal {-code} ({signal.strsignal(-code)}), exit code {code}"
+            cause += "; if you did not send it, the system probably ran out of memory" * (
+                code == -signal.SIGKILL
+            )
+        return WorkerError(f"worker {self.index} (pid {self.pid}) {cause}", self.index)
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.process.kill()  # it has no group of its own yet if it is still starting
+        self.process.join()
+        self.process.close()
+        self.channel.close()
+
+
+def _poller(children: Any) -> Any:
+    poll = select.poll()
+    for child in children:
+        for fd in child.fds:
+            poll.register(fd, select.POLLIN)
+    return poll
+
+
+def _stop(children: dict[int, _Child]) -> None:
+    """Let workers close their envs, but not for long."""
+    try:
+        for child in children.values():
+            child.channel.close()
+            if child.owed:
+                child.process.terminate()
+        deadline = monotonic() + _CLOSE_SECONDS
+        for child in children.values():
+            child.process.join(max(0.0, deadline - monotonic()))
+    finally:
+        while children:
+            children.popitem()[1].kill()
+
+
+class ProcessTeam:
+    in_process, maps_slots = False, True
+
+    def __init__(self, size: int, timeout: float | None, start_method: str) -> None:
+        if start_method not in START_METHODS:
+            raise ValueError(
+                f"start_method={start_method} is not offered; use forkserver or spawn, "
+                "since a fork of a process that has run torch can deadlock"
+            )
+        self.size, self._timeout, self._start_method = size, timeout, start_method
+        self._children: dict[int, _Child] = {}
+        self._block = SharedBlock.allocate(8 * PULSE_STRIDE * size)
+        self._pulses = memoryview(self._block.memory).cast("d")[::PULSE_STRIDE]
+        self._next_check = 0.0
+        # Runs when the team is collected or the program ends, whichever is first.
+        self._finalize = Finalize(self, _stop, (self._children,), exitpriority=10)
+
+    def start(self, worker: int) -> None:
+        if worker in self._children:
+            self._children.pop(worker).kill()
+        child = self._children[worker] = _Child(worker, self._start_method)
+        self._by_fd = {fd: child for child in self._children.values() for fd in child.fds}
+        self._poll = _poller(self._children.values())
+        with suppress(ConnectionError):
+            child.channel.send(self._block)
+
+    def submit(self, worker: int, method: str | None, *args: Any) -> None:
+        child = self._children[worker]
+        try:
+            child.channel.send(method and (method, args), plain=method == "collect")
+        except ConnectionError:
+            pass  # receive() will find it dead, and say how it ended
+        except (pickle.PicklingError, TypeError) as error:
+            raise TypeError(
+                f"what goes to a worker must be picklable, and this is not: {error}; "
+                "create such objects inside the env function or policy_factory"
+            ) from None
+        child.starting = method in ("open", "attach")
+        if not child.owed:
+            child.since = monotonic()
+        child.owed += 1
+
+    def collect(self, worker: int, order: Order, slot: Slot, rows: slice) -> None:
+        self.submit(worker, "collect", order)
+
+    def receive(self, worker: int | None = None, wait: bool = True) -> tuple[int, Any] | None:
+        poll = self._poll if worker is None else self._children[worker].poll
+        while True:
+            ready = [fd for fd, _ in poll.poll(_CHECK_MILLISECONDS if wait else 0)]
+            if self._timeout is not None and monotonic() > self._next_check:
+                self._check_for_hangs(self._timeout, worker, ready)
+            if ready:
+                child = self._by_fd[ready[0]]
+                return child.index, self._read(child, has_message=child.fds[0] in ready)
+            if not wait:
+                return None
+
+    def _read(self, child: _Child, has_message: bool) -> Any:
+        """What a worker said before it died is read first: it may be a whole batch, or the reason."""
+        if not has_message:
+            raise child.death()
+        try:
+            message = child.channel.receive()
+        except EOFError:
+            raise child.death() from None
+        child.owed -= 1
+        child.since = monotonic()
+        if isinstance(message, Failure):
+            raise message.as_error(child.index)
+        return message and message[0]
+
+    def _check_for_hangs(self, timeout: float, worker: int | None, ready: list[int]) -> None:
+        now = monotonic()
+        self._next_check = now + _CHECK_MILLISECONDS / 2000
+        for child in self._children.values() if worker is None else [self._children[worker]]:
+            limit = max(timeout, STARTUP_SECONDS) if child.starting else timeout
+            waited = now - max(child.since, self._pulses[child.index])
+            if child.owed and waited > limit and child.fds[0] not in ready:
+                raise WorkerError(hang_message(child.index, child.pid, waited, limit), child.index)
+
+    def close(self) -> None:
+        self._finalize()

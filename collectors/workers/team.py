@@ -1,0 +1,62 @@
+"""How a collector reaches its workers, and the simplest way: one worker, in this process."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+from collectors.batches.pools import Slot
+from collectors.workers.messages import Order
+from collectors.workers.worker import Worker
+
+STARTUP_SECONDS = 120.0  # the least that a worker gets for starting, however short `timeout` is
+
+
+class Team(Protocol):
+    """Each worker answers its requests in order."""
+
+    size: int
+    in_process: bool
+    maps_slots: bool  # workers write into a shared pool
+
+    def start(self, worker: int) -> None:
+        """Start a worker, ending any earlier one of that index."""
+
+    def submit(self, worker: int, method: str | None, *args: Any) -> None:
+        """Ask for a method of `Worker`. None tells a worker that its action is ready."""
+
+    def collect(self, worker: int, order: Order, slot: Slot, rows: slice) -> None: ...
+
+    def receive(self, worker: int | None = None, wait: bool = True) -> tuple[int, Any] | None:
+        """The next answer of one worker or of any, with its index. A failure raises `WorkerError`."""
+
+    def close(self) -> None: ...
+
+
+class LocalTeam:
+    """Exceptions pass through as they are, with the caller's own traceback."""
+
+    size, in_process, maps_slots = 1, True, False
+
+    def start(self, worker: int) -> None:
+        self.worker = Worker([0.0], owns_process=False)
+
+    def submit(self, worker: int, method: str | None, *args: Any) -> None:
+        self._answer = getattr(self.worker, str(method))(*args)
+
+    def collect(self, worker: int, order: Order, slot: Slot, rows: slice) -> None:
+        self._answer = self.worker.collect(order, slot.arrays)
+
+    def receive(self, worker: int | None = None, wait: bool = True) -> tuple[int, Any]:
+        answer, self._answer = self._answer, None
+        return 0, answer
+
+    def close(self) -> None:
+        if hasattr(self, "worker"):
+            self.worker.close()
+
+
+def hang_message(worker: int, pid: int, waited: float, limit: float) -> str:
+    return (
+        f"worker {worker} (pid {pid}) made no progress for {waited:.1f} s, and the timeout is {limit:g} s; "
+        "its env or policy hangs, or needs a longer timeout"
+    )
