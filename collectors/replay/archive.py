@@ -60,7 +60,7 @@ def write_entries(archive: zipfile.ZipFile, storage: Storage, sampler: Mapping[s
         pieces = _pieces(tails, field.frame_bytes * storage.depth)
         finals = (frames[storage.tail_nodes(piece, field.stacked)] for piece in pieces)
         _write(archive, f"finals/{i}", (len(tails), *field.shape), field.dtype, finals)
-    for name, array in sampler.items():
+    for name, array in {**sampler, "first_slot": np.array([spans[0].start])}.items():
         _write(archive, f"sampler/{name}", array.shape, array.dtype, [array])
 
 
@@ -110,6 +110,8 @@ class Saved:
             small = [name for name in archive.namelist() if name.startswith(("sampler/", "successors"))]
             self.sampler = {Path(name).stem: npy.read_array(archive.open(name)) for name in small}
             self._successors = self.sampler.pop("successors", np.empty(0, np.int64))
+            # Prioritised draws go by slot, so they repeat only if the ring is turned as it was.
+            self._first_slot = int(self.sampler.pop("first_slot", [0])[0])
 
     def __len__(self) -> int:
         return len(self._successors)
@@ -126,7 +128,7 @@ class Saved:
     def fill(self, storage: Storage) -> None:
         """Replace the storage's entries with the newest saved ones that fit."""
         dropped = max(0, len(self) - storage.capacity)
-        start, count = storage.begin_refill(), len(self) - dropped
+        start, count = storage.begin_refill(self._first_slot), len(self) - dropped
         if count:
             spans = storage.spans(start, start + count)
             is_end = self._successors[dropped:] < 0
@@ -149,6 +151,10 @@ class Saved:
 
 
 def _last_rows(archive: zipfile.ZipFile, name: str, count: int, row_bytes: int) -> IO[bytes]:
+    """An array's member, read up to its last `count` rows."""
     file = archive.open(f"{name}.npy")
-    file.seek(-count * row_bytes, os.SEEK_END)
+    npy.read_magic(file)
+    skipped = (npy.read_array_header_1_0(file)[0][0] - count) * row_bytes
+    for start in range(0, skipped, _PIECE_BYTES):
+        file.read(min(_PIECE_BYTES, skipped - start))
     return file

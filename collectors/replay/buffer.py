@@ -14,7 +14,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from collectors.replay import archive
-from collectors.replay.layout import Arrays, Key, Layout, to_arrays, to_tensordict
+from collectors.replay.layout import Arrays, Key, Layout, to_arrays, to_numpy, to_tensordict
 from collectors.replay.samplers import Prioritized, Uniform, WithoutReplacement
 from collectors.replay.steps import split
 from collectors.replay.storage import Storage
@@ -129,11 +129,12 @@ class ReplayBuffer:
         """Add the unmasked steps of an `[envs, time]` batch, whose rows are the envs from `first_env` on."""
         if first_env < 0:
             raise ValueError(f"first_env={first_env} must be 0 or more")
-        arrays, storage = to_arrays(batch), self._storage
+        storage = self._storage
+        arrays = to_arrays(batch, storage.layout.names if storage else None)
         layout = storage.layout if storage else Layout.of(arrays, self.frame_stack, self.extra_keys)
         steps = split(arrays, layout, self._capacity)
         if steps is not None:
-            storage = storage or self._storage_for(layout, len(steps.envs), "the batch")
+            storage = storage or self._storage_for(layout, len(steps.stops), "the batch")
             with storage:
                 storage.write(steps, first_env)
 
@@ -177,12 +178,13 @@ class ReplayBuffer:
             raise ValueError(f"got {len(priorities)} priorities for {len(positions)} indices; give one each")
         if not len(positions):
             return
-        if not (priorities.min() >= 0 and priorities.max() < math.inf):
+        # Indexing by argmax is several times quicker than max() on a minibatch, and finds a NaN too.
+        if not (priorities[priorities.argmin()] >= 0 and priorities[priorities.argmax()] < math.inf):
             bad = priorities[~(np.isfinite(priorities) & (priorities >= 0))][0]
             raise ValueError(f"a priority must be finite and 0 or more, got {bad}; pass |TD error|")
         with self._storage:
             oldest, head = self._storage.live()
-            if positions.dtype.kind != "i" or positions.max() >= head:
+            if positions.dtype.kind != "i" or positions[positions.argmax()] >= head:
                 raise ValueError(f"index {positions.max()} was never sampled; pass a sample's 'index'")
             chooser.update(positions, priorities, oldest, head)
 
@@ -250,7 +252,4 @@ def _fraction(name: str, value: Any) -> float:
 
 
 def _flat(values: Any) -> np.ndarray:
-    if isinstance(values, torch.Tensor):
-        values = values.detach().cpu()
-        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
-    return np.asarray(values).reshape(-1)
+    return (to_numpy(values) if isinstance(values, torch.Tensor) else np.asarray(values)).ravel()

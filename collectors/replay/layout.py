@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ class Layout:
         def under(prefix: Key) -> list[tuple[Key, tuple[int, ...], np.dtype]]:
             found = [(k, a.shape[2:], a.dtype) for k, a in arrays.items() if k[: len(prefix)] == prefix]
             if not found:
-                raise missing(prefix, arrays)
+                raise missing(prefix)
             return sorted(found)
 
         leaves = under(("observation",))
@@ -83,6 +84,18 @@ class Layout:
             columns += [Field(*leaf) for leaf in under(prefix) if leaf[0] not in [c.key for c in columns]]
         return cls(observations, tuple(columns), frame_stack)
 
+    @cached_property
+    def inputs(self) -> list[tuple[Key, tuple[int, ...], np.dtype]]:
+        """What a batch must hold: the observations, their successors, then the columns."""
+        observations = [(f.key, f.shape, f.dtype) for f in self.observations]
+        successors = [(("next", *key), shape, dtype) for key, shape, dtype in observations]
+        return observations + successors + [(f.key, f.shape, f.dtype) for f in self.columns]
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """Every part of every key that is read from a batch."""
+        return frozenset().union(IS_INIT, TRAJ_IDS, MASK, *(key for key, _, _ in self.inputs))
+
     def __str__(self) -> str:
         fields = ", ".join(map(str, self.observations + self.columns[3:]))
         return f"{fields} with frame_stack={self.frame_stack}"
@@ -100,33 +113,46 @@ class Layout:
         return cls(observations, columns, saved["frame_stack"])
 
 
-def missing(key: Key, arrays: Arrays) -> ValueError:
-    held = ", ".join(sorted(".".join(name) for name in arrays))
-    return ValueError(f"the batch has no {'.'.join(key)}; it holds {held}. Pass a collector's batch")
+def missing(key: Key) -> ValueError:
+    return ValueError(f"the batch has no {'.'.join(key)}; pass a batch laid out as a collector's")
 
 
-def to_arrays(batch: TensorDictBase | Arrays) -> Arrays:
-    """A batch's leaves as `[envs, time, ...]` numpy views. A batch of one dimension is one env's steps."""
+def to_arrays(batch: TensorDictBase | Arrays, wanted: Container[str] | None = None) -> Arrays:
+    """A batch's leaves as `[envs, time, ...]` numpy views. A batch of one dimension is one env's steps.
+
+    With `wanted`, entries under any other name are passed over.
+    """
     if isinstance(batch, dict):
         return batch
-    if not isinstance(batch, TensorDictBase):
+    if type(batch) is not TensorDict and not isinstance(batch, TensorDictBase):
         raise TypeError(f"expected a TensorDict or a dict of arrays, got {type(batch).__name__}")
-    if batch.batch_dims not in (1, 2):
+    dims = len(batch.batch_size)
+    if dims not in (1, 2):
         raise ValueError(f"a batch must have batch_size [envs, time] or [time], got {list(batch.batch_size)}")
     arrays: dict[Key, np.ndarray] = {}
-    _gather(batch, (), arrays)
-    return arrays if batch.batch_dims == 2 else {key: array[None] for key, array in arrays.items()}
+    _gather(batch, (), arrays, wanted)
+    return arrays if dims == 2 else {key: array[None] for key, array in arrays.items()}
 
 
-def _gather(node: TensorDictBase, prefix: Key, arrays: dict[Key, np.ndarray]) -> None:
+def _gather(
+    node: TensorDictBase, prefix: Key, arrays: dict[Key, np.ndarray], wanted: Container[str] | None
+) -> None:
     for name, value in node.items():
-        if isinstance(value, torch.Tensor):
-            try:
-                arrays[*prefix, name] = value.numpy()
-            except (TypeError, RuntimeError):  # on another device, or part of a graph
-                arrays[*prefix, name] = value.detach().cpu().numpy()
-        elif isinstance(value, TensorDictBase):
-            _gather(value, (*prefix, name), arrays)
+        if wanted is None or name in wanted:
+            key = prefix + (name,)  # noqa: RUF005 (unpacking is slower)
+            kind = type(value)  # the exact types first, since isinstance is slow on both
+            if kind is torch.Tensor or (kind is not TensorDict and isinstance(value, torch.Tensor)):
+                arrays[key] = to_numpy(value)
+            elif kind is TensorDict or isinstance(value, TensorDictBase):
+                _gather(value, key, arrays, wanted)
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    try:
+        return tensor.numpy()
+    except (TypeError, RuntimeError):  # on another device, part of a graph, or bfloat16
+        tensor = tensor.detach().cpu()
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 def to_tensordict(arrays: Arrays, batch_size: tuple[int, ...]) -> TensorDict:

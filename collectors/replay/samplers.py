@@ -101,13 +101,13 @@ class Prioritized(Uniform):
 
     def update(self, positions: np.ndarray, priorities: np.ndarray, oldest: int, head: int) -> None:
         self._catch_up(oldest, head)
-        if positions.min() < oldest:  # overwritten since they were sampled
+        if positions[positions.argmin()] < oldest:  # overwritten since they were sampled
             live = positions >= oldest
             positions, priorities = positions[live], priorities[live]
             if not len(positions):
                 return
         masses = (priorities + self.FLOOR) ** self._alpha
-        self._largest = max(self._largest, masses.max())
+        self._largest = max(self._largest, masses[masses.argmax()])
         self._tree.set(positions % self._capacity, masses)
 
     def export(self, oldest: int, head: int) -> dict[str, np.ndarray]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,89 +14,100 @@ from collectors.replay.layout import (
     TRAJ_IDS,
     TRUNCATED,
     Arrays,
-    Field,
-    Key,
     Layout,
     missing,
 )
 
 
-class Steps(NamedTuple):
+@dataclass(slots=True)
+class Steps:
     """A batch's unmasked steps, env after env. The lists follow the layout's order."""
 
     observations: list[np.ndarray]
     successors: list[np.ndarray]
     columns: list[np.ndarray]
-    ends: np.ndarray  # the last step of each run
-    envs: np.ndarray  # the rows that have a step
-    firsts: np.ndarray  # each of those rows' first step
-    lasts: np.ndarray
-    done: np.ndarray
-    is_init: np.ndarray
     traj_ids: np.ndarray
+    ends: np.ndarray  # the last step of each run
+    # One per row of the batch: its first and last step, and whether a run must stop before and after them.
+    firsts: slice | np.ndarray
+    lasts: slice | np.ndarray
+    starts_anew: np.ndarray
+    stops: np.ndarray
 
 
 def split(arrays: Arrays, layout: Layout, keep: int | None = None) -> Steps | None:
     """Check a batch against the layout, and take at most its last `keep` steps. None if it has no step."""
-    if REWARD not in arrays:
-        raise missing(REWARD, arrays)
-    lead = arrays[REWARD].shape[:2]
-    if len(lead) < 2:
-        raise ValueError(f"a batch's arrays must be [envs, time, ...], but next.reward is {list(lead)}")
-    rows, time = lead
-    count = rows * time
-
-    def flat(key: Key, field: Field) -> np.ndarray:
-        array = arrays.get(key)
-        if array is None:
-            raise missing(key, arrays)
-        if array.shape != lead + field.shape or (array.dtype != field.dtype and key != REWARD):
-            raise ValueError(
-                f"the batch has {'.'.join(key)} {array.dtype}{list(array.shape)}, but {field} is expected "
-                f"after [envs, time] = {list(lead)}; one buffer or dataset holds one kind of data"
-            )
-        return array.reshape((count, *field.shape))
-
-    observations = [flat(field.key, field) for field in layout.observations]
-    successors = [flat(("next", *field.key), field) for field in layout.observations]
-    columns = [flat(field.key, field) for field in layout.columns]
-    is_init = arrays[IS_INIT].reshape(count) if IS_INIT in arrays else np.zeros(count, bool)
-    traj_ids = arrays[TRAJ_IDS].reshape(count) if TRAJ_IDS in arrays else np.zeros(count, np.int64)
+    try:
+        lead = arrays[REWARD].shape[:2]
+        if len(lead) < 2:
+            raise ValueError(f"a batch's arrays must be [envs, time, ...], but next.reward is {list(lead)}")
+        rows, time = lead
+        count, flat = rows * time, []
+        for key, shape, dtype in layout.inputs:
+            array = arrays[key]
+            if array.shape != lead + shape or (
+                array.dtype is not dtype and array.dtype != dtype and key != REWARD
+            ):
+                raise ValueError(
+                    f"the batch has {'.'.join(key)} {array.dtype}{list(array.shape)}, but "
+                    f"{dtype}{list(lead + shape)} is expected; one buffer holds one kind of data"
+                )
+            flat.append(array[0] if rows == 1 else array[:, 0] if time == 1 else array.reshape(count, *shape))
+    except KeyError as error:
+        raise missing(error.args[0]) from None
     if count == 0:
         return None
-    done = (arrays[TERMINATED] | arrays[TRUNCATED]).reshape(count)
+    is_init = arrays[IS_INIT].ravel() if IS_INIT in arrays else np.zeros(count, bool)
+    traj_ids = (
+        arrays[TRAJ_IDS].ravel().astype(np.int64, copy=False)
+        if TRAJ_IDS in arrays
+        else np.zeros(count, np.int64)
+    )
+    if len(is_init) != count or len(traj_ids) != count:
+        raise ValueError(f"is_init and collector.traj_ids must have one value for each of {list(lead)} steps")
+    done = arrays[TERMINATED].ravel() | arrays[TRUNCATED].ravel()
 
-    if MASK in arrays or (keep is not None and count > keep):
-        kept = np.flatnonzero(arrays[MASK]) if MASK in arrays else np.arange(count)
-        kept = kept[-(keep or count) :]
+    firsts: slice | np.ndarray = slice(0, count, time)
+    lasts: slice | np.ndarray = slice(time - 1, count, time)
+    starts_anew, stops, gaps = is_init[firsts], done[lasts], _NONE
+    if count > (keep or count) or (MASK in arrays and not arrays[MASK].all()):
+        kept = (np.flatnonzero(arrays[MASK]) if MASK in arrays else np.arange(count))[-(keep or count) :]
         if len(kept) == 0:
             return None
-        observations, successors, columns = (
-            [a[kept] for a in g] for g in (observations, successors, columns)
-        )
-        done, is_init, traj_ids = done[kept], is_init[kept], traj_ids[kept]
-        envs, firsts = np.unique(kept // time, return_index=True)
-        lasts = np.append(firsts[1:], len(kept)) - 1
-        cut = done | (np.diff(kept, append=0) != 1)
-    else:
-        envs, firsts, lasts = np.arange(rows), np.arange(0, count, time), np.arange(time - 1, count, time)
-        cut = done.copy()
+        # A row whose edge is dropped gets some other step's index, which the flags then rule out.
+        edges = np.arange(count)[firsts], np.arange(count)[lasts]
+        firsts, lasts = (kept.searchsorted(edge).clip(max=len(kept) - 1) for edge in edges)
+        starts_anew, stops = starts_anew | (kept[firsts] != edges[0]), stops | (kept[lasts] != edges[1])
+        gaps = np.flatnonzero((np.diff(kept, append=0) != 1) | (kept % time == time - 1))
+        done, is_init, traj_ids, *flat = (array[kept] for array in (done, is_init, traj_ids, *flat))
 
-    cut[lasts] = True
-    if time > 1:
-        cut[:-1] |= is_init[1:] | (traj_ids[1:] != traj_ids[:-1])
-        # Flags alone are not trusted: a successor is dropped only if the very same bytes follow it.
-        for observation, successor in zip(observations, successors, strict=True):
-            cut[differing(successor[:-1], observation[1:])] = True
+    leaves = len(layout.observations)
+    observations, successors, columns = flat[:leaves], flat[leaves : 2 * leaves], flat[2 * leaves :]
     if layout.frame_stack > 1:
-        for field, observation, successor in zip(layout.observations, observations, successors, strict=True):
-            if field.stacked and len(differing(successor[:, :-1], observation[:, 1:])):
-                raise ValueError(
-                    f"frame_stack={layout.frame_stack}, but {field} does not slide by one frame per step, "
-                    "oldest first; use frame_stack=1"
-                )
-    ends = cut.nonzero()[0]
-    return Steps(observations, successors, columns, ends, envs, firsts, lasts, done, is_init, traj_ids)
+        _require_sliding(layout, observations, successors)
+    if time == 1:
+        ends = np.arange(len(done))
+    else:
+        cut = done.copy()
+        cut[lasts if gaps is _NONE else gaps] = True
+        before_another = cut[:-1]
+        before_another |= is_init[1:]
+        before_another |= traj_ids[1:] != traj_ids[:-1]
+        # Flags alone are not trusted: a successor is dropped only if the very same bytes follow it.
+        for i in range(leaves):
+            if len(breaks := differing(successors[i][:-1], observations[i][1:])):
+                cut[breaks] = True
+        ends = cut.nonzero()[0]
+    return Steps(observations, successors, columns, traj_ids, ends, firsts, lasts, starts_anew, stops)
+
+
+def _require_sliding(layout: Layout, observations: list[np.ndarray], successors: list[np.ndarray]) -> None:
+    for field, observation, successor in zip(layout.observations, observations, successors, strict=True):
+        if field.stacked and len(differing(successor[:, :-1], observation[:, 1:])):
+            raise ValueError(
+                f"frame_stack={layout.frame_stack}, but {field} does not slide by one frame per step, "
+                "oldest first; use frame_stack=1"
+            )
 
 
 _NONE = np.empty(0, np.int64)

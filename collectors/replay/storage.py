@@ -15,17 +15,28 @@ import os
 import shutil
 import tempfile
 import threading
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from collectors.replay.layout import REWARD, TERMINATED, TRUNCATED, Key, Layout
-from collectors.replay.steps import Steps, differing
+from collectors.replay.steps import Steps
 from collectors.shared_memory import SharedBlock, format_bytes, require_memory
 
 # Counters at the start of the block. Positions in [OLDEST, HEAD) are live.
 HEAD, OLDEST, WRITING, FREE_TAILS, MADE_TAILS = range(5)
+
+
+@dataclass(slots=True)
+class _LastSteps:
+    """How the rows of a write ended, which the next write to those envs may go on from."""
+
+    head: int  # the position of the write's first step
+    slots: np.ndarray
+    stops: np.ndarray
+    expected: list[bytes]  # the rows' tails, episodes and last successors
 
 
 class Storage:
@@ -41,9 +52,8 @@ class Storage:
         self._frame_offsets = [offset for _, _, offset in regions[-len(self.frames) :]]
         self._window = np.arange(self.depth)
         self._thread_lock = threading.Lock()  # file locks do not tell one process's threads apart
-        # Where this process left each env: the position of its last step (-1 if done), and its episode.
-        self._open_positions = np.empty(0, np.int64)
-        self._open_traj_ids = np.empty(0, np.int64)
+        self._stacked = [field.stacked for field in layout.observations]
+        self._left: dict[int, _LastSteps] = {}  # by first env; only what this process wrote
 
     @classmethod
     def allocate(cls, layout: Layout, capacity: int, num_envs: int, folder: Path | None) -> Storage:
@@ -103,50 +113,65 @@ class Storage:
         if counters[WRITING]:
             self._find_free_tails()
         counters[WRITING] = 1
-        head, count = counters[HEAD], len(steps.done)
+        head, count = counters[HEAD], len(steps.traj_ids)
         if (evict_to := head + count - capacity) > (oldest := counters[OLDEST]):
             counters[OLDEST] = evict_to
             for span in self.spans(oldest, evict_to):
                 evicted = links[span]
-                self._free_tails(evicted[evicted >= capacity])
+                if evicted[evicted.argmax()] >= capacity:
+                    self._free_tails(evicted[evicted >= capacity])
+            oldest = evict_to
 
         start = head % capacity
+        numbers = np.arange(start, start + count + 1)
+        own = numbers[:-1]  # each step's slot
         slots: slice | np.ndarray = slice(start, start + count)
-        following = np.arange(start + 1, start + count + 1)
-        if start + count > capacity:
-            slots = (following - 1) % capacity
-            following %= capacity
-        following[steps.ends] = tails = self.take_tails(len(steps.ends))
-        links[slots] = following
-        for column, values in zip(self.columns, steps.columns, strict=True):
-            column[slots] = values
-        for i, field in enumerate(self.layout.observations):
-            self.frames[i][slots] = steps.observations[i][:, 0] if field.stacked else steps.observations[i]
-            self.frames[i][self.tail_nodes(tails, field.stacked)] = steps.successors[i].take(steps.ends, 0)
+        if start + count >= capacity:
+            numbers %= capacity
+            slots = own
+        tails, ends = self.take_tails(len(steps.ends)), steps.ends
+        if len(ends) == count:
+            links[slots] = tails
+        else:
+            links[slots] = numbers[1:]
+            links[own[ends]] = tails
+        for i, column in enumerate(self.columns):
+            column[slots] = steps.columns[i]
+        for i, frames in enumerate(self.frames):
+            stacked, successors = self._stacked[i], steps.successors[i]
+            frames[slots] = steps.observations[i][:, 0] if stacked else steps.observations[i]
+            finals = successors if len(ends) == count else successors.take(ends, 0)
+            frames[self.tail_nodes(tails, stacked)] = finals
         counters[HEAD] = head + count
 
-        self._join(steps, first_env, head)
+        left = self._left.get(first_env)
+        if left is not None and len(left.slots) == len(steps.stops):
+            self._join(left, steps, own[steps.firsts], oldest)
+        last_slots = own[lasts := steps.lasts]
+        expected = [links[last_slots].tobytes(), steps.traj_ids[lasts].tobytes()]
+        for successors in steps.successors:
+            expected.append(successors[lasts].tobytes())
+        self._left[first_env] = _LastSteps(head, last_slots, steps.stops, expected)
         counters[WRITING] = 0
 
-    def _join(self, steps: Steps, first_env: int, head: int) -> None:
+    def _join(self, left: _LastSteps, steps: Steps, targets: np.ndarray, oldest: int) -> None:
         """Link each env's earlier steps to its new ones where it went straight on, which frees a tail."""
-        envs, firsts, capacity = steps.envs + first_env, steps.firsts, self.capacity
-        if (lacking := envs[-1] + 1 - len(self._open_positions)) > 0:
-            self._open_positions = np.pad(self._open_positions, (0, lacking), constant_values=-1)
-            self._open_traj_ids = np.pad(self._open_traj_ids, (0, lacking))
-        before = self._open_positions[envs]
-        slots = before % capacity
+        slots, firsts, stops = left.slots, steps.firsts, left.stops | steps.starts_anew
+        if left.head < oldest:
+            stops |= (slots - left.head) % self.capacity + left.head < oldest
         tails = self.links[slots]
-        goes_on = (before >= self.counters[OLDEST]) & (tails >= capacity) & ~steps.is_init[firsts]
-        goes_on &= self._open_traj_ids[envs] == steps.traj_ids[firsts]
-        tails *= goes_on  # a dead slot's link may be anything
-        for field, frames, new in zip(self.layout.observations, self.frames, steps.observations, strict=True):
-            kept = frames.take(self.tail_nodes(tails, field.stacked), 0)
-            goes_on[differing(kept, new.take(firsts, 0))] = False
-        self.links[slots[goes_on]] = (firsts[goes_on] + head) % capacity
-        self._free_tails(tails[goes_on])
-        self._open_positions[envs] = np.where(steps.done[steps.lasts], -1, steps.lasts + head)
-        self._open_traj_ids[envs] = steps.traj_ids[steps.lasts]
+        found = [tails, steps.traj_ids[firsts]]
+        for observations in steps.observations:
+            found.append(observations[firsts])
+        for i, expected in enumerate(left.expected):
+            if expected != (actual := found[i].tobytes()):
+                size = len(actual) // len(slots)
+                stops |= np.frombuffer(expected, f"S{size}") != np.frombuffer(actual, f"S{size}")
+        if 1 in stops.tobytes():  # much quicker than any()
+            goes_on = ~stops
+            slots, targets, tails = slots[goes_on], targets[goes_on], tails[goes_on]
+        self.links[slots] = targets
+        self._free_tails(tails)
 
     def read(
         self, positions: np.ndarray, n_step: int, gamma: float, clip_reward: bool
@@ -168,11 +193,11 @@ class Storage:
             after = self.links.take(last)
 
         out = {}
+        for field, column in zip(self.layout.columns[3:], others, strict=True):
+            out[field.key] = column.take(slots, 0)
         for field, frames in zip(self.layout.observations, self.frames, strict=True):
             out[field.key] = frames.take(self._stack(slots) if field.stacked else slots, 0)
             out["next", *field.key] = frames.take(self._stack(after) if field.stacked else after, 0)
-        for field, column in zip(self.layout.columns[3:], others, strict=True):
-            out[field.key] = column.take(slots, 0)
         terminated, truncated = terminations.take(last, 0), truncations.take(last, 0)
         out[REWARD], out[TERMINATED], out[TRUNCATED] = reward, terminated, truncated
         out["next", "done"] = terminated | truncated
@@ -191,6 +216,7 @@ class Storage:
         return tails[:, None] + self._window if stacked else tails
 
     def take_tails(self, count: int) -> np.ndarray:
+        """Unused tails, as a view that lasts until any is freed."""
         free = self.counters[FREE_TAILS]
         if count > free:
             made = self.counters[MADE_TAILS]
@@ -200,12 +226,13 @@ class Storage:
             self._free[free:count] = np.arange(start, stop, self.depth)
             free = count
         self.counters[FREE_TAILS] = free - count
-        return self._free[free - count : free].copy()
+        return self._free[free - count : free]
 
     def _free_tails(self, tails: np.ndarray) -> None:
-        free = self.counters[FREE_TAILS]
-        self._free[free : free + len(tails)] = tails
-        self.counters[FREE_TAILS] = free + len(tails)
+        if count := len(tails):
+            free = self.counters[FREE_TAILS]
+            self._free[free : free + count] = tails
+            self.counters[FREE_TAILS] = free + count
 
     def _find_free_tails(self) -> None:
         """A writer was stopped part-way. The entries are sound, but the list of free tails may not be."""
@@ -216,12 +243,13 @@ class Storage:
         self.counters[FREE_TAILS] = 0
         self._free_tails(self.capacity + unused.nonzero()[0] * self.depth)
 
-    def begin_refill(self) -> int:
-        """Drop every entry, and return the position from which to fill by hand before `end_refill`."""
+    def begin_refill(self, slot: int) -> int:
+        """Drop every entry. Returns a new position, in `slot`, to fill by hand from before `end_refill`."""
+        start = self.counters[HEAD] + (slot - self.counters[HEAD]) % self.capacity
         self.counters[WRITING] = 1
-        self.counters[OLDEST] = self.counters[HEAD]
+        self.block.array((2,), np.int64)[:] = start  # HEAD and OLDEST, with no interrupt between them
         self._find_free_tails()
-        return self.counters[HEAD]
+        return start
 
     def end_refill(self, count: int) -> None:
         self.counters[HEAD] += count

@@ -8,8 +8,8 @@ import numpy as np
 _BITS = 4
 _WIDTH = 1 << _BITS
 _TOP = 4096
-# `row @ _RUNNING` gives the row's running sums, several times quicker than `cumsum`.
-_RUNNING = np.triu(np.ones((_WIDTH, _WIDTH)))
+# `_RUNNING @ row` gives the row's running sums, several times quicker than `cumsum`.
+_RUNNING = np.tril(np.ones((_WIDTH, _WIDTH)))
 _ONES = np.ones(_WIDTH)
 
 
@@ -32,7 +32,7 @@ class SumTree:
     def set(self, slots: np.ndarray, masses: np.ndarray) -> None:
         """Give slots positive masses. Of several for one slot, the last counts."""
         self.masses[slots] = masses
-        self._note(slots[self.masses.take(slots).argmin()], slots.max() + 1)
+        self._note(slots[self.masses.take(slots).argmin()], slots[slots.argmax()] + 1)
         for rows, above in zip(self._rows, self._levels[1:], strict=True):
             slots = slots >> _BITS
             above[slots] = rows.take(slots, 0) @ _ONES
@@ -67,9 +67,12 @@ class SumTree:
             self._top_is_stale = False
         # Each level has a fresh random number, so a light slot is not lost in a heavy neighbour's rounding.
         fractions = rng.random((len(self._levels), count))
-        nodes = top.searchsorted(fractions[0] * top[-1], side="right")
-        for rows, fraction in zip(reversed(self._rows), fractions[1:], strict=True):
-            running = rows.take(nodes, 0) @ _RUNNING
-            child = (running > (fraction * running[:, -1])[:, None]).argmax(axis=1)
-            nodes = (nodes << _BITS) + child
+        order = fractions[0].argsort()  # searching in order is quicker by more than the sort costs
+        nodes = np.empty(count, np.int64)
+        nodes[order] = top.searchsorted(fractions[0].take(order) * top[-1], side="right")
+        for level in range(len(self._rows), 0, -1):
+            running = _RUNNING @ self._rows[level - 1].take(nodes, 0).T
+            passed = running[:-1] <= fractions[level] * running[-1]
+            nodes <<= _BITS
+            nodes += np.add.reduce(passed.view(np.uint8), axis=0, dtype=np.uint8)
         return nodes

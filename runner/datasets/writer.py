@@ -111,7 +111,7 @@ class DatasetWriter:
         steps = {recorded.FRAME: np.arange(self._frames, self._frames + count)}
         for key, (shape, dtype) in self._expected.items():
             if key not in arrays:
-                raise missing(key, arrays)
+                raise missing(key)
             if arrays[key].shape[2:] != shape and not (key == TRAJ_IDS and arrays[key].size == count):
                 raise ValueError(
                     f"the batch's {'.'.join(key)} has shape {list(arrays[key].shape[2:])} per step, "
