@@ -103,14 +103,14 @@ class Gaussian(nn.Module):
         return torch.cat([output, self.log_std.expand_as(output)], dim=1)
 
     def sample(self, parameters: Tensor, explore: bool) -> Tensor:
-        mean, log_std = parameters.chunk(2, dim=1)
+        mean, log_std = parameters[:, : self.size], parameters[:, self.size :]
         return torch.addcmul(mean, log_std.exp(), self.noise(mean)) if explore else mean
 
     def action(self, sample: Tensor) -> Tensor:
         return sample.reshape(-1, *self.shape).clamp(self.low, self.high)
 
     def log_prob_and_entropy(self, parameters: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
-        mean, log_std = parameters.chunk(2, dim=1)
+        mean, log_std = parameters[:, : self.size], parameters[:, self.size :]
         log_partition = log_std.sum(1) + self.size * HALF_LOG_2PI
         squared_distance = ((sample - mean) / log_std.exp()).square().sum(1)
         return -0.5 * squared_distance - log_partition, log_partition + 0.5 * self.size

@@ -1,4 +1,8 @@
-"""An LSTM or GRU whose whole state is one vector, which is zero at the start of an episode."""
+"""An LSTM or GRU whose whole state is one vector, which is zero at the start of an episode.
+
+The cells are written out, so that the input's part of the gates is one product for a whole sequence, even
+though episodes start within it.
+"""
 
 from __future__ import annotations
 
@@ -9,22 +13,32 @@ from torch import Tensor, nn
 class Memory(nn.Module):
     def __init__(self, kind: str, inputs: int, size: int) -> None:
         super().__init__()
-        self.size, self.state_size = size, 2 * size if kind == "lstm" else size
-        self.cell = nn.LSTMCell(inputs, size) if kind == "lstm" else nn.GRUCell(inputs, size)
-        for name, parameter in self.cell.named_parameters():
-            if name.startswith("weight"):
-                nn.init.orthogonal_(parameter)
-            else:
-                nn.init.zeros_(parameter)
+        self.lstm, self.size = kind == "lstm", size
+        self.state_size, gates = (2 * size, 4 * size) if self.lstm else (size, 3 * size)
+        self.from_input, self.from_state = nn.Linear(inputs, gates), nn.Linear(size, gates)
+        for layer in (self.from_input, self.from_state):
+            nn.init.orthogonal_(layer.weight)
+            nn.init.zeros_(layer.bias)
 
     def forward(self, features: Tensor, state: Tensor) -> Tensor:
         """The `[batch, state_size]` state after seeing `[batch, inputs]` features."""
-        if isinstance(self.cell, nn.GRUCell):
-            return self.cell(features, state).float()
-        return torch.cat(self.cell(features, state.chunk(2, dim=1)), dim=1).float()
+        return self._step(self.from_input(features), state)
 
     def output(self, state: Tensor) -> Tensor:
         return state[:, : self.size]
+
+    def _step(self, seen: Tensor, state: Tensor) -> Tensor:
+        n, recalled = self.size, self.from_state(self.output(state)).float()
+        if self.lstm:
+            scores = seen + recalled
+            gates = scores[:, : 3 * n].sigmoid()
+            write, keep, read = gates[:, :n], gates[:, n : 2 * n], gates[:, 2 * n :]
+            cell = keep * state[:, n:] + write * scores[:, 3 * n :].tanh()
+            return torch.cat([read * cell.tanh(), cell], dim=1)
+        gates = (seen[:, : 2 * n] + recalled[:, : 2 * n]).sigmoid()
+        reset, keep = gates[:, :n], gates[:, n:]
+        candidate = (seen[:, 2 * n :] + reset * recalled[:, 2 * n :]).tanh()
+        return candidate + keep * (state - candidate)
 
     # Compiling would unroll the loop, and take minutes for a long batch.
     @torch.compiler.disable
@@ -33,9 +47,9 @@ class Memory(nn.Module):
 
         `features` and the result are `[envs * time, ...]`.
         """
-        inputs, carried = features.reshape(*is_init.shape, -1), (~is_init).float()[..., None]
+        seen, carried = self.from_input(features).reshape(*is_init.shape, -1), (~is_init).float()[..., None]
         states = []
-        for step_features, step_carried in zip(inputs.unbind(1), carried.unbind(1), strict=True):
-            state = self(step_features, state * step_carried)
+        for step_seen, step_carried in zip(seen.unbind(1), carried.unbind(1), strict=True):
+            state = self._step(step_seen, state * step_carried)
             states.append(state)
         return torch.stack(states, dim=1).flatten(0, 1)

@@ -80,8 +80,8 @@ class SquashedGaussianPolicy(nn.Module):
         self.actor, self.scale, self.noise = Tower(plan, 2 * scale.size), scale, Noise(torch.randn_like)
 
     def gaussian(self, normalized: Observation) -> tuple[Tensor, Tensor]:
-        mean, log_std = self.actor.forward(normalized).chunk(2, dim=1)
-        return mean, log_std.clamp(*LOG_STD_RANGE)
+        output, size = self.actor.forward(normalized), self.scale.size
+        return output[:, :size], output[:, size:].clamp(*LOG_STD_RANGE)
 
     def forward(self, observation: Observation) -> Tensor:
         mean, log_std = self.gaussian(self.normalizer.forward(observation))

@@ -1,0 +1,174 @@
+"""Trains with the presets through `python -m runner`, and prints the table of returns.
+
+    python -m benchmarks.returns                  # each algorithm on a small task, three seeds
+    python -m benchmarks.returns published        # long runs, beside published returns
+    python -m benchmarks.returns sac cql --seeds 0
+
+Each row goes into benchmarks/results/returns.json as soon as its seeds are done.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+RECALL = (
+    "env=gym env.id=tests.runner.tiny_envs:Recall-v0 total_frames=10240 collector.frames_per_batch=256 "
+    "algo.lr=3e-3 algo.epochs=4 eval.episodes=200"
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    task: str
+    overrides: str
+    target: float | None = None
+    at_most: bool = False
+    published: str | None = None
+    metric: str = "eval/return_mean"
+    records: bool = False  # its transitions are the dataset of the offline rows
+    offline: bool = False
+
+
+def mujoco(algo: str, env: str, published: str) -> Row:
+    """CleanRL's figures are training returns, on the v4 tasks."""
+    overrides = f"algo={algo} env={env.lower()}"
+    return Row(
+        f"{algo.upper()}, {env}", overrides, published=f"{published} (CleanRL)", metric="train/return_mean"
+    )
+
+
+SMALL = {
+    **{
+        name: Row(f"{name.upper()}, CartPole", f"algo={name} env=cartpole", 475)
+        for name in ("ppo", "a2c", "reinforce", "dqn")
+    },
+    **{
+        name: Row(f"{name.upper()}, Pendulum", f"algo={name} env=pendulum", -200, records=name == "sac")
+        for name in ("ddpg", "td3", "sac", "redq")
+    },
+    **{
+        name: Row(
+            f"{name.upper()}, Pendulum, from SAC's run", f"algo={name} env=pendulum", -250, offline=True
+        )
+        for name in ("cql", "iql")
+    },
+    "lstm": Row("PPO with an LSTM, memory task", f"{RECALL} algo.recurrent=lstm", 0.95),
+    "no_memory": Row("Feed-forward PPO, memory task", RECALL, 0.65, at_most=True),
+}
+PUBLISHED = {
+    "ppo_acrobot": Row("PPO, Acrobot", "algo=ppo env=acrobot", published="-74 (RL Baselines3 Zoo)"),
+    "ppo_halfcheetah": mujoco("ppo", "HalfCheetah", "1443 ± 46"),
+    "ppo_hopper": mujoco("ppo", "Hopper", "2383 ± 272"),
+    "sac_halfcheetah": mujoco("sac", "HalfCheetah", "9635 ± 1424 at 1M frames"),
+}
+SETS, ROWS = {"small": SMALL, "published": PUBLISHED}, SMALL | PUBLISHED
+
+
+def train(name: str, seed: int, scratch: Path, extra: list[str]) -> dict[str, float]:
+    row, folder, dataset = ROWS[name], scratch / f"{name}-{seed}", scratch / f"dataset-{seed}"
+    overrides = [f"seed={seed}", "logger=none", "eval.every_frames=0", "checkpoint.keep=0", "device=cpu"]
+    overrides += [] if "eval.episodes" in row.overrides else ["eval.episodes=100"]
+    overrides += [f"record='{dataset}'"] * row.records + [f"dataset='{dataset}'"] * row.offline
+    command = [
+        sys.executable,
+        "-m",
+        "runner",
+        *row.overrides.split(),
+        *overrides,
+        f"hydra.run.dir='{folder}'",
+    ]
+    process = subprocess.run([*command, *extra], cwd=ROOT, capture_output=True, text=True)
+    if process.returncode:
+        raise SystemExit(f"{name} with seed {seed} failed:\n{process.stdout}{process.stderr}")
+    summary = json.loads((folder / "summary.json").read_text())
+    metrics = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    late = [m for m in metrics if m["frames"] > 0.95 * summary["frames"] and m.get("train/episodes")]
+    if late:
+        returns, episodes = ([m[key] for m in late] for key in ("train/return_mean", "train/episodes"))
+        summary["train/return_mean"] = statistics.fmean(returns, episodes)
+    return summary
+
+
+def summarise(row: Row, seeds: list[int], runs: list[dict[str, float]], extra: list[str]) -> dict[str, Any]:
+    returns = [run[row.metric] for run in runs]
+    median = statistics.median(returns)
+    return {
+        "task": row.task,
+        "overrides": [*row.overrides.split(), *extra],
+        "frames": runs[0]["frames"],
+        "seeds": seeds,
+        "metric": row.metric,
+        "returns": returns,
+        "median": median,
+        "evaluation_returns": [run["eval/return_mean"] for run in runs],
+        "train_seconds": statistics.median(run["train_seconds"] for run in runs),
+        "target": None if row.target is None else f"{'≤' if row.at_most else '≥'} {row.target}",
+        "met": None if row.target is None else median <= row.target if row.at_most else median >= row.target,
+        "published": row.published,
+    }
+
+
+def table(results: dict[str, dict[str, Any]]) -> str:
+    lines = ["| Task | Frames | Each seed | Median | Target or published | Training time |", "|---" * 6 + "|"]
+    for result in (results[name] for name in ROWS if name in results):
+        digits = 2 if abs(result["median"]) < 10 else 0
+        beside = result["published"] or result["target"] + ("" if result["met"] else ", missed")
+        each = ", ".join(f"{value:.{digits}f}" for value in result["returns"])
+        cells = result["task"], f"{result['frames']:,}", each, f"{result['median']:.{digits}f}", beside
+        lines.append(f"| {' | '.join(cells)} | {result['train_seconds']:.0f} s |")
+    return "\n".join(lines)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("rows", nargs="*", default=["small"], help=f"any of: {', '.join([*SETS, *ROWS])}")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--jobs", type=int, choices=(1, 2), default=2)
+    parser.add_argument(
+        "--override", action="append", default=[], help="for each run, e.g. total_frames=100000"
+    )
+    parser.add_argument("--output", type=Path, default=ROOT / "benchmarks" / "results" / "returns.json")
+    arguments = parser.parse_args()
+    chosen = {name for given in arguments.rows for name in SETS.get(given, [given])}
+    if unknown := chosen - set(ROWS):
+        parser.error(f"there is no row {', '.join(sorted(unknown))}; use any of {', '.join([*SETS, *ROWS])}")
+    chosen |= {"sac"} if any(ROWS[name].offline for name in chosen) else set()
+    names, output, seeds = [name for name in ROWS if name in chosen], arguments.output, arguments.seeds
+    results = json.loads(output.read_text()) if output.exists() else {}
+    output.parent.mkdir(parents=True, exist_ok=True)
+
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.jobs) as pool:
+        jobs = {}
+
+        def job(name: str, seed: int) -> dict[str, float]:
+            if ROWS[name].offline:
+                jobs["sac", seed].result()  # submitted earlier, so it is done or running
+            return train(name, seed, Path(scratch), arguments.override)
+
+        for name in names:
+            for seed in seeds:
+                jobs[name, seed] = pool.submit(job, name, seed)
+        try:
+            for name in names:
+                runs = [jobs[name, seed].result() for seed in seeds]
+                results[name] = summarise(ROWS[name], seeds, runs, arguments.override)
+                output.write_text(json.dumps(results, indent=2, ensure_ascii=False) + "\n")
+                print(table({name: results[name]}).splitlines()[-1], file=sys.stderr, flush=True)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    print(table(results))
+    return int(any(results[name]["met"] is False for name in names))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,56 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from runner.algorithms.blocks.descent import Descent
+from runner.algorithms.blocks.target import Target
+from runner.algorithms.interface import Setup
+
+
+def descent_for(network, device, **options):
+    def loss(x):
+        value = network(x).square().sum()
+        return value, {"loss": value}
+
+    return Descent(loss, network.parameters(), Setup(None, None, torch.device(device), 1), 0.01, **options)
+
+
+def check_against_torch(device, optimizer, max_grad_norm):
+    torch.manual_seed(0)
+    theirs = nn.Linear(3, 2)
+    ours = copy.deepcopy(theirs).to(device)
+    descend = descent_for(ours, device, optimizer=optimizer, max_grad_norm=max_grad_norm, epsilon=0.1)
+    betas = (0.9, 0.999) if optimizer == "adam" else (0.0, 0.99)
+    oracle = torch.optim.Adam(theirs.parameters(), 0.01, betas, eps=0.1, foreach=False)
+    for step, x in enumerate(torch.randn(5, 4, 3)):
+        skipped = step in (0, 3)
+        descend(x.to(device), skip=torch.tensor(float(skipped)).to(device))
+        if not skipped:
+            oracle.zero_grad()
+            theirs(x).square().sum().backward()
+            nn.utils.clip_grad_norm_(theirs.parameters(), max_grad_norm or torch.inf)
+            oracle.step()
+    assert_close([p.cpu() for p in ours.parameters()], list(theirs.parameters()))
+
+
+@pytest.mark.parametrize("max_grad_norm", [None, 0.5, 1000.0])
+@pytest.mark.parametrize("optimizer", ["adam", "rmsprop"])
+def test_steps_are_torchs_and_skipped_ones_leave_no_trace(optimizer, max_grad_norm):
+    check_against_torch("cpu", optimizer, max_grad_norm)
+
+
+def test_steps_on_another_device_are_torchs(second_device):
+    check_against_torch(second_device, "adam", 0.5)
+
+
+def test_a_target_moves_part_of_the_way_and_copies_statistics():
+    network = nn.BatchNorm1d(1)
+    target = Target(network)
+    with torch.no_grad():
+        network.weight.fill_(5.0)
+        network.running_mean.fill_(3.0)
+    target.follow(0.25)
+    assert (target.copy.weight, target.copy.running_mean) == (2.0, 3.0)

@@ -1,0 +1,123 @@
+import pytest
+import torch
+from torch.distributions import Normal
+from torch.testing import assert_close
+
+from runner.algorithms.blocks.lag_limit import LagLimit
+from runner.algorithms.blocks.reward_scaler import RewardScaler
+from tests.runner.algorithms.building import ON_POLICY, feed, rollout, same_state, small
+
+RAW = {"normalize_observations": False, "normalize_rewards": False, "normalize_advantages": False}
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def experience(algorithm, batch):
+    return algorithm.experience(batch, fresh=torch.ones(batch.batch_size, dtype=torch.bool))
+
+
+def set_value(algorithm, value):
+    with torch.no_grad():
+        algorithm.critic.weight1.zero_()
+        algorithm.critic.bias1.fill_(value)
+
+
+@pytest.mark.parametrize("estimator", ["td0", "td1", "td_lambda", "gae"])
+def test_targets_bootstrap_at_truncations_and_restarts_but_not_at_terminations(estimator):
+    ppo = small("ppo", {**RAW, "gamma": 0.5, "estimator": estimator, "clip_reward": True})
+    set_value(ppo, 8.0)
+    batch = rollout(ppo, envs=3)
+    batch["next", "reward"].fill_(7.0)  # clipped to 1
+    batch["next", "terminated"][1:] = False
+    batch["next", "done"][2] = False  # only `is_init` shows where this row's episodes end
+    assert experience(ppo, batch).value_target.reshape(3, 8)[:, 3].tolist() == [1.0, 5.0, 5.0]
+
+
+@pytest.mark.parametrize("settings", [{}, {"recurrent": "gru"}], ids=["feed-forward", "recurrent"])
+@pytest.mark.parametrize("name", ON_POLICY)
+def test_what_a_masked_step_holds_makes_no_difference(name, settings):
+    clean, dirty = small(name, settings), small(name, settings)
+    batch = rollout(clean)
+    batch["collector", "mask"] = (torch.arange(8) != 4).expand(2, 8).clone()
+    batch["is_init"][:, 5] = True
+    garbled = batch.clone()
+    for key in ["observation", "sample", ("next", "observation"), ("next", "reward")]:
+        garbled[key][:, 4] += 3.0
+    for algorithm, given in [(clean, batch), (dirty, garbled)]:
+        torch.manual_seed(1)
+        feed(algorithm, given)
+    assert_close(clean.state_dict(), dirty.state_dict())
+
+
+def test_advantages_are_weighted_by_the_behaviour_policys_probabilities():
+    ppo = small("ppo", {**RAW, "estimator": "td0"})
+    set_value(ppo, 0.0)
+    batch = rollout(ppo)
+    with torch.no_grad():
+        ppo.policy.actor.bias1 += 0.3  # the learner has moved on
+    old_mean = batch["distribution"][..., :2]
+    old, new = (Normal(mean, 1.0).log_prob(batch["sample"]).sum(-1) for mean in (old_mean, old_mean + 0.3))
+    result = experience(ppo, batch)
+    assert_close(result.log_prob, new.flatten())
+    assert_close(
+        result.advantage, (batch["next", "reward"][..., 0] * (new - old).exp().clamp(max=2)).flatten()
+    )
+
+
+def test_a_batch_that_is_too_old_leaves_the_weights_alone():
+    ppo = small("ppo", {**RAW, "max_policy_lag": 1})
+    stale = [feed(ppo, rollout(ppo), version=version)["train/stale_fraction"] for version in (0, 1)]
+    before = ppo.state_dict()
+    stale.append(feed(ppo, rollout(ppo), version=2)["train/stale_fraction"])
+    assert stale == [0, 0, 1]
+    assert same_state(ppo.state_dict(), before)
+
+
+def test_batches_that_always_lag_too_far_are_thinned_out_and_not_all_dropped():
+    limit = LagLimit(2, torch.device("cpu"))
+    fresh = [bool(limit.fresh(torch.tensor([[max(now - 10, 0)]]), now)) for now in range(110)]
+    assert sum(fresh) == 30  # 3 in every 11
+    assert all(sum(fresh[max(now - 10, 0) : now]) <= 2 for now in range(110) if fresh[now])
+
+
+def test_the_reward_scale_follows_episodes_that_move_between_rows_and_batches():
+    scaler, reward = RewardScaler(gamma=0.5), torch.tensor([[4.0, 4.0]])
+    for episode, starts in [(7, True), (8, True), (7, False)]:
+        scaled = scaler(reward, torch.tensor([[starts, False]]), torch.full((1, 2), episode), None)
+    assert_close(scaled, reward / torch.tensor([4, 6, 4, 6, 7, 7.5]).std(correction=0))
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_unrolling_a_batch_gives_the_probabilities_that_acting_did(kind):
+    ppo = small("ppo", {**RAW, "recurrent": kind, "recurrent_size": 4})
+    with torch.no_grad():
+        ppo.policy.actor.weight1.mul_(100)
+        batch = rollout(ppo)
+        batch["is_init"][:, 0] = False
+        hidden = torch.randn_like(batch["hidden"][:, 0])
+        for step in batch.unbind(1):
+            step["hidden"].copy_(hidden * ~step["is_init"])
+            _, sample, distribution, hidden = ppo.policy(step["observation"], step["hidden"])
+            step.update_({"sample": sample, "distribution": distribution})
+    acted = Normal(batch["distribution"][..., :2], 1.0).log_prob(batch["sample"]).sum(-1)
+    result = experience(ppo, batch)
+    assert_close(result.log_prob, acted)
+    assert_close(ppo.evaluate(result)[1], acted.flatten())
+
+
+@pytest.mark.parametrize(("schedule", "factor"), [("constant", 1.0), ("linear", 1 / 3), ("cosine", 0.25)])
+def test_the_first_step_of_adam_is_the_scheduled_rate(schedule, factor):
+    a2c = small("a2c", {"optimizer": "adam", "lr": 0.1, "lr_schedule": schedule}, total_frames=300)
+    feed(a2c, rollout(a2c), frames=216)  # the batch began two thirds of the way through
+    assert a2c.critic.bias1.abs().item() == pytest.approx(0.1 * factor, rel=1e-2)
+
+
+def test_each_epoch_uses_each_step_once():
+    ppo = small("ppo", {"minibatch_size": 5})
+    batch = experience(ppo, rollout(ppo))._replace(advantage=torch.arange(16))
+    parts = [part.advantage for part in ppo.minibatches(batch)]
+    assert [len(part) for part in parts] == [6, 5, 5]
+    assert sorted(torch.cat(parts).tolist()) == list(range(16))

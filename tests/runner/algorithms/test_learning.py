@@ -1,0 +1,127 @@
+"""Each algorithm learns a tiny task through a real collector."""
+
+import pytest
+import torch
+
+from collectors import Collector, MultiAsyncCollector, MultiSyncCollector
+from runner.algorithms.interface import Clock
+from tests.runner.algorithms.building import OFF_POLICY, OFFLINE, ON_POLICY, build, same_state
+from tests.runner.tiny_envs import ANSWERS, CLUES, LENGTH, Puzzle, Recall
+
+ENVS, BATCH = 16, 128
+SETTINGS = {
+    "ppo": {"epochs": 4},
+    "a2c": {"lr_schedule": "linear"},
+    "dqn": {"epsilon_frames": 500, "target_update_interval": 16},
+    "sac": {"initial_alpha": 0.05},
+    "redq": {"initial_alpha": 0.05, "critics": 3, "policy_delay": 1},
+    "cql": {"initial_alpha": 0.05, "sampled_actions": 2, "conservative_weight": 0.1},
+    "iql": {"inverse_temperature": 10.0},
+}
+
+
+def learner(name, env, frames, seed, **settings):
+    quick = {"lr": 5e-3, "gamma": 0.5, "hidden": [32]}
+    if name not in ON_POLICY:
+        quick |= {"minibatch_size": 64, "tau": 1.0 if name == "dqn" else 0.05, "replay": {"capacity": 5000}}
+    if name in OFF_POLICY:
+        quick |= {"init_random_frames": 4 * BATCH, "updates_per_frame": 0.25}
+    torch.manual_seed(seed)
+    spaces = env().observation_space, env().action_space
+    return build(name, quick | SETTINGS.get(name, {}) | settings, *spaces, total_frames=frames, seed=seed)
+
+
+def train(name, env, frames=2048, kind=Collector, seed=0, options=None, **settings):
+    algorithm = learner(name, env, frames, seed, **settings)
+    with kind(
+        env,
+        algorithm.policy,
+        policy_state=algorithm.policy_state,
+        init_random_frames=algorithm.init_random_frames,
+        replay_buffer=algorithm.replay,
+        num_envs=ENVS,
+        frames_per_batch=BATCH,
+        total_frames=frames,
+        seed=seed,
+        **(options or {}),
+    ) as collector:
+        for version, batch in enumerate(collector):
+            algorithm.update(None if algorithm.replay else batch, Clock((version + 1) * BATCH, version))
+            collector.update_policy_weights_()
+    return algorithm
+
+
+def score(algorithm, env):
+    """The mean return of 100 episodes without exploration."""
+    options = {
+        "num_envs": 20,
+        "frames_per_batch": 100 * LENGTH,
+        "exploration_type": "deterministic",
+        "seed": 99,
+    }
+    with Collector(env, algorithm.policy, policy_state=algorithm.policy_state, **options) as collector:
+        return next(collector)["next", "reward"].sum().item() / 100
+
+
+@pytest.mark.parametrize("takes", ANSWERS)
+@pytest.mark.parametrize("name", ON_POLICY)
+def test_on_policy_algorithms_learn_each_kind_of_action(name, takes):
+    def env():
+        return Puzzle(takes=takes)
+
+    spread = {"initial_std": 2.0} if takes == "box" else {}  # the answers lie far from 0
+    assert score(train(name, env, frames=4096 if name == "ppo" else 8192, **spread), env) > 3.4
+
+
+@pytest.mark.parametrize("shows", [kind for kind in CLUES if kind != "vector"])
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_ppo_and_dqn_learn_from_each_kind_of_observation(name, shows):
+    def env():
+        return Puzzle(shows=shows)
+
+    assert score(train(name, env, frames=1024, lr=1e-3 if "image" in shows else 5e-3), env) == 4
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"double": False}, {"dueling": True, "n_step": 2}, {"replay": {"sampler": "prioritized"}}],
+    ids=str,
+)
+def test_dqn_learns_with_each_option(settings):
+    assert score(train("dqn", Puzzle, frames=1024, **settings), Puzzle) == 4
+
+
+def continuous():
+    return Puzzle(takes="box")
+
+
+@pytest.mark.parametrize("name", OFF_POLICY[1:])
+def test_off_policy_algorithms_learn_continuous_actions(name):
+    assert score(train(name, continuous), continuous) > 3.4  # the best constant action gets 2
+
+
+@pytest.mark.parametrize("name", OFFLINE)
+def test_offline_algorithms_do_better_than_their_random_dataset(name):
+    algorithm = learner(name, continuous, 400, seed=0)
+    with Collector(continuous, None, num_envs=ENVS, frames_per_batch=1024, seed=0) as collector:
+        algorithm.replay.extend(next(collector))
+    algorithm.update(None, Clock(400, 0))
+    assert score(algorithm, continuous) > 3.4
+
+
+@pytest.mark.parametrize("recurrent", ["lstm", "gru", None])
+def test_only_recurrent_ppo_solves_the_memory_task(recurrent):
+    result = score(
+        train("ppo", Recall, frames=4096, recurrent=recurrent, recurrent_size=16, gamma=0.9), Recall
+    )
+    assert result == 1 if recurrent else result < 0.7
+
+
+def test_ppo_learns_from_stale_batches():
+    assert score(train("ppo", Puzzle, kind=MultiAsyncCollector, options={"num_workers": 2}), Puzzle) == 4
+
+
+@pytest.mark.parametrize(("kind", "options"), [(Collector, {}), (MultiSyncCollector, {"num_workers": 2})])
+def test_the_same_seed_gives_the_same_weights_twice(kind, options):
+    first, again = (train("ppo", continuous, 512, kind, seed=3, options=options) for _ in range(2))
+    assert same_state(first.state_dict(), again.state_dict())

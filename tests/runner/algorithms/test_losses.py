@@ -1,0 +1,207 @@
+"""Each loss beside an oracle with the same weights and batch: TorchRL's, or the paper's equations."""
+
+import math
+
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch.distributions import Normal, TanhTransform, TransformedDistribution
+from torch.testing import assert_close
+
+from runner.algorithms.blocks.target import Target
+from tests.runner.algorithms.building import build, minibatch
+from tests.runner.algorithms.torchrl_twins import MeanAndStd, Q, as_tensordict, plain, twin
+
+SIZE = 32
+
+
+def close(ours, theirs):
+    assert_close(ours, theirs.reshape(ours.shape), rtol=1e-4, atol=1e-5)
+
+
+def reseeded(function, *arguments):
+    """So that both sides draw the same noise."""
+    torch.manual_seed(1)
+    return function(*arguments)
+
+
+@torch.no_grad()
+def shrink_targets(ours, theirs=None):
+    """Targets start equal to their networks, which would hide the use of one for the other."""
+    targets = [w for part in vars(ours).values() if isinstance(part, Target) for w in part.parameters()]
+    if theirs is not None:
+        targets += theirs.updater._targets.values(True, True)
+    for weight in targets:
+        weight.copy_(0.7 * weight + 0.1 * torch.sin(50 * weight))
+
+
+def pair(name, settings=None, **keywords):
+    torch.manual_seed(0)
+    ours = build(name, {"hidden": [16, 16], **(settings or {})}, **keywords)
+    if ours.replay is None:
+        with torch.no_grad():
+            ours.policy.actor.weight2.mul_(100)  # far from uniform
+    theirs = twin(name, ours)
+    if ours.replay is not None:
+        shrink_targets(ours, theirs)
+    batch = minibatch(ours, SIZE)
+    return ours, theirs, batch, as_tensordict(batch)
+
+
+def same_gradients(our_loss, ours, their_loss, theirs):
+    """`theirs` is a TensorDict of parameters, in the order of ours."""
+    mine = torch.autograd.grad(our_loss, list(ours.parameters()), retain_graph=True)
+    leaves = dict(theirs.items(True, True))
+    order = sorted(
+        (key for key in leaves if key[-1] != "log_std"), key=lambda key: (key[:-1], key[-1] == "bias")
+    )
+    expected = torch.autograd.grad(their_loss, [leaves[key] for key in order], retain_graph=True)
+    for a, b in zip(mine, expected, strict=True):
+        close(a, b)
+
+
+@pytest.mark.parametrize("space", [Discrete(3), Box(-1.0, 1.0, (2,))], ids=["discrete", "box"])
+@pytest.mark.parametrize("name", ["ppo", "a2c"])
+def test_ppo_and_a2c_agree_with_torchrl(name, space):
+    ours, theirs, batch, td = pair(name, {"entropy_coef": 0.1, "initial_std": 0.7}, action_space=space)
+    loss, metrics = ours.loss(batch, 0.8, 1.2)
+    expected = theirs(td)
+    total = expected["loss_objective"] + expected["loss_critic"] + expected["loss_entropy"]
+    close(metrics["loss/policy"], expected["loss_objective"])
+    close(loss, total)
+    same_gradients(loss, ours.policy.actor, total, theirs.actor_network_params)
+    same_gradients(loss, ours.critic, total, theirs.critic_network_params)
+
+
+@pytest.mark.parametrize("baseline", [True, False])
+def test_reinforce_agrees_with_torchrl(baseline):
+    ours, theirs, batch, td = pair("reinforce", {"baseline": baseline})
+    _, metrics = ours.loss(batch)
+    expected = theirs(td if baseline else td.set("advantage", td["value_target"]))
+    close(metrics["loss/policy"], expected["loss_actor"])
+    close(metrics["loss/value"], expected["loss_value"])
+
+
+@pytest.mark.parametrize("double", [False, True])
+def test_dqn_agrees_with_torchrl(double):
+    ours, theirs, batch, td = pair("dqn", {"double": double})
+    loss, expected = ours.loss(batch)[0], theirs(td)["loss"]
+    close(loss, expected)
+    same_gradients(loss, ours.policy, expected, theirs.value_network_params)
+
+
+def test_dueling_values_are_the_state_value_plus_centred_advantages():
+    q = build("dqn", {"dueling": True, "hidden": []}).policy.q
+    with torch.no_grad():
+        q.tower.mlp.bias0.copy_(torch.tensor([10.0, 1.0, 2.0, 6.0]))
+    close(q(torch.zeros(1, 3)), torch.tensor([8.0, 9.0, 13.0]))
+
+
+def test_ddpg_agrees_with_torchrl():
+    ours, theirs, batch, td = pair("ddpg")
+    expected, actor_loss = theirs(td), ours.actor_loss(batch)[0]
+    close(ours.critic_loss(batch)[0], expected["loss_value"])
+    close(actor_loss, expected["loss_actor"])
+    same_gradients(actor_loss, ours.policy, expected["loss_actor"], theirs.actor_network_params)
+
+
+@pytest.mark.parametrize("name", ["td3", "sac"])
+def test_td3_and_sac_agree_with_torchrl(name):
+    settings = {"initial_alpha": 0.3} if name == "sac" else {"target_noise": 0.9, "target_noise_clip": 1.1}
+    ours, theirs, batch, td = pair(name, settings)
+    critic_loss = reseeded(ours.critic_loss, batch)[0]
+    expected = reseeded(theirs.qvalue_v2_loss if name == "sac" else theirs.value_loss, td)[0].mean()
+    close(critic_loss, expected)
+    same_gradients(critic_loss, ours.critics, expected, theirs.qvalue_network_params)
+
+    loss, metrics = reseeded(ours.actor_loss, batch)
+    expected = reseeded(theirs.actor_loss, td)[0].mean()
+    close(metrics["loss/actor"], expected)
+    same_gradients(loss, ours.policy, expected, theirs.actor_network_params)
+
+
+def test_iql_agrees_with_torchrl():
+    ours, theirs, batch, td = pair("iql")
+    (loss, metrics), expected = ours.loss(batch), theirs(td)
+    for name, network, their_name, parameters in [
+        ("loss/value", ours.value, "loss_value", theirs.value_network_params),
+        ("loss/critic", ours.critics, "loss_qvalue", theirs.qvalue_network_params),
+        ("loss/actor", ours.policy, "loss_actor", theirs.actor_network_params),
+    ]:
+        close(metrics[name], expected[their_name])
+        same_gradients(loss, network, expected[their_name], parameters)
+
+
+class Paper:
+    """A soft actor and its critics as plain modules and torch distributions."""
+
+    def __init__(self, name, settings):
+        torch.manual_seed(0)
+        self.ours = ours = build(name, {"hidden": [16, 16], "initial_alpha": 0.3, **settings})
+        shrink_targets(ours)
+        self.batch, members = minibatch(ours, SIZE), range(len(ours.critics.mlp.weight0))
+        self.actor = MeanAndStd(plain(ours.policy.actor.mlp))
+        self.critics = [Q(plain(ours.critics.mlp, member)) for member in members]
+        self.targets = [Q(plain(ours.target.copy.mlp, member)) for member in members]
+
+    def act(self, observation, *choices):
+        squashed = TransformedDistribution(Normal(*self.actor(observation)), TanhTransform(cache_size=1))
+        action = squashed.rsample(choices)
+        return action, squashed.log_prob(action).sum(-1)
+
+    @staticmethod
+    def values(networks, observation, action):
+        return torch.stack([q(observation.expand(*action.shape[:-1], -1), action)[..., 0] for q in networks])
+
+    def bellman(self, next_value):
+        q = self.values(self.critics, self.batch.observation, self.batch.action)
+        return sum(((row - self.batch.reward - self.batch.discount * next_value) ** 2).mean() for row in q)
+
+
+def test_redq_backs_up_the_minimum_of_a_subset():
+    paper = Paper("redq", {"critics": 5})
+    action, log_prob = reseeded(paper.act, paper.batch.next_observation)
+    next_q = torch.minimum(
+        *paper.values([paper.targets[3], paper.targets[1]], paper.batch.next_observation, action)
+    )
+    loss, _ = reseeded(paper.ours.critic_loss, paper.batch, torch.tensor([3, 1]))
+    close(loss, paper.bellman(next_q - 0.3 * log_prob))
+
+
+@pytest.mark.parametrize(("name", "over_critics"), [("redq", torch.mean), ("cql", torch.amin)])
+def test_the_soft_actors_of_redq_and_cql_follow_their_papers(name, over_critics):
+    paper = Paper(name, {})
+    action, log_prob = reseeded(paper.act, paper.batch.observation)
+    q = over_critics(paper.values(paper.critics, paper.batch.observation, action), 0)
+    close(reseeded(paper.ours.actor_loss, paper.batch)[1]["loss/actor"], (0.3 * log_prob - q).mean())
+
+
+def test_alpha_falls_when_entropy_is_above_its_target():
+    paper = Paper("sac", {})
+    _, log_prob = reseeded(paper.act, paper.batch.observation)
+    (slope,) = torch.autograd.grad(
+        reseeded(paper.ours.actor_loss, paper.batch)[0], paper.ours.alpha.log_alpha
+    )
+    close(slope, -log_prob.mean() + 2)  # the target is -1 for each of two actions
+
+
+def test_cql_follows_its_paper():
+    paper = Paper("cql", {"sampled_actions": 4, "conservative_weight": 2.5})
+    batch = paper.batch
+    next_action, _ = reseeded(paper.act, batch.next_observation)
+    bellman = paper.bellman(torch.minimum(*paper.values(paper.targets, batch.next_observation, next_action)))
+    draws = [paper.act(batch.observation, 4), paper.act(batch.next_observation, 4)]
+    draws.append((2 * torch.rand(4, SIZE, 2) - 1, torch.tensor(math.log(1 / 4))))
+    integral = sum(
+        (paper.values(paper.critics, batch.observation, action).exp() / log_density.exp()).sum(1)
+        for action, log_density in draws
+    )
+    gap = (integral.log() - paper.values(paper.critics, batch.observation, batch.action)).mean(1).sum()
+    close(reseeded(paper.ours.critic_loss, batch)[0], bellman + 2.5 * gap)
+
+
+def test_importance_weights_scale_each_transitions_loss():
+    ours, _, batch, _ = pair("ddpg")
+    first_only = batch._replace(weight=torch.eye(SIZE)[0] * SIZE)
+    alone = type(batch)(*[field[:1] for field in batch[:-1]])
+    close(ours.critic_loss(first_only)[0], ours.critic_loss(alone)[0])
