@@ -1,4 +1,4 @@
-"""Steady-state training beside Stable-Baselines3: the same envs, networks, batches, update counts and threads.
+"""Steady-state training beside Stable-Baselines3, with the same envs, networks, updates and threads.
 
 The settings are RL Baselines3 Zoo's, but that SAC and TD3 take their one update per frame 64 at a time on
 both sides. Each contender trains on for a short stretch in each round.

@@ -61,8 +61,8 @@ class CQL(OffPolicy):
         bellman, metrics = batch.bellman_loss(q, next_value)
         # log-sum-exp of Q over all actions, by importance sampling
         soft_maximum = (self.critics(batch.observation, actions) - log_density).logsumexp(1)
-        gap = batch.mean((soft_maximum - q).sum(0))
-        return bellman + self.settings.conservative_weight * gap, {**metrics, "loss/conservative": gap}
+        penalty = batch.mean(self.settings.conservative_weight * (soft_maximum - q).sum(0))
+        return bellman + penalty, {**metrics, "loss/conservative": penalty}
 
     def actor_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
         action, log_prob = self.policy.sample(batch.observation)

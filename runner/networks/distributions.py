@@ -17,6 +17,7 @@ from torch.nn.functional import softplus
 from runner.networks.noise import Noise, gumbel, logistic
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+UNBOUNDED = 1e30  # some envs give the largest float for a bound that they do not have
 
 
 class Categorical(nn.Module):
@@ -87,17 +88,28 @@ class Bernoulli(nn.Module):
 
 
 class Gaussian(nn.Module):
-    """Diagonal, with a learned spread that is the same in every state. Parameters are (mean, log std)."""
+    """Diagonal, with a learned spread that is the same in every state. Parameters are (mean, log std).
+
+    Where an action has two bounds, samples from -1 to 1 span them.
+    """
 
     low: Tensor
     high: Tensor
+    centre: Tensor
+    radius: Tensor
 
     def __init__(self, space: gym.spaces.Box, initial_std: float) -> None:
         super().__init__()
         self.size, self.shape, self.noise = math.prod(space.shape), space.shape, Noise(torch.randn_like)
         self.log_std = nn.Parameter(torch.full((self.size,), math.log(initial_std)))
-        self.register_buffer("low", torch.tensor(space.low, dtype=torch.float32))
-        self.register_buffer("high", torch.tensor(space.high, dtype=torch.float32))
+        low, high = (torch.tensor(bound, dtype=torch.float32) for bound in (space.low, space.high))
+        bounded = high - low < UNBOUNDED
+        self.register_buffer("low", low)
+        self.register_buffer("high", high)
+        self.register_buffer(
+            "centre", torch.where(bounded, (high + low) / 2, low.clamp(min=0) + high.clamp(max=0))
+        )
+        self.register_buffer("radius", torch.where(bounded, (high - low) / 2, 1.0))
 
     def parameterize(self, output: Tensor) -> Tensor:
         return torch.cat([output, self.log_std.expand_as(output)], dim=1)
@@ -107,7 +119,8 @@ class Gaussian(nn.Module):
         return torch.addcmul(mean, log_std.exp(), self.noise(mean)) if explore else mean
 
     def action(self, sample: Tensor) -> Tensor:
-        return sample.reshape(-1, *self.shape).clamp(self.low, self.high)
+        scaled = torch.addcmul(self.centre, self.radius, sample.reshape(-1, *self.shape))
+        return scaled.clamp(self.low, self.high)
 
     def log_prob_and_entropy(self, parameters: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = parameters[:, : self.size], parameters[:, self.size :]

@@ -1,7 +1,6 @@
 """An LSTM or GRU whose whole state is one vector, which is zero at the start of an episode.
 
-The cells are written out, so that the input's part of the gates is one product for a whole sequence, even
-though episodes start within it.
+The cells are written out, because torch's own do not run on every device.
 """
 
 from __future__ import annotations
@@ -22,13 +21,7 @@ class Memory(nn.Module):
 
     def forward(self, features: Tensor, state: Tensor) -> Tensor:
         """The `[batch, state_size]` state after seeing `[batch, inputs]` features."""
-        return self._step(self.from_input(features), state)
-
-    def output(self, state: Tensor) -> Tensor:
-        return state[:, : self.size]
-
-    def _step(self, seen: Tensor, state: Tensor) -> Tensor:
-        n, recalled = self.size, self.from_state(self.output(state)).float()
+        n, seen, recalled = self.size, self.from_input(features).float(), self.from_state(self.output(state))
         if self.lstm:
             scores = seen + recalled
             gates = scores[:, : 3 * n].sigmoid()
@@ -40,6 +33,9 @@ class Memory(nn.Module):
         candidate = (seen[:, 2 * n :] + reset * recalled[:, 2 * n :]).tanh()
         return candidate + keep * (state - candidate)
 
+    def output(self, state: Tensor) -> Tensor:
+        return state[:, : self.size]
+
     # Compiling would unroll the loop, and take minutes for a long batch.
     @torch.compiler.disable
     def unroll(self, features: Tensor, state: Tensor, is_init: Tensor) -> Tensor:
@@ -47,9 +43,9 @@ class Memory(nn.Module):
 
         `features` and the result are `[envs * time, ...]`.
         """
-        seen, carried = self.from_input(features).reshape(*is_init.shape, -1), (~is_init).float()[..., None]
+        inputs, carried = features.reshape(*is_init.shape, -1), (~is_init).float()[..., None]
         states = []
-        for step_seen, step_carried in zip(seen.unbind(1), carried.unbind(1), strict=True):
-            state = self._step(step_seen, state * step_carried)
+        for step in range(is_init.shape[1]):
+            state = self.forward(inputs[:, step], state * carried[:, step])
             states.append(state)
         return torch.stack(states, dim=1).flatten(0, 1)

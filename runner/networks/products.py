@@ -19,6 +19,17 @@ ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_cap
 LARGE_PRODUCT, LARGE_TANH = 2**21, 2**12
 
 
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, activation, [], "")
+
+
+# The compiler accepts oneDNN's operator only with constant weights, so it gets it under another name.
+_OPERATORS = torch.library.Library("onecopy", "DEF")
+_OPERATORS.define("linear(Tensor x, Tensor weight, Tensor? bias, str activation) -> Tensor")
+_OPERATORS.impl("linear", _onednn_linear, "CPU")
+_OPERATORS.impl("linear", lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]), "Meta")
+
+
 def perceptron(x: Tensor, layers: list[Tensor], activation: str) -> Tensor:
     """Apply `layers` (weight, bias, weight, ...) to `[batch, inputs]`. The result is always float32."""
     if not (ONEDNN and x.is_cpu):
@@ -52,12 +63,12 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, bf
         return y if activation == "none" else ACTIVATIONS[activation](y)
     if bfloat16 and large:
         x, weight, bias = x.bfloat16(), weight.bfloat16(), None if bias is None else bias.bfloat16()
-    product = torch.ops.mkldnn._linear_pointwise.default
+    product = torch.ops.onecopy.linear.default if torch.compiler.is_compiling() else _onednn_linear
     if len(shape) == 2:
-        return product(x, weight, bias, activation, [], "").float()
+        return product(x, weight, bias, activation).float()
     biases = [None] * shape[0] if bias is None else bias.unbind()
     members = zip(x.expand(shape[0], -1, -1).unbind(), weight.unbind(), biases, strict=True)
-    return torch.stack([product(*member, activation, [], "") for member in members]).float()
+    return torch.stack([product(*member, activation) for member in members]).float()
 
 
 def _layer_outputs(x: Tensor, layers: Any, activation: str, bfloat16: bool) -> list[Tensor]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from runner.networks.distributions import HALF_LOG_2PI
+from runner.networks.distributions import HALF_LOG_2PI, UNBOUNDED
 from runner.networks.nested import Observation
 from runner.networks.noise import Noise, exploring
 from runner.networks.normalizers import build_normalizer
@@ -32,7 +32,7 @@ class ActionScale(nn.Module):
                 f"{algorithm} needs continuous actions (a floating-point Box), but the env's action space is "
                 f"{space}; use algo=ppo, or algo=dqn for a Discrete space"
             )
-        if not (np.abs([space.low, space.high]) < 1e30).all():
+        if not (np.abs([space.low, space.high]) < UNBOUNDED).all():
             raise ValueError(
                 f"{algorithm} needs bounded actions, but the env's action space is {space}; "
                 "give it finite bounds, or use algo=ppo"

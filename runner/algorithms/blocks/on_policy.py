@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import OPTIMIZERS, Descent, Metrics
@@ -141,12 +142,18 @@ class OnPolicy:
         self, batch: Experience, gain: Tensor, entropy: Tensor, value: Tensor
     ) -> tuple[Tensor, Metrics]:
         """The loss that raises each step's `gain` and entropy, and fits its value to the target."""
-        policy_loss, value_loss = -batch.mean(gain), batch.mean((value - batch.value_target).square())
-        entropy = batch.mean(entropy)
-        loss = policy_loss + self.settings.value_coef * value_loss
+        policy_loss = -batch.mean(gain)
+        value_loss = batch.mean(
+            self.settings.value_coef * mse_loss(value, batch.value_target, reduction="none")
+        )
+        loss = policy_loss + value_loss
         if self.settings.entropy_coef:
-            loss = loss - self.settings.entropy_coef * entropy
-        return loss, {"loss/policy": policy_loss, "loss/value": value_loss, "train/entropy": entropy}
+            loss = loss - batch.mean(self.settings.entropy_coef * entropy)
+        return loss, {
+            "loss/policy": policy_loss,
+            "loss/value": value_loss,
+            "train/entropy": batch.mean(entropy),
+        }
 
     @torch.no_grad()
     def experience(self, batch: TensorDict, fresh: Tensor) -> Experience:

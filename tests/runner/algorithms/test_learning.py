@@ -22,7 +22,9 @@ SETTINGS = {
 
 def learner(name, env, frames, seed, **settings):
     quick = {"lr": 5e-3, "gamma": 0.5, "hidden": [32]}
-    if name not in ON_POLICY:
+    if name in ON_POLICY:
+        quick |= {"initial_std": 0.3}  # wide noise would make a mean beyond the bounds the safest
+    else:
         quick |= {"minibatch_size": 64, "tau": 1.0 if name == "dqn" else 0.05, "replay": {"capacity": 5000}}
     if name in OFF_POLICY:
         quick |= {"init_random_frames": 4 * BATCH, "updates_per_frame": 0.25}
@@ -69,8 +71,7 @@ def test_on_policy_algorithms_learn_each_kind_of_action(name, takes):
     def env():
         return Puzzle(takes=takes)
 
-    spread = {"initial_std": 2.0} if takes == "box" else {}  # the answers lie far from 0
-    assert score(train(name, env, frames=4096 if name == "ppo" else 8192, **spread), env) > 3.4
+    assert score(train(name, env, frames=2048 if name == "ppo" else 6144), env) > 3.4
 
 
 @pytest.mark.parametrize("shows", [kind for kind in CLUES if kind != "vector"])

@@ -75,7 +75,7 @@ def test_ppo_and_a2c_agree_with_torchrl(name, space):
 
 @pytest.mark.parametrize("baseline", [True, False])
 def test_reinforce_agrees_with_torchrl(baseline):
-    ours, theirs, batch, td = pair("reinforce", {"baseline": baseline})
+    ours, theirs, batch, td = pair("reinforce", {"baseline": baseline, "value_coef": 1.0})
     _, metrics = ours.loss(batch)
     expected = theirs(td if baseline else td.set("advantage", td["value_target"]))
     close(metrics["loss/policy"], expected["loss_actor"])
