@@ -1,8 +1,10 @@
 """Replay beside TorchRL: writing, sampling, memory for images, and ten times the size."""
 
+import ctypes
 import functools
+import gc
 import itertools
-import math
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -21,7 +23,8 @@ from collectors.replay import ReplayBuffer
 
 MINIBATCH = 256
 EPISODE = 200
-SECONDS, ROUNDS = 0.06, 7
+SECONDS, ROUNDS = 0.05, 7
+ROUND = "500 rounds of write, sample and update"
 
 
 def batches(envs: int, steps: int, count: int, observations: torch.Tensor | None = None) -> list[TensorDict]:
@@ -151,14 +154,19 @@ def speeds(capacity: int, sampler: str) -> Iterator[Result]:
         yield race(f"write {envs} x {steps}", writing, batches(envs, steps, count))
 
 
+def resident_bytes() -> int:
+    """Garbage is handed back first; freed in mid-measurement, it would hide what was gained."""
+    gc.collect()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
+    return psutil.Process().memory_info().rss
+
+
 def memory_of(build: Callable[[], Any]) -> float:
     """Megabytes that the process gains by holding what `build` returns."""
-    process = psutil.Process()
-    before = process.memory_info().rss
-    held = build()
-    gained = process.memory_info().rss - before
-    del held
-    return gained / 1e6
+    before = resident_bytes()
+    _held = build()
+    return (resident_bytes() - before) / 1e6
 
 
 def image_memory(name: str, observations: torch.Tensor, frame_stack: int) -> Result:
@@ -177,28 +185,34 @@ def image_memory(name: str, observations: torch.Tensor, frame_stack: int) -> Res
     return Result(work, "TorchRL ReplayBuffer", "MB", ours, theirs, ours / theirs, 0.55, at_most=True)
 
 
-def costs(capacity: int) -> dict[tuple[str, str], float]:
-    """What a prioritised buffer of this size costs, by (job, unit); times are the least of three."""
+def jobs(capacity: int, folder: Path) -> dict[tuple[str, str], Callable[[], float]]:
+    """Contenders, by (job, unit), that each give one cost of a prioritised buffer of this size."""
 
-    def seconds(work: Callable[[], Any]) -> float:
-        least = math.inf
-        for _ in range(3):
-            start = time.perf_counter()
+    def timed(work: Callable[[], Any]) -> Callable[[], float]:
+        def measure() -> float:
+            start = time.process_time()  # leaves out waiting for the disk, which is not ours
             work()
-            least = min(least, time.perf_counter() - start)
-        return least
+            return time.process_time() - start
+
+        return measure
 
     buffer = ReplayBuffer(capacity, sampler="prioritized")
-    figures = {("memory", "MB"): memory_of(lambda: fill(buffer, capacity).sample(1))}
+    (batch,) = batches(10, 1000, 1)
+
+    def refill() -> None:
+        for _ in range(capacity // batch.numel()):
+            buffer.extend(batch)
+        buffer.sample(1)
+
+    megabytes = memory_of(refill)
     write, sample = writing(buffer, batches(1, 16, 50)), sampling(buffer, reprioritize=True)
-    figures["refill", "s"] = seconds(lambda: fill(buffer, capacity))
-    figures["500 rounds of write, sample, update", "s"] = seconds(
-        lambda: [write() + sample() for _ in range(500)]
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        figures["save", "s"] = seconds(lambda: buffer.save(folder))
-        figures["load", "s"] = seconds(lambda: ReplayBuffer.load(folder))
-    return figures
+    return {
+        ("memory", "MB"): lambda: megabytes,
+        ("refill", "CPU s"): timed(refill),
+        (ROUND, "CPU s"): timed(lambda: [write() + sample() for _ in range(500)]),
+        ("save", "CPU s"): timed(lambda: buffer.save(folder)),
+        ("load", "CPU s"): timed(lambda: ReplayBuffer.load(folder)),
+    }
 
 
 def run() -> Iterator[Result]:
@@ -210,9 +224,11 @@ def run() -> Iterator[Result]:
     yield image_memory("stacks of 4 x 84 x 84", frames.unfold(1, 4, 1).permute(0, 1, 4, 2, 3), frame_stack=4)
     yield image_memory("images of 3 x 84 x 84", torch.randint(256, (4, 501, 3, 84, 84), dtype=torch.uint8), 1)
 
-    usual, tenfold = costs(1_000_000), costs(10_000_000)
-    for (job, unit), figure in tenfold.items():
-        # Ten times the job, with a fifth more for noise; a training round is the same job at either size.
-        limit = 2 if job.startswith("500") else 12
-        work, base = f"Replay of 10,000,000 entries: {job}", usual[job, unit]
-        yield Result(work, "1,000,000 entries", unit, figure, base, figure / base, limit, at_most=True)
+    with tempfile.TemporaryDirectory() as folder:
+        usual, tenfold = jobs(1_000_000, Path(folder, "usual")), jobs(10_000_000, Path(folder, "tenfold"))
+        for job, unit in usual:
+            contenders = {"tenfold": tenfold[job, unit], "1,000,000 entries": usual[job, unit]}
+            figures = interleave(contenders, rounds=3, warm_up=False)
+            # Ten times the job, with a fifth more for noise; a training round is the same job at either size.
+            limit, work = 2 if job == ROUND else 12, f"Replay of 10,000,000 entries: {job}"
+            yield compare(work, figures, "tenfold", "1,000,000 entries", unit, limit, at_most=True)

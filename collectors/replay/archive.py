@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from collectors.replay.layout import Layout
-from collectors.replay.storage import Storage
+from collectors.replay.storage import Storage, spans
 
 FORMAT_VERSION = 1
 FILE_NAME = "replay.npz"
@@ -48,19 +48,19 @@ def write_manifest(archive: zipfile.ZipFile, manifest: Mapping[str, Any]) -> Non
 
 def write_entries(archive: zipfile.ZipFile, storage: Storage, sampler: Mapping[str, np.ndarray]) -> None:
     oldest, head = storage.live()
-    spans, count = storage.spans(oldest, head), head - oldest
-    links = np.concatenate([storage.links[span] for span in spans])
-    is_end = links >= storage.capacity
-    tails = links[is_end]
-    successors = np.where(is_end, -1, (links - oldest) % storage.capacity)
-    _write(archive, "successors", successors.shape, successors.dtype, [successors])
+    capacity, count = storage.capacity, head - oldest
+    live = spans(oldest, head, capacity)
+    links = [piece for span in live for piece in _pieces(storage.links[span], 8)]
+    tails = np.concatenate([storage.links[:0], *(piece[piece >= capacity] for piece in links)])
+    successors = (np.where(piece >= capacity, -1, (piece - oldest) % capacity) for piece in links)
+    _write(archive, "successors", (count,), storage.links.dtype, successors)
     for name, array in _entry_arrays(storage):
-        _write(archive, name, (count, *array.shape[1:]), array.dtype, (array[span] for span in spans))
+        _write(archive, name, (count, *array.shape[1:]), array.dtype, (array[span] for span in live))
     for i, (field, frames) in enumerate(zip(storage.layout.observations, storage.frames, strict=True)):
         pieces = _pieces(tails, field.frame_bytes * storage.depth)
         finals = (frames[storage.tail_nodes(piece, field.stacked)] for piece in pieces)
         _write(archive, f"finals/{i}", (len(tails), *field.shape), field.dtype, finals)
-    for name, array in {**sampler, "first_slot": np.array([spans[0].start])}.items():
+    for name, array in {**sampler, "first_slot": np.array([oldest % capacity])}.items():
         _write(archive, f"sampler/{name}", array.shape, array.dtype, [array])
 
 
@@ -107,14 +107,14 @@ class Saved:
             if sorted(archive.namelist()) != self.manifest["members"]:
                 raise ValueError("some of its arrays are missing")
             self.layout = self.manifest["layout"] and Layout.from_json(self.manifest["layout"])
-            small = [name for name in archive.namelist() if name.startswith(("sampler/", "successors"))]
+            small = [name for name in archive.namelist() if name.startswith("sampler/")]
             self.sampler = {Path(name).stem: npy.read_array(archive.open(name)) for name in small}
-            self._successors = self.sampler.pop("successors", np.empty(0, np.int64))
             # Prioritised draws go by slot, so they repeat only if the ring is turned as it was.
             self._first_slot = int(self.sampler.pop("first_slot", [0])[0])
+            self._count = _open_array(archive, "successors")[1] if self.layout else 0
 
     def __len__(self) -> int:
-        return len(self._successors)
+        return self._count
 
     @contextmanager
     def _reading(self) -> Iterator[zipfile.ZipFile]:
@@ -130,16 +130,18 @@ class Saved:
         dropped = max(0, len(self) - storage.capacity)
         start, count = storage.begin_refill(self._first_slot), len(self) - dropped
         if count:
-            spans = storage.spans(start, start + count)
-            is_end = self._successors[dropped:] < 0
-            links = (self._successors[dropped:] - dropped + start) % storage.capacity
-            links[is_end] = tails = storage.take_tails(int(is_end.sum()))
-            storage.links[np.arange(start, start + count) % storage.capacity] = links
+            live, taken = spans(start, start + count, storage.capacity), []
             with self._reading() as archive:
-                for name, array in _entry_arrays(storage):
+                for name, array in [("successors", storage.links), *_entry_arrays(storage)]:
                     with _last_rows(archive, name, count, array[:1].nbytes) as file:
-                        for piece in (p for span in spans for p in _pieces(array[span], array[:1].nbytes)):
+                        for piece in (p for span in live for p in _pieces(array[span], array[:1].nbytes)):
                             piece.reshape(-1)[:] = np.frombuffer(file.read(piece.nbytes), array.dtype)
+                for links in (p for span in live for p in _pieces(storage.links[span], 8)):
+                    is_end = links < 0
+                    links[:] = (links + (start - dropped)) % storage.capacity
+                    taken.append(storage.take_tails(int(is_end.sum())).copy())
+                    links[is_end] = taken[-1]
+                tails = np.concatenate(taken)
                 for i, field in enumerate(storage.layout.observations):
                     row_bytes = field.frame_bytes * (storage.depth if field.stacked else 1)
                     with _last_rows(archive, f"finals/{i}", len(tails), row_bytes) as file:
@@ -150,11 +152,16 @@ class Saved:
         storage.end_refill(count)
 
 
-def _last_rows(archive: zipfile.ZipFile, name: str, count: int, row_bytes: int) -> IO[bytes]:
-    """An array's member, read up to its last `count` rows."""
+def _open_array(archive: zipfile.ZipFile, name: str) -> tuple[IO[bytes], int]:
+    """An array's member, read up to its first row, and the number of rows."""
     file = archive.open(f"{name}.npy")
     npy.read_magic(file)
-    skipped = (npy.read_array_header_1_0(file)[0][0] - count) * row_bytes
+    return file, npy.read_array_header_1_0(file)[0][0]
+
+
+def _last_rows(archive: zipfile.ZipFile, name: str, count: int, row_bytes: int) -> IO[bytes]:
+    file, rows = _open_array(archive, name)
+    skipped = (rows - count) * row_bytes
     for start in range(0, skipped, _PIECE_BYTES):
         file.read(min(_PIECE_BYTES, skipped - start))
     return file

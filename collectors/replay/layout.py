@@ -117,7 +117,7 @@ def missing(key: Key) -> ValueError:
     return ValueError(f"the batch has no {'.'.join(key)}; pass a batch laid out as a collector's")
 
 
-def to_arrays(batch: TensorDictBase | Arrays, wanted: Container[str] | None = None) -> Arrays:
+def to_arrays(batch: Any, wanted: Container[str] | None = None) -> Arrays:
     """A batch's leaves as `[envs, time, ...]` numpy views. A batch of one dimension is one env's steps.
 
     With `wanted`, entries under any other name are passed over.

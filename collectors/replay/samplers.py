@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from collectors.replay.storage import spans
 from collectors.replay.sum_tree import SumTree
 
 
@@ -83,11 +84,8 @@ class Prioritized(Uniform):
         self._oldest, self._head = oldest, head
 
     def _fill(self, start: int, stop: int, mass: float) -> None:
-        while start < stop:
-            slot = start % self._capacity
-            count = min(stop - start, self._capacity - slot)
-            self._tree.fill(slot, slot + count, mass)
-            start += count
+        for span in spans(start, stop, self._capacity):
+            self._tree.fill(span.start, span.stop, mass)
 
     def draw(self, shape: tuple[int, ...], oldest: int, head: int) -> np.ndarray:
         self._catch_up(oldest, head)
@@ -113,7 +111,9 @@ class Prioritized(Uniform):
     def export(self, oldest: int, head: int) -> dict[str, np.ndarray]:
         self._catch_up(oldest, head)
         return {
-            "masses": self._tree.masses[np.arange(oldest, head) % self._capacity],
+            "masses": np.concatenate(
+                [self._tree.masses[:0], *(self._tree.masses[s] for s in spans(oldest, head, self._capacity))]
+            ),
             "largest_mass": np.array([self._largest]),
             "alpha": np.array([self._alpha], np.float64),
         }
@@ -123,4 +123,7 @@ class Prioritized(Uniform):
         if "masses" in saved and saved["alpha"][0] > 0 and head > oldest:
             power = self._alpha / saved["alpha"][0]
             self._largest = saved["largest_mass"][0] ** power
-            self._tree.set(np.arange(oldest, head) % self._capacity, saved["masses"][dropped:] ** power)
+            masses = saved["masses"][dropped:] if power == 1 else saved["masses"][dropped:] ** power
+            for span in spans(oldest, head, self._capacity):
+                self._tree.fill(span.start, span.stop, masses[: span.stop - span.start])
+                masses = masses[span.stop - span.start :]

@@ -65,7 +65,7 @@ def split(arrays: Arrays, layout: Layout, keep: int | None = None) -> Steps | No
     )
     if len(is_init) != count or len(traj_ids) != count:
         raise ValueError(f"is_init and collector.traj_ids must have one value for each of {list(lead)} steps")
-    done = arrays[TERMINATED].ravel() | arrays[TRUNCATED].ravel()
+    done: np.ndarray = arrays[TERMINATED].ravel() | arrays[TRUNCATED].ravel()
 
     firsts: slice | np.ndarray = slice(0, count, time)
     lasts: slice | np.ndarray = slice(time - 1, count, time)

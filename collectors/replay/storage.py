@@ -99,14 +99,6 @@ class Storage:
         """The oldest position, and the one after the newest."""
         return self.counters[OLDEST], self.counters[HEAD]
 
-    def spans(self, start: int, stop: int) -> list[slice]:
-        """The slots of a range of positions, in order: two slices where it wraps round."""
-        first = start % self.capacity
-        last = first + stop - start
-        if last <= self.capacity:
-            return [slice(first, last)]
-        return [slice(first, self.capacity), slice(0, last - self.capacity)]
-
     def write(self, steps: Steps, first_env: int) -> None:
         """Evict, fill the slots that are now dead, and only then make them live, with one store."""
         counters, capacity, links = self.counters, self.capacity, self.links
@@ -116,7 +108,7 @@ class Storage:
         head, count = counters[HEAD], len(steps.traj_ids)
         if (evict_to := head + count - capacity) > (oldest := counters[OLDEST]):
             counters[OLDEST] = evict_to
-            for span in self.spans(oldest, evict_to):
+            for span in spans(oldest, evict_to, capacity):
                 evicted = links[span]
                 if evicted[evicted.argmax()] >= capacity:
                     self._free_tails(evicted[evicted >= capacity])
@@ -237,7 +229,7 @@ class Storage:
     def _find_free_tails(self) -> None:
         """A writer was stopped part-way. The entries are sound, but the list of free tails may not be."""
         unused = np.ones(self.counters[MADE_TAILS], bool)
-        for span in self.spans(*self.live()):
+        for span in spans(*self.live(), self.capacity):
             links = self.links[span]
             unused[(links[links >= self.capacity] - self.capacity) // self.depth] = False
         self.counters[FREE_TAILS] = 0
@@ -263,6 +255,15 @@ class Storage:
         """Make a full disk an OSError now, not a bus error when these bytes are written."""
         if self.on_disk and nbytes and hasattr(os, "posix_fallocate"):
             os.posix_fallocate(self.block.fd, offset, nbytes)
+
+
+def spans(start: int, stop: int, capacity: int) -> list[slice]:
+    """The slots of a range of positions, in order: no slice if it is empty, and two where it wraps round."""
+    first = start % capacity
+    last = first + stop - start
+    if last > capacity:
+        return [slice(first, capacity), slice(0, last - capacity)]
+    return [slice(first, last)] if last > first else []
 
 
 def _plan(layout: Layout, capacity: int) -> tuple[list[tuple[tuple[int, ...], np.dtype, int]], int]:

@@ -37,9 +37,10 @@ class SumTree:
             slots = slots >> _BITS
             above[slots] = rows.take(slots, 0) @ _ONES
 
-    def fill(self, start: int, stop: int, mass: float) -> None:
-        self.masses[start:stop] = mass
-        self._note(stop - 1, stop)
+    def fill(self, start: int, stop: int, masses: float | np.ndarray) -> None:
+        """Give a range of slots one mass, which may be 0, or a positive one each."""
+        self.masses[start:stop] = masses
+        self._note(start + int(masses.argmin()) if isinstance(masses, np.ndarray) else stop - 1, stop)
         for rows, above in zip(self._rows, self._levels[1:], strict=True):
             start, stop = start >> _BITS, ((stop - 1) >> _BITS) + 1
             above[start:stop] = rows[start:stop] @ _ONES
@@ -54,10 +55,9 @@ class SumTree:
         """The least positive mass. It is searched for only when its holder has changed, which is rare."""
         if self.masses[self._least_slot] != self._least:
             masses = self.masses[: self._used]
-            slot = int(masses.argmin())
-            if masses[slot] == 0:
-                slot = int(np.where(masses > 0, masses, np.inf).argmin())
-            self._least, self._least_slot = masses[slot], slot
+            self._least = masses.min() or masses[masses > 0].min()
+            # The last of equals, or a ring that overwrites them in order would search at every write.
+            self._least_slot = int(np.flatnonzero(masses == self._least)[-1])
         return self._least
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -2,42 +2,31 @@
 
 from __future__ import annotations
 
+import io
 import json
-import os
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from collectors.replay.layout import IS_INIT, TRAJ_IDS, Arrays, Layout
 from collectors.replay.steps import split
+from runner.run_folder import write_whole
 
 FORMAT_VERSION = 1
 MANIFEST = "dataset.json"
 FRAME = ("frame",)  # each step's number in the run's count of frames, by which a resume cuts
 
 
-@contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    partial = path.with_name(".partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
-    with _replacing(folder / MANIFEST) as file:
-        file.write(json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=1).encode())
+    write_whole(
+        folder / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=1).encode()
+    )
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -118,10 +107,12 @@ def write_shard(shard: Shard, arrays: Arrays) -> None:
     # Images shrink many times over, stacked ones above all. Floats would only cost time.
     has_images = any(field.dtype == np.uint8 for field in layout.observations)
     compression = zipfile.ZIP_DEFLATED if has_images else zipfile.ZIP_STORED
-    with _replacing(shard.path) as file, zipfile.ZipFile(file, "w", compression, compresslevel=1) as archive:
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", compression, compresslevel=1) as archive:
         for name, array in stored.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
+    write_whole(shard.path, file.getvalue())
 
 
 class RecordedDataset:

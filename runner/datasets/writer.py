@@ -11,17 +11,8 @@ import gymnasium as gym
 import numpy as np
 from tensordict import TensorDictBase
 
-from collectors.replay.layout import (
-    IS_INIT,
-    MASK,
-    REWARD,
-    TERMINATED,
-    TRAJ_IDS,
-    TRUNCATED,
-    Key,
-    missing,
-    to_arrays,
-)
+from collectors.replay import layout
+from collectors.replay.layout import IS_INIT, MASK, REWARD, TERMINATED, TRAJ_IDS, TRUNCATED, Key
 from runner.datasets import recorded
 from runner.datasets.spaces import batch_dtype, describe, leaves, require_same
 
@@ -86,6 +77,8 @@ class DatasetWriter:
 
     def _cut(self, frames: int) -> None:
         """Drop what was recorded after the checkpoint, newest first, so that a kill here leaves no gap."""
+        for torn in self.folder.glob(".frames-*.partial"):
+            torn.unlink()
         for shard in reversed(recorded.list_shards(self.folder)):
             if shard.start >= frames:
                 shard.path.unlink()
@@ -107,11 +100,11 @@ class DatasetWriter:
         """Add a collector's `[envs, time]` batch, less its masked steps."""
         if self._lock.closed:
             raise ValueError(f"the writer of {self.folder} is closed; open a new one")
-        arrays, count = to_arrays(batch), batch.numel()
-        steps = {recorded.FRAME: np.arange(self._frames, self._frames + count)}
+        arrays, count = layout.to_arrays(batch), batch.numel()
+        steps: dict[Key, np.ndarray] = {recorded.FRAME: np.arange(self._frames, self._frames + count)}
         for key, (shape, dtype) in self._expected.items():
             if key not in arrays:
-                raise missing(key)
+                raise layout.missing(key)
             if arrays[key].shape[2:] != shape and not (key == TRAJ_IDS and arrays[key].size == count):
                 raise ValueError(
                     f"the batch's {'.'.join(key)} has shape {list(arrays[key].shape[2:])} per step, "
