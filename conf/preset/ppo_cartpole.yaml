@@ -1,9 +1,10 @@
 # @package _global_
 algo:
-  lr: 1.0e-3
+  lr: 3.0e-3
   gamma: 0.98
-  lmbda: 0.8
-  epochs: 10
+  lmbda: 0.9
+  epochs: 5
+  entropy_coef: 0.01
   minibatch_size: 256
   clip_schedule: linear
 
