@@ -1,5 +1,6 @@
 """Where the loop's frames come from: a collector, or for an offline algorithm, a count of its updates."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -10,6 +11,8 @@ from tensordict import TensorDict
 
 from runner.datasets import DatasetWriter
 from runner.episodes import EpisodeTally
+
+log = logging.getLogger(__name__)
 
 COPIES = ("policy_copies", "weight_bytes_copied", "batch_bytes_copied")
 COSTS = ("env_seconds", "policy_seconds", "wait_seconds", "worker_restarts")
@@ -58,6 +61,7 @@ class Collected:
         self._recorder = recorder
         self._collector, self._num_envs = collector, num_envs
         self._info_keys, self._fills_replay = info_keys, fills_replay
+        self._unseen_info = set(info_keys)
         self._tally = EpisodeTally(num_envs)
         self._episodes: list[np.ndarray] = []
         self._batch_means: dict[str, list[float]] = defaultdict(list)
@@ -71,10 +75,19 @@ class Collected:
         versions = per_step(origin.get("policy_version"))
         self._batch_means["train/policy_lag"].append(self.policy_version - versions.sum() / versions.size)
         for key in self._info_keys:
-            self._batch_means[f"train/info/{key}"].append(batch["next", "info", key].numpy(force=True).mean())
+            self._note_info(key, batch["next", "info", key].numpy(force=True), episode_ended=len(ended) > 0)
         if self._recorder is not None:
             self._recorder.write(batch.cpu())
         return versions.size, None if self._fills_replay else batch
+
+    def _note_info(self, key: str, values: np.ndarray, episode_ended: bool) -> None:
+        """A step whose `info` lacks the key holds NaN."""
+        if len(present := values[~np.isnan(values)]):
+            self._batch_means[f"train/info/{key}"].append(present.mean())
+            self._unseen_info.discard(key)
+        elif episode_ended and key in self._unseen_info:
+            log.warning("env.info_keys has %r, which a whole episode never reported; check its name", key)
+            self._unseen_info.discard(key)
 
     def publish_weights(self) -> None:
         self._collector.update_policy_weights_()

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +15,11 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from runner import run_folder
 from runner.config import saved
-from runner.config.schema import check_config
+from runner.config.schema import Config, check_config
 from runner.failures import one_line, speaks_for_itself
 from runner.run_folder import FILE_ONLY
 from runner.signals import StopSignals
+from runner.tracking.dotted_keys import flatten
 from runner.tracking.interface import Logger, RunInfo
 
 log = logging.getLogger(__name__)
@@ -76,9 +78,9 @@ class Job:
 
     def run(self) -> dict[str, Any]:
         """Returns the run's summary."""
-        had_run = run_folder.holds_run(self._folder)
+        self._changes_since_saved()  # refuses another's folder before so much as a lock file is put in it
         with run_folder.locked(self._folder):
-            changed = self._changes_since_saved(had_run or run_folder.holds_run(self._folder))
+            changed = self._changes_since_saved()
             with run_folder.logging_to(self._folder):
                 try:
                     self._train(changed)
@@ -94,17 +96,18 @@ class Job:
         return self._summary
 
     def _default_name(self, sweep: Sweep | None) -> str:
-        values = dict(item.lstrip("+").partition("=")[::2] for item in self._hydra.overrides.task)
         if sweep and sweep.varied:
+            typed: Any = OmegaConf.to_container(self._hydra.overrides.task)
+            values = dict(item.lstrip("+").partition("=")[::2] for item in typed)
             return ",".join(f"{key}={_brief(values.get(key, ''))}" for key in sweep.varied)
-        env = OmegaConf.select(self._hydra_config, "env.id", throw_on_resolution_failure=False)
-        return f"{self._plain['choices'].get('algo')}-{env}-seed{self._plain.get('seed')}"
+        keys = flatten(self._plain)
+        return f"{keys.get('choices.algo')}-{keys.get('env.id')}-seed{keys.get('seed')}"
 
-    def _changes_since_saved(self, holds_run: bool) -> dict[str, str] | None:
+    def _changes_since_saved(self) -> dict[str, str] | None:
         """How the config differs from that of the run to go on with; None for a new run."""
         if self._resume_asked and Path(str(self._resume_asked)).resolve() != self._folder:
             raise ValueError(f"resume={self._resume_asked} works only on the command line; give it there")
-        if not (self._resume_asked or holds_run):
+        if not (self._resume_asked or run_folder.holds_run(self._folder)):
             return None
         if self._resume_asked or run_folder.requeued():
             changed = saved.changes(saved.read_config(self._folder), self._plain)
@@ -123,7 +126,7 @@ class Job:
         config = check_config(self._plain)
         saved.check_resumable(changed or {})
         before = run_folder.read_summary(self._folder)
-        if before.get("status") == "finished" and before["frames"] >= config.total_frames:
+        if before.get("status") == "finished" and "total_frames" not in (changed or {}):
             log.info("This run has finished its %d frames; raise total_frames to go on.", before["frames"])
             self._summary = before
             return
@@ -136,10 +139,7 @@ class Job:
 
         with contextlib.ExitStack() as resources:
             training = assemble_training(config, self._folder, changed, resources)
-            run = RunInfo(
-                self._folder, config.name, self._group, self._plain, config.total_frames, training.frames
-            )
-            self._loggers = open_loggers(config, run)
+            self._loggers = open_loggers(config, self._run_info(config, training.frames))
             if changed is not None:
                 self._write_record()
             try:
@@ -149,6 +149,9 @@ class Job:
         self._summary["status"] = "finished" if finished else "interrupted"
         if not finished and config.checkpoint.keep:
             log.info("To go on: python -m runner resume=%s", self._folder)
+
+    def _run_info(self, config: Config, start_frames: int) -> RunInfo:
+        return RunInfo(self._folder, config.name, self._group, self._plain, config.total_frames, start_frames)
 
     def _write_record(self) -> None:
         self._owns_record = True
@@ -168,6 +171,11 @@ class Job:
         except OSError as error:
             log.error("error: cannot write %s: %s", self._folder / run_folder.SUMMARY, error.strerror)
             self._summary.update(status="failed", error=self._summary["error"] or str(error))
+        if not self._loggers and self._owns_record and (self._group or "WANDB_SWEEP_ID" in os.environ):
+            # Whoever watches the sweep should see this job fail, unless its config is too bad for that too.
+            with contextlib.suppress(ValueError, TypeError, ImportError):
+                if (config := check_config(self._plain)).logger:
+                    self._loggers = [config.logger.partial()(self._run_info(config, 0))]
         for logger in reversed(self._loggers):
             logger.close(self._summary)
 

@@ -4,15 +4,15 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 import torch
-from collectors.devices import resolve_device
 
 import collectors
 from collectors import EnvRecipe
+from collectors.devices import resolve_device
 from runner.algorithms.interface import Algorithm, Setup
 from runner.config.schema import Config
 from runner.config.typed import convert
+from runner.networks.encoders import is_image
 
 WORKER_OPTIONS = ("num_workers", "timeout", "max_restarts")
 # Each kind's class, and the options that it takes besides those that all do.
@@ -40,7 +40,7 @@ def learner_device(name: str) -> torch.device:
 def has_images(space: gym.Space) -> bool:
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         return any(map(has_images, space.values() if isinstance(space, gym.spaces.Dict) else space))
-    return isinstance(space, gym.spaces.Box) and len(space.shape) >= 2 and space.dtype == np.uint8
+    return is_image(space)
 
 
 def policy_devices(config: Config, setup: Setup) -> torch.device | list[torch.device] | None:

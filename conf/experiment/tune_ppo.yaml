@@ -1,5 +1,6 @@
 # @package _global_
-# Optuna searches PPO's learning rate and epochs for the best return on a short budget. Needs onecopy[sweep].
+# Optuna searches PPO's learning rate and epochs for the best return on a short budget.
+# It needs the sweep extra.
 defaults:
   - override /algo: ppo
   - override /hydra/sweeper: optuna

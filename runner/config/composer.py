@@ -23,6 +23,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from collectors.extras import import_extra
 from runner.config.saved import BUILT_IN
 from runner.config.typed import unknown_key
 from runner.config.user_folder import UserFolder
@@ -31,7 +32,12 @@ from runner.tracking.dotted_keys import flatten
 log = logging.getLogger(__name__)
 
 FREE_TEXT_KEYS = ("name", "record", "dataset", "hydra.run.dir", "hydra.sweep.dir")
-SWEEP_PLUGINS = ("joblib", "optuna", "submitit_local", "submitit_slurm")
+SWEEP_PLUGINS = {
+    "joblib": "joblib_launcher",
+    "optuna": "optuna_sweeper",
+    "submitit_local": "submitit_launcher",
+    "submitit_slurm": "submitit_launcher",
+}
 
 
 @contextlib.contextmanager
@@ -92,7 +98,7 @@ def explained(hydra: Hydra, config_name: str, overrides: list[str]) -> Iterator[
     except MissingConfigException as error:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
         if group.startswith("hydra/") and option in SWEEP_PLUGINS:
-            raise ImportError(f"{group}={option} needs an extra: pip install 'onecopy[sweep]'") from None
+            import_extra(f"hydra_plugins.hydra_{SWEEP_PLUGINS[option]}", "sweep")
         if not error.options:
             raise ValueError(f"{str(error).splitlines()[0]}; check the name and --config-dir") from None
         remedy = f"use one of {', '.join(error.options)}"
