@@ -31,12 +31,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def report(folder: Path, publish: bool) -> None:
     comparison = compare(folder.resolve().name, read_runs(folder))
-    print_comparison(comparison)
+    try:  # the page comes first, as printing into `| head` ends the process
+        _require("matplotlib", "jinja2")
+        from runner.report.page import write_page
 
-    _require("matplotlib", "jinja2")
-    from runner.report.page import write_page
-
-    write_page(comparison, folder / "report.html")
+        write_page(comparison, folder / "report.html")
+    finally:
+        print_comparison(comparison)
     print(f"\nReport: {folder / 'report.html'}")
 
     if publish:

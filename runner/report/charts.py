@@ -24,8 +24,8 @@ COLOURS = (
 )
 GREY, INK = "#aab2bf", "#374151"
 PHASES = {"collect": "#1e3a5f", "update": "#5b8fc7", "eval": "#f0b955", "checkpoint": "#c8553d"}
-COLLECTING = {"env": "#1e3a5f", "policy": "#5b8fc7", "wait": "#f0b955"}
-LONGEST_LABEL = 36
+COLLECTING = {"env": "#1e3a5f", "policy": "#5b8fc7"}
+LONGEST_LABEL = 32
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text, which the browser draws
     "svg.hashsalt": "onecopy",  # the same runs give the same file
@@ -70,7 +70,7 @@ def draw_charts(groups: Sequence[Group]) -> dict[str, dict[str, str]]:
             },
             "Inside the collector": {
                 "Bytes copied per run": _bytes_copied(groups),
-                "Time in envs, in the policy and waiting": _seconds(groups, COLLECTING),
+                "Time in envs and in the policy, summed over workers": _seconds(groups, COLLECTING),
             },
         }
         return {
@@ -81,12 +81,19 @@ def draw_charts(groups: Sequence[Group]) -> dict[str, dict[str, str]]:
 
 def _curves(groups: Sequence[Group], metric: str, against: Literal["frames", "seconds"]) -> Axes | None:
     axes = _axes(height=2.9)
+    drawn: list[np.ndarray] = []
     for index, group in enumerate(groups[: len(COLOURS)]):
-        if (curve := learning_curve(group.plotted, metric, against)) is not None:
-            x, middle, low, high = curve
-            axes.fill_between(x, low, high, color=colour(index), alpha=0.11, linewidth=0)
-            marker = "o" if len(x) == 1 else ""
-            axes.plot(x, middle, color=colour(index), linewidth=1.6, marker=marker, zorder=20 - index)
+        if (curve := learning_curve(group.plotted, metric, against)) is None:
+            continue
+        x, middle, low, high = curve
+        (line,) = axes.plot(x, middle, color=colour(index), linewidth=1.6, marker="o" if len(x) == 1 else "")
+        # Strategies that learn exactly alike share one curve, and dashes let each one's colour show.
+        if twins := sum(np.array_equal(curve, other) for other in drawn):
+            line.set(dashes=(3 / twins, 6 - 3 / twins), zorder=20 + index)
+        else:
+            line.set(zorder=15 - index)
+            axes.fill_between(x, low, high, color=colour(index), alpha=0.09, linewidth=0)
+        drawn.append(curve)
     axes.set(xlabel=against, ylabel="return", xlim=(0, None))
     if against == "frames":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -99,7 +106,9 @@ def _throughput(groups: Sequence[Group]) -> Axes | None:
     for index, group in enumerate(groups):
         if speed := group.throughput:
             axes.barh(index, speed.value, height=0.62, color=colour(index))
-            axes.plot([speed.low, speed.high], [index, index], color=INK, linewidth=1.1)
+            axes.plot(
+                [speed.low, speed.high], [index, index], color=INK, linewidth=1.1, solid_capstyle="butt"
+            )
             _note(axes, index, speed.high, format_number(speed.value))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return axes if axes.patches else None
@@ -154,7 +163,7 @@ def _stack(axes: Axes, parts: dict[str, np.ndarray], colours: dict[str, str]) ->
 
 def _bar_axes(groups: Sequence[Group], unit: str) -> Axes:
     axes = _axes(height=0.95 + 0.24 * len(groups))
-    labels = [f"{_shortened(group.label)}  #{rank}" for rank, group in enumerate(groups, 1)]
+    labels = [_label(group, rank) for rank, group in enumerate(groups, 1)]
     axes.set_yticks(range(len(groups)), labels)
     axes.set(xlabel=unit, ylim=(len(groups) - 0.4, -0.6), xmargin=0.18)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
@@ -163,8 +172,10 @@ def _bar_axes(groups: Sequence[Group], unit: str) -> Axes:
     return axes
 
 
-def _shortened(label: str) -> str:
-    return label if len(label) <= LONGEST_LABEL else label[: LONGEST_LABEL - 1] + "…"
+def _label(group: Group, rank: int) -> str:
+    """The rank tells apart labels that were cut short."""
+    text = group.label if len(group.label) <= LONGEST_LABEL else group.label[: LONGEST_LABEL - 1] + "…"
+    return f"{text}  #{rank}" if group.score else text
 
 
 def _note(axes: Axes, index: int, x: float, text: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -121,8 +122,9 @@ def what_varied(runs: Sequence[Run]) -> list[str]:
     Overrides come first because one of them (`algo=sac`) changes many settings, which then add nothing.
     The other settings catch runs that were resumed with changes, or started from edited files.
     """
-    typed = filter(_is_compared, dict.fromkeys(key for run in runs for key in run.overrides))
-    varied = [key for key in typed if _differs(key, runs)]
+    typed = dict.fromkeys(key for run in runs for key in run.overrides)
+    # A sweep over `logger=` asks what logging costs, though the logger's settings are only bookkeeping.
+    varied = [key for key in typed if (key == "logger" or _is_compared(key)) and _differs(key, runs)]
     configured = [run for run in runs if run.settings]
     derived = {key for run in runs for key in run.derived}
     others = {key for run in configured for key in run.settings if _is_compared(key)} - derived
@@ -140,7 +142,7 @@ def _rank(env: str, runs: list[Run], varied: list[str]) -> Ranking:
         EVALUATION if not finished or any(run.last(EVALUATION) is not None for run in finished) else TRAINING
     )
     groups = [
-        Group(dict(zip(keys, values, strict=True)), members, metric)
+        Group(dict(zip(keys, map(_rounded, values), strict=True)), members, metric)
         for values, members in _split(runs, lambda run: tuple(map(run.setting, keys))).items()
     ]
     groups = [group for group in groups if group.finished or any(run.metrics for run in group.plotted)]
@@ -149,6 +151,11 @@ def _rank(env: str, runs: list[Run], varied: list[str]) -> Ranking:
         key=lambda group: (-group.score.value if group.score else math.inf, group.train_seconds or math.inf)
     )
     return Ranking(env, keys, groups, metric)
+
+
+def _rounded(value: str | None) -> str | None:
+    """A sweeper's samples have seventeen digits, and a table has no room for them."""
+    return f"{float(value):.5g}" if value and re.fullmatch(r"-?\d+\.\d{11,}(e[-+]\d+)?", value) else value
 
 
 def _reason(run: Run) -> str:

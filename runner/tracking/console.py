@@ -28,7 +28,8 @@ class Console:
 
     def __init__(self, run: RunInfo) -> None:
         self._run = run
-        self._console = rich.console.Console(markup=False, emoji=False, highlight=False)
+        # Lines are left for the terminal to wrap, so that a long path or command can be pasted.
+        self._console = rich.console.Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         # Jobs that run side by side share one terminal, where their bars would overwrite each other.
         alone = multiprocessing.parent_process() is None
         self._bar = _Bar(self._console, run) if alone and self._console.is_interactive else None
@@ -59,7 +60,9 @@ class Console:
             self._bar.show(frames, "  ".join(parts))
         else:
             job = f"{self._run.name}: " if self._run.group else ""
-            self._print(Text(f"{job}{frames:,}/{self._run.total_frames:,} frames, {', '.join(parts)}"))
+            self._console.print(
+                Text(f"{job}{frames:,}/{self._run.total_frames:,} frames, {', '.join(parts)}")
+            )
         self._next_output = now + (SECONDS_PER_REDRAW if self._bar else SECONDS_PER_LINE)
 
     def close(self, summary: Mapping[str, Any]) -> None:
@@ -69,7 +72,7 @@ class Console:
         text = Text.assemble((self._run.name, "bold"), " ", (status, STATUS_STYLES.get(status, "")))
         for label, value in self._closing_lines(summary).items():
             text.append(f"\n  {label:<9}", "dim").append(value)
-        self._print(text)
+        self._console.print(text)
 
     def _closing_lines(self, summary: Mapping[str, Any]) -> dict[str, str]:
         lines = {}
@@ -91,9 +94,6 @@ class Console:
             lines["copies"] = f"{copies} of the policy, {weights} of weights, {batches} of batches"
         lines["folder"] = str(self._run.folder)
         return lines
-
-    def _print(self, text: Text) -> None:
-        self._console.print(text, soft_wrap=True)  # a wrapped path could not be pasted
 
 
 class _Bar:

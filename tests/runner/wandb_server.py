@@ -39,6 +39,8 @@ class WandbServer(ThreadingHTTPServer):
         self.environment = {
             "WANDB_BASE_URL": self.url,
             "WANDB_API_KEY": "0" * 40,
+            "WANDB_INIT_TIMEOUT": "120",  # a loaded machine is not an outage
+            "WANDB_FINISH_TIMEOUT": "120",
             "WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "1",  # the client takes whole seconds only
             "WANDB_X_FILE_STREAM_RETRY_WAIT_MIN_SECONDS": "1",
             "WANDB_X_FILE_STREAM_RETRY_WAIT_MAX_SECONDS": "1",

@@ -45,6 +45,12 @@ def test_two_spellings_of_a_value_are_one_group(tmp_path):
     assert labels(tmp_path) == [["lr=0.001", "lr=0.5"]]
 
 
+def test_sampled_values_are_shown_rounded_but_grouped_exactly(tmp_path):
+    for rate in (0.012345678901234, 0.012345678901235):
+        write_run(tmp_path, {"algo.lr": rate})
+    assert labels(tmp_path) == [["lr=0.012346", "lr=0.012346"]]
+
+
 def test_a_run_that_was_resumed_with_a_change_is_not_taken_for_another_seed(tmp_path):
     write_run(tmp_path, {"seed": 0})
     write_run(tmp_path, {"seed": 1}, score=200, settings={"total_frames": 2000, "resume": "here"})

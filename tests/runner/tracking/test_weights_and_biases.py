@@ -77,7 +77,7 @@ def test_the_printed_command_uploads_an_offline_run(server, tmp_path, caplog):
     train(tmp_path, [100, 200], mode="offline")
     assert not server.runs
     command = shlex.split(lines_shown(caplog)[0].partition("later: ")[2])
-    subprocess.run([sys.executable, "-m", *command], check=True, stdin=subprocess.DEVNULL)
+    subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, check=True, stdin=subprocess.DEVNULL)
     (run,) = server.runs.values()
     assert (run.column("frames"), run.exit_code) == ([100, 200], 0)
 
@@ -133,6 +133,18 @@ def test_a_resume_sends_the_rows_that_a_killed_run_never_uploaded(server, tmp_pa
     (run,) = server.runs.values()
     assert run.column("frames") == [50, 100, 150, 200, 250]
     assert run.column("train/return_mean") == [50, 100, 150, 201, 251]
+
+
+def test_a_link_file_of_format_1_still_names_the_run_to_continue(server, tmp_path):
+    (tmp_path / "wandb").mkdir()
+    (tmp_path / "wandb/link.json").write_text(
+        '{"project": "old", "entity": "tester", "group": "g", "name": "first", "online_id": "abc",'
+        ' "offline_ids": [], "format_version": 1}'
+    )
+    train(tmp_path, [200], start_frames=100)
+    assert {"project": "old", "groupName": "g", "displayName": "first"}.items() <= server.runs[
+        "abc"
+    ].fields.items()
 
 
 def test_rows_logged_during_an_outage_arrive_after_it(server, tmp_path):
