@@ -32,11 +32,11 @@ def prepare(name: str, mode: str) -> tuple[Any, Any]:
 
 def our_update(name: str, mode: str = "off") -> Update:
     algorithm, batch = prepare(name, mode)
-    bounds = torch.tensor(0.8), torch.tensor(1.2)
+    clip = [torch.tensor(algorithm.settings.clip)] if name == "ppo" else []
 
     def update() -> int:
         if name in ON_POLICY:
-            algorithm.descend(batch, *bounds)
+            algorithm.descend(batch, *clip)
         else:
             algorithm.updates += 1
             algorithm.learn(batch)

@@ -1,8 +1,6 @@
 # @package _global_
 algo:
   lr: 3.0e-3
-  gamma: 0.98
-  lmbda: 0.9
   epochs: 5
   entropy_coef: 0.01
   minibatch_size: 256

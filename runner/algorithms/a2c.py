@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from runner.algorithms.blocks.descent import Metrics
@@ -11,6 +9,6 @@ from runner.algorithms.blocks.on_policy import Experience, OnPolicy
 
 
 class A2C(OnPolicy):
-    def loss(self, batch: Experience, *_: Any) -> tuple[Tensor, Metrics]:
-        batch, log_prob, entropy, value = self.evaluate(batch)
-        return self.objective(batch, log_prob * batch.advantage, entropy, value)
+    def loss(self, batch: Experience) -> tuple[Tensor, Metrics]:
+        batch, log_prob, distribution, value = self.evaluate(batch)
+        return self.objective(batch, log_prob * batch.advantage, distribution, value)

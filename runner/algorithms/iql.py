@@ -53,7 +53,7 @@ class IQL(OffPolicy):
         critic_loss, metrics = batch.bellman_loss(self.critics(batch.observation, batch.action), next_value)
 
         gaussian = self.gaussian.parameterize(self.policy.actor(batch.observation).tanh())
-        log_prob, _ = self.gaussian.log_prob_and_entropy(gaussian, batch.action)
+        log_prob = self.gaussian.log_prob(gaussian, batch.action)
         actor_loss = -batch.mean(weight * log_prob)
         metrics |= {"loss/value": value_loss, "loss/actor": actor_loss}
         return value_loss + critic_loss + actor_loss, metrics

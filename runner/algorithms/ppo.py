@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,19 +26,22 @@ class PPOSettings(OnPolicySettings):
 class PPO(OnPolicy):
     Settings = PPOSettings
 
-    def loss(self, batch: Experience, *ratio_bounds: Any) -> tuple[Tensor, Metrics]:
-        batch, log_prob, entropy, value = self.evaluate(batch)
+    def loss(self, batch: Experience, clip: Tensor) -> tuple[Tensor, Metrics]:
+        batch, log_prob, distribution, value = self.evaluate(batch)
         ratio = (log_prob - batch.log_prob).exp()
-        surrogate = torch.minimum(ratio * batch.advantage, ratio.clamp(*ratio_bounds) * batch.advantage)
-        return self.objective(batch, surrogate, entropy, value)
+        # min(ratio * A, clamp(ratio, 1 - clip, 1 + clip) * A), of which only this ceiling can ever bind
+        ceiling = torch.addcmul(batch.advantage, batch.advantage.abs(), clip)
+        unclipped = ratio * batch.advantage
+        surrogate = torch.where(unclipped > ceiling, ceiling, unclipped)
+        return self.objective(batch, surrogate, distribution, value)
 
     def learn(self, batch: Experience, progress: float, skip: Tensor) -> Metrics:
-        clip = self.settings.clip * SCHEDULES[self.settings.clip_schedule](progress)
-        # Tensors, since a compiled loss would be compiled again for each new number.
-        bounds = [torch.full((), bound, device=self.setup.device) for bound in (1 - clip, 1 + clip)]
+        factor = SCHEDULES[self.settings.clip_schedule](progress)
+        # A tensor, since a compiled loss would be compiled again for each new number.
+        clip = torch.full((), self.settings.clip * factor, device=self.setup.device)
         for _ in range(self.settings.epochs):
             for minibatch in self.minibatches(batch):
-                metrics = self.descend(minibatch, *bounds, skip=skip)
+                metrics = self.descend(minibatch, clip, skip=skip)
         return metrics
 
     def minibatches(self, batch: Experience) -> Sequence[Experience]:

@@ -6,7 +6,6 @@ Where a batch or a time limit cuts an episode short, the baseline stands in for 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
@@ -23,7 +22,7 @@ class ReinforceSettings(OnPolicySettings):
 class Reinforce(OnPolicy):
     Settings = ReinforceSettings
 
-    def loss(self, batch: Experience, *_: Any) -> tuple[Tensor, Metrics]:
-        batch, log_prob, entropy, baseline = self.evaluate(batch)
+    def loss(self, batch: Experience) -> tuple[Tensor, Metrics]:
+        batch, log_prob, distribution, baseline = self.evaluate(batch)
         reinforcement = batch.advantage if self.settings.baseline else batch.value_target
-        return self.objective(batch, log_prob * reinforcement, entropy, baseline)
+        return self.objective(batch, log_prob * reinforcement, distribution, baseline)

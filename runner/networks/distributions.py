@@ -34,10 +34,13 @@ class Categorical(nn.Module):
     def action(self, sample: Tensor) -> Tensor:
         return sample + self.start if self.start else sample
 
-    def log_prob_and_entropy(self, logits: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
-        # With the batch last, softmax is vectorised over it and not over a handful of actions.
-        log_probs = logits.T.log_softmax(0)
-        return log_probs.gather(0, sample[None])[0], -(log_probs.exp() * log_probs).sum(0)
+    # With the batch last, softmax is vectorised over it and not over a handful of actions.
+    def log_prob(self, logits: Tensor, sample: Tensor) -> Tensor:
+        return logits.t().log_softmax(0).gather(0, sample.unsqueeze(0)).squeeze(0)
+
+    def entropy(self, logits: Tensor) -> Tensor:
+        log_probs = logits.t().log_softmax(0)
+        return -(log_probs.exp() * log_probs).sum(0)
 
 
 class MultiCategorical(nn.Module):
@@ -63,9 +66,12 @@ class MultiCategorical(nn.Module):
     def action(self, sample: Tensor) -> Tensor:
         return sample.reshape(-1, *self.start.shape) + self.start
 
-    def log_prob_and_entropy(self, logits: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
+    def log_prob(self, logits: Tensor, sample: Tensor) -> Tensor:
+        return logits.reshape(-1, *self.padding.shape).log_softmax(2).gather(2, sample[..., None]).sum((1, 2))
+
+    def entropy(self, logits: Tensor) -> Tensor:
         log_probs = logits.reshape(-1, *self.padding.shape).log_softmax(2)
-        return log_probs.gather(2, sample[..., None]).sum((1, 2)), -(log_probs.exp() * log_probs).sum((1, 2))
+        return -(log_probs.exp() * log_probs).sum((1, 2))
 
 
 class Bernoulli(nn.Module):
@@ -82,9 +88,11 @@ class Bernoulli(nn.Module):
     def action(self, sample: Tensor) -> Tensor:
         return sample.reshape(-1, *self.shape).to(torch.int8)
 
-    def log_prob_and_entropy(self, logits: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
-        log_partition = softplus(logits)
-        return (sample * logits - log_partition).sum(1), (log_partition - logits.sigmoid() * logits).sum(1)
+    def log_prob(self, logits: Tensor, sample: Tensor) -> Tensor:
+        return (sample * logits - softplus(logits)).sum(1)
+
+    def entropy(self, logits: Tensor) -> Tensor:
+        return (softplus(logits) - logits.sigmoid() * logits).sum(1)
 
 
 class Gaussian(nn.Module):
@@ -122,11 +130,13 @@ class Gaussian(nn.Module):
         scaled = torch.addcmul(self.centre, self.radius, sample.reshape(-1, *self.shape))
         return scaled.clamp(self.low, self.high)
 
-    def log_prob_and_entropy(self, parameters: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
+    def log_prob(self, parameters: Tensor, sample: Tensor) -> Tensor:
         mean, log_std = parameters[:, : self.size], parameters[:, self.size :]
-        log_partition = log_std.sum(1) + self.size * HALF_LOG_2PI
-        squared_distance = ((sample - mean) / log_std.exp()).square().sum(1)
-        return -0.5 * squared_distance - log_partition, log_partition + 0.5 * self.size
+        distance = (sample - mean) / log_std.exp()
+        return -torch.addcmul(log_std, distance, distance, value=0.5).sum(1) - self.size * HALF_LOG_2PI
+
+    def entropy(self, parameters: Tensor) -> Tensor:
+        return parameters[:, self.size :].sum(1) + self.size * (HALF_LOG_2PI + 0.5)
 
 
 Distribution = Categorical | MultiCategorical | Bernoulli | Gaussian

@@ -6,6 +6,7 @@ Autograd cannot differentiate them, so there a whole perceptron is one node with
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ ACTIVATIONS = {"relu": torch.relu_, "tanh": torch.tanh_}
 ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 # Below these sizes, the fixed cost of calling oneDNN outweighs what it saves.
 LARGE_PRODUCT, LARGE_TANH = 2**21, 2**12
+BFLOAT16_PRODUCT = 2**23  # and below this one, converting does
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
@@ -30,20 +32,32 @@ _OPERATORS.impl("linear", _onednn_linear, "CPU")
 _OPERATORS.impl("linear", lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]), "Meta")
 
 
-def perceptron(x: Tensor, layers: list[Tensor], activation: str) -> Tensor:
-    """Apply `layers` (weight, bias, weight, ...) to `[batch, inputs]`. The result is always float32."""
+def perceptron(x: Tensor, layers: Sequence[Tensor], activation: str) -> Tensor:
+    """Apply `layers` (weight, bias, weight, ...) to `[batch, inputs]`.
+
+    Under autocast the last layer stays in float32: three digits are too few for a value or a logit.
+    """
     if not (ONEDNN and x.is_cpu):
         for weight, bias in zip(layers[:-2:2], layers[1:-2:2], strict=True):
             x = ACTIVATIONS[activation](_affine(x, weight, bias))
-        # Three digits are too few for a value or a logit.
-        with torch.autocast("cuda", enabled=False):
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             return _affine(x.float(), layers[-2], layers[-1])
     if torch.is_autocast_enabled("cpu"):
+        if _is_large(x, layers, BFLOAT16_PRODUCT):
+            layers = [*[layer.bfloat16() for layer in layers[:-2]], *layers[-2:]]
         with torch.autocast("cpu", enabled=False):
-            return _Perceptron.apply(x.float(), activation, True, *layers)
+            return perceptron(x, layers, activation)
+    if layers[0].dim() == 3 and _is_large(x, layers, LARGE_PRODUCT):
+        # oneDNN has no batched product, and one member's activations stay in the cache.
+        members = zip(*[layer.unbind() for layer in layers], strict=True)
+        return torch.stack([perceptron(x, member, activation) for member in members])
     if torch.is_grad_enabled():
-        return _Perceptron.apply(x, activation, False, *layers)
-    return _layer_outputs(x, layers, activation, False)[-1]
+        return _Perceptron.apply(x, activation, *layers)
+    return _forward(x, layers, activation)[0]
+
+
+def _is_large(x: Tensor, layers: Sequence[Tensor], size: int) -> bool:
+    return x.shape[0] * max([weight.shape[-1] * weight.shape[-2] for weight in layers[::2]]) >= size
 
 
 def _affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -53,39 +67,36 @@ def _affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, bfloat16: bool) -> Tensor:
-    """`activation(x @ weight.T + bias)` by the fastest means. `bfloat16` applies to large products only."""
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
+    """`activation(x @ weight.T + bias)` by the fastest means."""
     shape = weight.shape
-    outputs = x.shape[-2] * shape[-2]
-    large = outputs * shape[-1] >= LARGE_PRODUCT
-    if not large and (activation != "tanh" or outputs < LARGE_TANH):
-        y = _affine(x, weight, bias)
-        return y if activation == "none" else ACTIVATIONS[activation](y)
-    if bfloat16 and large:
-        x, weight, bias = x.bfloat16(), weight.bfloat16(), None if bias is None else bias.bfloat16()
-    product = torch.ops.onecopy.linear.default if torch.compiler.is_compiling() else _onednn_linear
     if len(shape) == 2:
-        return product(x, weight, bias, activation).float()
-    biases = [None] * shape[0] if bias is None else bias.unbind()
-    members = zip(x.expand(shape[0], -1, -1).unbind(), weight.unbind(), biases, strict=True)
-    return torch.stack([product(*member, activation) for member in members]).float()
+        outputs = x.shape[0] * shape[0]
+        if outputs * shape[1] >= LARGE_PRODUCT or (activation == "tanh" and outputs >= LARGE_TANH):
+            product = torch.ops.onecopy.linear.default if torch.compiler.is_compiling() else _onednn_linear
+            return product(x, weight, bias, activation)
+    y = _affine(x, weight, bias)
+    return y if activation == "none" else ACTIVATIONS[activation](y)
 
 
-def _layer_outputs(x: Tensor, layers: Any, activation: str, bfloat16: bool) -> list[Tensor]:
-    """`x`, then what each layer makes of it."""
-    outputs, last = [x], len(layers) - 2
+def _forward(x: Tensor, layers: Sequence[Tensor], activation: str) -> tuple[Tensor, list[Tensor]]:
+    """The output, and each layer's input."""
+    inputs, last = [], len(layers) - 2
     for index in range(0, len(layers), 2):
-        x = _product(x, layers[index], layers[index + 1], activation if index < last else "none", bfloat16)
-        outputs.append(x)
-    return outputs
+        weight = layers[index]
+        if x.dtype != weight.dtype:
+            x = x.to(weight.dtype)
+        inputs.append(x)
+        x = _product(x, weight, layers[index + 1], activation if index < last else "none")
+    return x, inputs
 
 
 class _Perceptron(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, activation: str, bfloat16: bool, *layers: Tensor) -> Tensor:
-        *inputs, output = _layer_outputs(x, layers, activation, bfloat16)
+    def forward(ctx: Any, x: Tensor, activation: str, *layers: Tensor) -> Tensor:
+        output, inputs = _forward(x, layers, activation)
         ctx.save_for_backward(*inputs, *layers[::2])
-        ctx.activation, ctx.bfloat16 = activation, bfloat16
+        ctx.activation = activation
         return output
 
     @staticmethod
@@ -95,24 +106,19 @@ class _Perceptron(torch.autograd.Function):
         result: list[Tensor | None] = [None] * len(wanted)
         for layer in reversed(range(depth)):
             x, weight = saved[layer], saved[depth + layer]
+            if gradient.dtype != weight.dtype:
+                gradient = gradient.to(weight.dtype)
+            # Products with few columns are slow, so the first layer's are worked out transposed.
+            narrow = layer == 0 and x.shape[-1] < min(gradient.shape[-1], 64)
+            if wanted[2 + 2 * layer]:
+                result[2 + 2 * layer] = (x.mT @ gradient).mT if narrow else _product(gradient.mT, x.mT)
             if wanted[3 + 2 * layer]:
-                result[3 + 2 * layer] = _weight_gradient(gradient, x, ctx.bfloat16)
-            if wanted[4 + 2 * layer]:
-                result[4 + 2 * layer] = gradient.sum(-2)
-            if layer == 0 and not wanted[0]:
-                break
-            gradient = _product(gradient, weight.mT, None, "none", ctx.bfloat16)
-            if layer == 0:
+                result[3 + 2 * layer] = gradient.sum(-2)
+            if layer > 0 and ctx.activation == "tanh":
+                gradient = torch.ops.aten.tanh_backward.default(_product(gradient, weight.mT), x)
+            elif layer > 0:
+                gradient = torch.ops.aten.threshold_backward.default(_product(gradient, weight.mT), x, 0)
+            elif wanted[0]:
+                gradient = (weight.mT @ gradient.mT).mT if narrow else _product(gradient, weight.mT)
                 result[0] = gradient if gradient.dim() == 2 else gradient.sum(0)
-            elif ctx.activation == "tanh":
-                gradient = torch.ops.aten.tanh_backward.default(gradient, x)
-            else:
-                gradient = torch.ops.aten.threshold_backward.default(gradient, x, 0)
         return tuple(result)
-
-
-def _weight_gradient(gradient: Tensor, x: Tensor, bfloat16: bool) -> Tensor:
-    # Products with few columns are slow, so a first layer's is worked out transposed.
-    if x.shape[-1] < min(gradient.shape[-1], 64):
-        return (x.mT @ gradient).mT
-    return _product(gradient.mT, x.mT, None, "none", bfloat16)

@@ -58,10 +58,10 @@ class StochasticPolicy(nn.Module):
 
     def _act(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         distribution = self.distribution
-        parameters = distribution.parameterize(self.actor.forward(features))
+        parameters = self.distribution_for(features)
         sample = distribution.sample(parameters, exploring())
         return distribution.action(sample), sample, parameters
 
-    def log_prob_and_entropy(self, features: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
-        parameters = self.distribution.parameterize(self.actor(features))
-        return self.distribution.log_prob_and_entropy(parameters, sample)
+    def distribution_for(self, features: Tensor) -> Tensor:
+        """The parameters of the action distribution."""
+        return self.distribution.parameterize(self.actor.forward(features))

@@ -153,7 +153,7 @@ class OffPolicy:
             return {}
         so_far = progress(self.frames, self.setup.total_frames)
         for descent in self.descents:
-            descent.lr_factor = SCHEDULES[self.settings.lr_schedule](so_far)
+            descent.scale_rate(SCHEDULES[self.settings.lr_schedule](so_far))
         self.replay.beta = self.settings.replay.beta + so_far * (1 - self.settings.replay.beta)
         metrics: Metrics = {}
         for done in range(0, owed, self.minibatches_per_draw):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from runner.algorithms.blocks import settings as rules
-from runner.algorithms.blocks.descent import OPTIMIZERS, Descent, Metrics
+from runner.algorithms.blocks.descent import OPTIMIZERS, Descent, Loss, Metrics
 from runner.algorithms.blocks.lag_limit import LagLimit
 from runner.algorithms.blocks.reward_scaler import RewardScaler
 from runner.algorithms.blocks.schedules import SCHEDULES, progress
@@ -79,6 +79,7 @@ class OnPolicy:
     offline: ClassVar[bool] = False
     init_random_frames = 0
     replay = None
+    loss: Loss
 
     def __init__(self, setup: Setup, settings: Any) -> None:
         self.setup, self.settings = setup, settings
@@ -112,22 +113,22 @@ class OnPolicy:
             epsilon=1e-5,
         )
 
-    def loss(self, batch: Experience, *args: Any) -> tuple[Tensor, Metrics]:
-        raise NotImplementedError
-
     def learn(self, batch: Experience, progress: float, skip: Tensor) -> Metrics:
         return self.descend(batch, skip=skip)
 
     def update(self, batch: TensorDict, clock: Clock) -> Metrics:
         so_far = progress(clock.frames - batch.numel(), self.setup.total_frames)
-        self.descend.lr_factor = SCHEDULES[self.settings.lr_schedule](so_far)
+        self.descend.scale_rate(SCHEDULES[self.settings.lr_schedule](so_far))
         fresh = self.lag_limit.fresh(batch["collector", "policy_version"], clock.policy_version)
         experience = self.experience(batch, fresh)
         metrics = self.learn(experience, so_far, skip=(experience.weight.sum() == 0).float())
-        return {**metrics, "train/stale_fraction": 1 - fresh.float().mean()}
+        entropy = experience.mean(
+            self.policy.distribution.entropy(merge_time(batch["distribution"])).view_as(experience.weight)
+        )
+        return {**metrics, "train/entropy": entropy, "train/stale_fraction": 1 - fresh.float().mean()}
 
     def evaluate(self, batch: Experience) -> tuple[Experience, Tensor, Tensor, Tensor]:
-        """The batch as `[steps]`, and each step's log-probability, entropy and value as they now are."""
+        """The batch as `[steps]`, and each step's log-probability, distribution and value as of now."""
         memory = self.policy.memory
         if memory is None:
             features = self.policy.encoder(batch.observation)
@@ -135,25 +136,20 @@ class OnPolicy:
             assert batch.hidden is not None
             state, is_init, batch = batch.hidden[:, 0], batch.is_init, merge_time(batch)
             features = memory.output(memory.unroll(self.policy.encoder(batch.observation), state, is_init))
-        log_prob, entropy = self.policy.log_prob_and_entropy(features, batch.sample)
-        return batch, log_prob, entropy, self.critic(features).squeeze(1)
+        parameters = self.policy.distribution_for(features)
+        log_prob = self.policy.distribution.log_prob(parameters, batch.sample)
+        return batch, log_prob, parameters, self.critic.forward(features).squeeze(1)
 
     def objective(
-        self, batch: Experience, gain: Tensor, entropy: Tensor, value: Tensor
+        self, batch: Experience, gain: Tensor, parameters: Tensor, value: Tensor
     ) -> tuple[Tensor, Metrics]:
         """The loss that raises each step's `gain` and entropy, and fits its value to the target."""
+        settings = self.settings
+        if settings.entropy_coef:
+            gain = gain.add(self.policy.distribution.entropy(parameters), alpha=settings.entropy_coef)
         policy_loss = -batch.mean(gain)
-        value_loss = batch.mean(
-            self.settings.value_coef * mse_loss(value, batch.value_target, reduction="none")
-        )
-        loss = policy_loss + value_loss
-        if self.settings.entropy_coef:
-            loss = loss - batch.mean(self.settings.entropy_coef * entropy)
-        return loss, {
-            "loss/policy": policy_loss,
-            "loss/value": value_loss,
-            "train/entropy": batch.mean(entropy),
-        }
+        value_loss = batch.mean(settings.value_coef * mse_loss(value, batch.value_target, reduction="none"))
+        return policy_loss + value_loss, {"loss/policy": policy_loss, "loss/value": value_loss}
 
     @torch.no_grad()
     def experience(self, batch: TensorDict, fresh: Tensor) -> Experience:
@@ -192,8 +188,8 @@ class OnPolicy:
 
         # The importance weight is 1 unless older weights chose the action (Hilton et al., 2022).
         sample = merge_time(batch["sample"])
-        log_prob, _ = policy.log_prob_and_entropy(features, sample)
-        behaviour, _ = policy.distribution.log_prob_and_entropy(merge_time(batch["distribution"]), sample)
+        log_prob = policy.distribution.log_prob(policy.distribution_for(features), sample)
+        behaviour = policy.distribution.log_prob(merge_time(batch["distribution"]), sample)
         advantage = advantage * (log_prob - behaviour).exp().clamp(max=MAX_IMPORTANCE)
 
         experience = Experience(observation, sample, log_prob, advantage, target, weight)

@@ -100,7 +100,9 @@ def minibatch(algorithm, size):
         return Transitions(observation, action, torch.randn(size), discount, torch.randn_like(observation))
     sample = action[:, 0] if isinstance(setup.action_space, Discrete) else action
     with torch.no_grad():
-        log_prob, _ = algorithm.policy.log_prob_and_entropy(observation, sample)
+        log_prob = algorithm.policy.distribution.log_prob(
+            algorithm.policy.distribution_for(observation), sample
+        )
     advantage, target, shift = torch.randn(3, size)
     return Experience(observation, sample, log_prob + 0.3 * shift, advantage, target, torch.ones(size))
 

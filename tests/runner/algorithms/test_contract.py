@@ -177,7 +177,7 @@ def test_generated_code_agrees_with_eager(name, mode):
 @pytest.mark.parametrize("name", ALL)
 def test_bfloat16_changes_the_loss_only_slightly(name):
     fine, coarse = (
-        small(name, {"hidden": [512, 512], "lr": 1e-6}, precision=p) for p in ("float32", "bfloat16")
+        small(name, {"hidden": [1024, 1024], "lr": 1e-6}, precision=p) for p in ("float32", "bfloat16")
     )
     batch, frames = rollout(fine), 2 if fine.offline else 16
     expected, metrics = train(fine, batch, frames), train(coarse, batch, frames)

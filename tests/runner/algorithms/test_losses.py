@@ -64,10 +64,10 @@ def same_gradients(our_loss, ours, their_loss, theirs):
 @pytest.mark.parametrize("name", ["ppo", "a2c"])
 def test_ppo_and_a2c_agree_with_torchrl(name, space):
     ours, theirs, batch, td = pair(name, {"entropy_coef": 0.1, "initial_std": 0.7}, action_space=space)
-    loss, metrics = ours.loss(batch, 0.8, 1.2)
+    loss, metrics = ours.loss(batch, torch.tensor(0.2)) if name == "ppo" else ours.loss(batch)
     expected = theirs(td)
     total = expected["loss_objective"] + expected["loss_critic"] + expected["loss_entropy"]
-    close(metrics["loss/policy"], expected["loss_objective"])
+    close(metrics["loss/policy"], expected["loss_objective"] + expected["loss_entropy"])
     close(loss, total)
     same_gradients(loss, ours.policy.actor, total, theirs.actor_network_params)
     same_gradients(loss, ours.critic, total, theirs.critic_network_params)

@@ -37,7 +37,7 @@ def draw(name, rows):
 @pytest.mark.parametrize("name", CASES)
 def test_log_probabilities_and_entropies_are_torchs(name):
     _, parts, distribution, parameters, sample = draw(name, 20)
-    log_prob, entropy = distribution.log_prob_and_entropy(parameters, sample)
+    log_prob, entropy = distribution.log_prob(parameters, sample), distribution.entropy(parameters)
     assert_close(log_prob, sum(p.log_prob(x) for p, x in zip(parts, sample.reshape(20, -1).T, strict=True)))
     assert_close(entropy, sum(part.entropy() for part in parts))
 

@@ -31,7 +31,7 @@ def test_outputs_and_gradients_are_those_of_plain_layers(rows, hidden, activatio
 
 def test_bfloat16_is_close_to_float32_but_not_it():
     torch.manual_seed(0)
-    mlp, x = MLP(4, [256, 256], 1, "relu", members=2), torch.randn(64, 4)
+    mlp, x = MLP(4, [256, 256], 1, "relu", members=2), torch.randn(128, 4)
     with torch.autocast("cpu", torch.bfloat16):
         coarse = mlp(x)
     fine = mlp(x)
