@@ -51,7 +51,8 @@ class Assembly:
         self._options, self._kind, self._crew = options, kind, crew
         team = crew.team
         factory = options.policy_factory
-        self._workers_build = factory is not None and not team.in_process and options.weights != "central"
+        acts_here = options.weights in (("auto", "shared") if team.in_process else ("central",))
+        self._workers_build = factory is not None and not acts_here
         self._allowed = self._allowed_strategies(policy)
         self._devices = self._policy_devices()
         storing_device = options.device if options.storing_device is None else options.storing_device

@@ -19,7 +19,7 @@ from collectors.workers.channel import Channel
 from collectors.workers.host import PULSE_STRIDE, host
 from collectors.workers.launch import START_METHODS, launch
 from collectors.workers.messages import Failure, Order
-from collectors.workers.team import STARTUP_SECONDS, hang_message
+from collectors.workers.team import STARTUP_SECONDS, hang_message, unpicklable
 
 _CHECK_MILLISECONDS = 100
 _CLOSE_SECONDS = 5.0
@@ -116,10 +116,7 @@ class ProcessTeam:
         except ConnectionError:
             pass  # receive() will find it dead, and say how it ended
         except (pickle.PicklingError, TypeError) as error:
-            raise TypeError(
-                f"what goes to a worker must be picklable, and this is not: {error}; "
-                "create such objects inside the env function or policy_factory"
-            ) from None
+            raise unpicklable(error) from None
         child.starting = method in ("open", "attach")
         if not child.owed:
             child.since = monotonic()

@@ -60,3 +60,10 @@ def hang_message(worker: int, pid: int, waited: float, limit: float) -> str:
         f"worker {worker} (pid {pid}) made no progress for {waited:.1f} s, and the timeout is {limit:g} s; "
         "its env or policy hangs, or needs a longer timeout"
     )
+
+
+def unpicklable(error: Exception) -> TypeError:
+    return TypeError(
+        f"what goes to a worker must be picklable, and this is not: {error}; "
+        "create such objects inside the env function or policy_factory"
+    )
