@@ -20,6 +20,7 @@ from runner.datasets import DatasetWriter, load_dataset
 from runner.evaluation import Evaluator
 from runner.experience import Collected, Experience, Offline
 from runner.loop import Training
+from runner.run_folder import read_summary
 from runner.tracking.console import Console
 from runner.tracking.interface import Logger, RunInfo
 from runner.tracking.metrics_file import MetricsFile
@@ -89,8 +90,8 @@ def _restore(
 ) -> dict[str, Any] | None:
     replay = None if algorithm.offline else algorithm.replay
     if (newest := checkpoints.load_newest(with_replay=replay is not None)) is None:
-        if (checkpoints.folder.parent / "summary.json").exists() and not config.checkpoint.keep:
-            raise ValueError("this run saved nothing to resume from, as checkpoint.keep=0; start a new run")
+        if read_summary(checkpoints.folder.parent).get("status") == "finished":
+            raise ValueError(f"there is no checkpoint in {checkpoints.folder} to go on from; start a new run")
         log.warning("The run had not saved a checkpoint yet, so it starts over.")
         return None
     path, state = newest

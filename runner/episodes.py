@@ -5,7 +5,7 @@ import numpy as np
 
 class EpisodeTally:
     def __init__(self, num_envs: int) -> None:
-        self._running = np.zeros((num_envs, 2))  # each env's return and length so far
+        self.running = np.zeros((num_envs, 2))  # each env's return and length so far
 
     def add(
         self,
@@ -25,10 +25,10 @@ class EpisodeTally:
             steps[~mask] = 0
             is_init, done = is_init & mask, done & mask
         totals = steps.cumsum(axis=1)
-        totals += self._running[envs, None]
+        totals += self.running[envs, None]
         if is_init.any():
             start = np.maximum.accumulate(np.where(is_init, np.arange(reward.shape[1]), -1), axis=1)
             before_start = (totals - steps)[np.arange(len(envs))[:, None], start]
             totals -= np.where(start[..., None] >= 0, before_start, 0)
-        self._running[envs] = totals[:, -1]
+        self.running[envs] = totals[:, -1]
         return totals[done]

@@ -55,18 +55,20 @@ class Evaluator:
             num_envs=num_envs,
             frames_per_batch=num_envs * STEPS_PER_BATCH,
             total_frames=-1,
-            max_frames_per_traj=self.max_steps,
             exploration_type="deterministic",
             seed=int(np.random.SeedSequence([self.seed, SEED_OFFSET + first]).generate_state(1)[0]),
         ) as collector:
-            while len(scores) < num_envs:
+            # Not `max_frames_per_traj`, which a vector env that cannot reset single envs would refuse.
+            for steps_left in range(self.max_steps, 0, -STEPS_PER_BATCH):
                 if stop():
                     return None
-                batch = collector.next()
+                batch = collector.next()[:, :steps_left]
                 rows = per_step(batch["next", "done"]).nonzero()[0]
                 for env, score in zip(rows, finished_episodes(tally, batch, envs), strict=True):
                     scores.setdefault(env, score)
-        return np.stack([scores[env] for env in envs])
+                if len(scores) == num_envs:
+                    break
+        return np.stack([scores.get(env, tally.running[env]) for env in envs])
 
 
 def statistics(scores: np.ndarray) -> dict[str, float]:

@@ -87,13 +87,19 @@ class Job:
                 except KeyboardInterrupt:
                     self._summary["status"] = "interrupted"
                 except (Exception, SystemExit) as error:
-                    self._summary.update(status="failed", error=one_line(error))
-                    if speaks_for_itself(error):
-                        log.error("error: %s", error)
-                    log.exception("The run failed:", extra=FILE_ONLY if speaks_for_itself(error) else None)
+                    self._note_failure(error)
                 finally:
                     self._close()
         return self._summary
+
+    def _note_failure(self, error: BaseException) -> None:
+        if self._signals.received and not self._loggers:  # the signal also reached a worker that was starting
+            self._summary["status"] = "interrupted"
+            return
+        self._summary.update(status="failed", error=one_line(error))
+        if speaks_for_itself(error):
+            log.error("error: %s", error)
+        log.error("The run failed:", exc_info=error, extra=FILE_ONLY if speaks_for_itself(error) else None)
 
     def _default_name(self, sweep: Sweep | None) -> str:
         if sweep and sweep.varied:

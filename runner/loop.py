@@ -48,6 +48,7 @@ class Training:
             list
         )  # the algorithm's metrics since the last row
         self._last_row = self.frames, self._train_seconds
+        self._seconds_to_last_update = self._train_seconds
         self._lap_start = perf_counter()
         if state:
             random_state.restore(state["random"])
@@ -81,7 +82,7 @@ class Training:
     def summary(self) -> dict[str, Any]:
         copies = {name: n for name, n in self._experience.counters().items() if name.startswith("copies/")}
         scores = {name: score for name, score in self._evaluation.items() if name != "frames"}
-        return {"frames": self.frames, "train_seconds": self._train_seconds} | scores | copies
+        return {"frames": self.frames, "train_seconds": self._seconds_to_last_update} | scores | copies
 
     def _step(self, signals: StopSignals) -> None:
         self._lap("other")
@@ -100,6 +101,7 @@ class Training:
                 raise FloatingPointError(self._diverged(f"{name} is {value}"))
             self._learned[name].append(value)
         self._lap("update")
+        self._seconds_to_last_update = self._train_seconds
         try:
             self._experience.publish_weights()
         except Exception:

@@ -59,7 +59,7 @@ def policy_devices(config: Config, setup: Setup) -> torch.device | list[torch.de
 
 def build_recipe(config: Config) -> EnvRecipe:
     env = config.env
-    wrappers = tuple(wrapper.partial() for wrapper in env.wrappers)
+    wrappers = tuple(wrapper.partial(takes_one=True) for wrapper in env.wrappers)
     return EnvRecipe(env.id, env.backend, kwargs=env.kwargs, wrappers=wrappers, autoreset=env.autoreset)
 
 

@@ -10,8 +10,8 @@ import torch
 
 def seed_all(seed: int) -> None:
     random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed % 2**64)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 def capture() -> dict[str, Any]:

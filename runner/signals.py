@@ -1,5 +1,6 @@
 """Turns Ctrl-C and a scheduler's signals into requests, which the loop serves between two updates."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -8,12 +9,16 @@ from typing import Any, NoReturn
 
 
 class StopSignals:
+    _pool_is_stopping = False  # a launcher's pool outlives a job's SystemExit, and hands out the next job
+
     def __init__(self) -> None:
         self.received: signal.Signals | None = None  # save and stop
         self.save_requested = False  # save and go on
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> "StopSignals":
+        if StopSignals._pool_is_stopping:
+            self.leave()
         if threading.current_thread() is threading.main_thread():
             # submitit has Slurm send SIGUSR2 before it takes the node away, and requeues the job from there.
             requeue = [signal.SIGUSR2] if callable(signal.getsignal(signal.SIGUSR2)) else []
@@ -37,6 +42,7 @@ class StopSignals:
 
     def leave(self) -> NoReturn:
         """Ends the process, and with it a sweep, as the signal would have."""
+        StopSignals._pool_is_stopping = multiprocessing.parent_process() is not None
         if self.received == signal.SIGUSR2:
             self._previous[signal.SIGUSR2](signal.SIGUSR2, None)
         raise SystemExit(128 + (self.received or signal.SIGINT))

@@ -10,7 +10,7 @@ def record_video(run: TrainedRun, path: Path, seed: int, max_steps: int) -> None
     imageio = import_extra("imageio", "video")
     import_extra("imageio_ffmpeg", "video")
     with run.recipe.make() as env:
-        if "rgb_array" not in env.metadata.get("render_modes", ()):
+        if "rgb_array" not in env.metadata.get("render_modes", ["rgb_array"]):
             raise ValueError(f"{run.config.env.id} cannot render to rgb_array; leave out --video")
     path.parent.mkdir(exist_ok=True)
     policy = TrainedPolicy(run)

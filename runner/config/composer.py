@@ -93,6 +93,11 @@ def preview(hydra: Hydra, config_name: str, overrides: list[str]) -> DictConfig:
 @contextlib.contextmanager
 def explained(hydra: Hydra, config_name: str, overrides: list[str]) -> Iterator[None]:
     """Turns a config that cannot be composed into a `ValueError` with a remedy."""
+    for group in (item.removesuffix("=null") for item in overrides if item.endswith("=null")):
+        if options := hydra.config_loader.get_group_options(group):
+            raise ValueError(
+                f"{group}=null is not an option; leave it out, or use one of {', '.join(options)}"
+            )
     try:
         yield
     except MissingConfigException as error:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from runner.config.typed import AtLeast, Target, convert
+from runner.config.typed import Bounds, Target, convert
 
-Count = Annotated[int, AtLeast(1)]
-Natural = Annotated[int, AtLeast(0)]
+Count = Annotated[int, Bounds(1)]
+Natural = Annotated[int, Bounds(0)]
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class CollectorConfig:
     reset_at_each_iter: bool
     compile_policy: bool
     cudagraph_policy: bool
-    timeout: Annotated[float, AtLeast(0)] | None
+    timeout: float | None
     max_restarts: Natural
     start_method: Literal["forkserver", "spawn"] | None
     max_backlog: Count
@@ -59,11 +59,11 @@ class CheckpointConfig:
 @dataclass(frozen=True)
 class Config:
     name: str
-    seed: Natural
+    seed: Annotated[int, Bounds(0, 2**32 - 1)]
     total_frames: Count
     device: str
     policy_device: str | tuple[str, ...] | None
-    threads: Count | None
+    threads: Annotated[int, Bounds(1, 1024)] | None
     compile: Literal["off", "default", "reduce-overhead"]
     precision: Literal["float32", "bfloat16"]
     resume: str | None

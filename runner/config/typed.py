@@ -1,5 +1,6 @@
 """Checks plain config values against type hints, and builds the dataclasses that they describe."""
 
+import contextlib
 import dataclasses
 import difflib
 import functools
@@ -15,8 +16,9 @@ KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "
 
 
 @dataclasses.dataclass(frozen=True)
-class AtLeast:
+class Bounds:
     minimum: int
+    maximum: float = math.inf
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +41,16 @@ class Target:
             raise TypeError(f"{self.key}._target_={self.name} is not a class or function; name one")
         return found
 
-    def partial(self) -> Callable[..., Any]:
+    def partial(self, takes_one: bool = False) -> Callable[..., Any]:
+        """With `takes_one`, the result must need nothing but one more argument, as a wrapper needs an env."""
         found, arguments = self.locate(), convert(dict[str, Any], self.arguments, self.key)
         try:
-            inspect.signature(found).bind_partial(**arguments)
+            signature = inspect.signature(found)
+            signature.bind_partial(**arguments)
+            if takes_one:
+                signature.bind(None, **arguments)
         except TypeError as error:
-            raise TypeError(f"{self.key}: {self.name} {error}; remove it or correct its name") from None
+            raise TypeError(f"{self.key} does not fit {self.name}: {error}; correct its arguments") from None
         return functools.partial(found, **arguments)
 
 
@@ -67,8 +73,10 @@ def convert(hint: Any, value: Any, key: str = "") -> Any:
     if origin is Annotated:
         value = convert(members[0], value, key)
         for bound in members[1:]:
-            if isinstance(bound, AtLeast) and value < bound.minimum:
+            if isinstance(bound, Bounds) and value < bound.minimum:
                 raise ValueError(f"{key}={value} is too small; use {bound.minimum} or more")
+            if isinstance(bound, Bounds) and value > bound.maximum:
+                raise ValueError(f"{key}={value} is too large; use {bound.maximum} or less")
         return value
     if origin is Literal:
         value = "off" if value is False and "off" in members else value  # YAML reads a bare off as false
@@ -104,6 +112,9 @@ def _expect(kind: type, value: Any, key: str, wanted: str) -> None:
 
 
 def _scalar(kind: type, value: Any, key: str) -> Any:
+    if kind in (int, float) and type(value) is str:  # quoted in a file, or read from an environment variable
+        with contextlib.suppress(ValueError):
+            value = int(value) if value.isdecimal() else float(value)
     if kind is int and type(value) is float and value.is_integer():
         return int(value)  # total_frames=1e6
     if kind in (float, str) and type(value) in (int, float):

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from collectors.replay import ReplayBuffer
-from runner import load_policy
+from runner import evaluate, load_policy
 from runner.algorithms.blocks.descent import Descent
 from runner.command_line import main
 from runner.config.saved import BUILT_IN
@@ -75,6 +75,7 @@ def test_it_runs_on_pong(train, algo):
     assert has_learned(run), run.err
     assert run.summary["eval/length_mean"] == 100
     assert -3 <= run.summary["eval/return_mean"] <= 3
+    assert evaluate.main([str(run.folder), "--video"]) == 0
 
 
 @pytest.mark.parametrize("env", ["halfcheetah", "hopper", "walker2d"])

@@ -54,6 +54,7 @@ def test_returns_are_right_across_batches(train, args):
 def test_steps_spent_on_resetting_count_for_nothing(train):
     run = train(*TINY_PPO, "env.backend=native", "total_frames=2048")
     assert run.column("train/return_mean") == run.column("train/length_mean") != []
+    assert run.summary["eval/return_mean"] == run.summary["eval/length_mean"]
 
 
 @pytest.mark.parametrize("collector", ["multisync", "multiasync"])

@@ -181,6 +181,12 @@ def test_a_run_that_ended_before_its_first_checkpoint_starts_over(train, resume)
     assert again.column("frames") == EVERY_TEN
 
 
+def test_a_finished_run_with_no_checkpoint_is_not_started_over(train, resume):
+    run = train(*DIAL, "checkpoint.keep=0")
+    assert "no checkpoint" in resume(run, "total_frames=300", "checkpoint.keep=2").err
+    assert run.column("frames") == EVERY_TEN
+
+
 def test_training_goes_on_over_a_full_disk_and_fails_if_it_never_saves(train, resume, monkeypatch):
     save = Checkpoints.save
 

@@ -20,7 +20,7 @@ class Settings:
 
 def test_values_become_their_declared_types():
     factory = {"_target_": "builtins.round", "ndigits": 1}
-    settings = convert(Settings, {"rate": 1, "inner": {"sizes": [1e3, 2]}, "factory": factory})
+    settings = convert(Settings, {"rate": 1, "inner": {"sizes": [1e3, "2"]}, "factory": factory})
     assert repr((settings.rate, settings.inner)) == "(1.0, Inner(sizes=[1000, 2]))"
     assert settings.factory(0.26) == 0.3
 
