@@ -13,10 +13,7 @@ from runner.algorithms.blocks.descent import Metrics
 from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Transitions
 from runner.algorithms.blocks.target import Target
 from runner.algorithms.blocks.temperature import Temperature, TemperatureSettings
-from runner.networks.replay_policies import (
-    ActionScale,
-    SquashedGaussianPolicy,
-)
+from runner.networks.replay_policies import ActionScale, SquashedGaussianPolicy
 from runner.networks.towers import Architecture, Critics
 
 
@@ -31,11 +28,8 @@ class CQL(OffPolicy):
     offline = True
 
     def build(self, plan: Architecture) -> None:
-        settings, device, scale = (
-            self.settings,
-            self.setup.device,
-            ActionScale(self.setup.action_space, "CQL"),
-        )
+        settings, device = self.settings, self.setup.device
+        scale = ActionScale(self.setup.action_space, "CQL")
         self.policy = SquashedGaussianPolicy(plan, scale, settings.normalize_observations).to(device)
         self.critics = Critics(plan, scale.size, 2).to(device)
         self.target, self.alpha = Target(self.critics), Temperature(settings, scale.size).to(device)

@@ -10,10 +10,7 @@ from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
 from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Pace, Transitions
 from runner.algorithms.blocks.target import Target
-from runner.networks.replay_policies import (
-    ActionScale,
-    DeterministicPolicy,
-)
+from runner.networks.replay_policies import ActionScale, DeterministicPolicy
 from runner.networks.towers import Architecture, Critics
 
 
@@ -28,10 +25,8 @@ class DDPG(OffPolicy):
     def build(self, plan: Architecture) -> None:
         settings, scale = self.settings, ActionScale(self.setup.action_space, "DDPG")
         policy = DeterministicPolicy(plan, scale, settings.normalize_observations, settings.exploration_noise)
-        self.policy, self.critic = (
-            policy.to(self.setup.device),
-            Critics(plan, scale.size, 1).to(self.setup.device),
-        )
+        self.policy = policy.to(self.setup.device)
+        self.critic = Critics(plan, scale.size, 1).to(self.setup.device)
         self.target_actor, self.target_critic = Target(policy.actor), Target(self.critic)
         self.train_critic = self.descent(self.critic_loss, self.critic.parameters())
         self.train_actor = self.descent(self.actor_loss, policy.parameters())

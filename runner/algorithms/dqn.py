@@ -16,9 +16,7 @@ from runner.algorithms.blocks.off_policy import TD_ERROR, OffPolicy, OffPolicySe
 from runner.algorithms.blocks.schedules import progress
 from runner.algorithms.blocks.target import Target
 from runner.algorithms.interface import Clock
-from runner.networks.replay_policies import (
-    EpsilonGreedyPolicy,
-)
+from runner.networks.replay_policies import EpsilonGreedyPolicy
 from runner.networks.towers import Architecture
 
 

@@ -13,10 +13,7 @@ from runner.algorithms.blocks.descent import Metrics
 from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Transitions
 from runner.algorithms.blocks.target import Target
 from runner.networks.distributions import Gaussian
-from runner.networks.replay_policies import (
-    ActionScale,
-    DeterministicPolicy,
-)
+from runner.networks.replay_policies import ActionScale, DeterministicPolicy
 from runner.networks.towers import Architecture, Critics, Tower
 
 

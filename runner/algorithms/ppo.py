@@ -31,8 +31,7 @@ class PPO(OnPolicy):
         ratio = (log_prob - batch.log_prob).exp()
         # min(ratio * A, clamp(ratio, 1 - clip, 1 + clip) * A), of which only this ceiling can ever bind
         ceiling = torch.addcmul(batch.advantage, batch.advantage.abs(), clip)
-        unclipped = ratio * batch.advantage
-        surrogate = torch.where(unclipped > ceiling, ceiling, unclipped)
+        surrogate = (ratio * batch.advantage).clamp(max=ceiling)
         return self.objective(batch, surrogate, distribution, value)
 
     def learn(self, batch: Experience, progress: float, skip: Tensor) -> Metrics:

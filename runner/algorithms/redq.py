@@ -12,10 +12,7 @@ from runner.algorithms.blocks.descent import Metrics
 from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Pace, Transitions
 from runner.algorithms.blocks.target import Target
 from runner.algorithms.blocks.temperature import Temperature, TemperatureSettings
-from runner.networks.replay_policies import (
-    ActionScale,
-    SquashedGaussianPolicy,
-)
+from runner.networks.replay_policies import ActionScale, SquashedGaussianPolicy
 from runner.networks.towers import Architecture, Critics
 
 
@@ -38,11 +35,8 @@ class REDQ(OffPolicy):
     Settings = REDQSettings
 
     def build(self, plan: Architecture) -> None:
-        settings, device, scale = (
-            self.settings,
-            self.setup.device,
-            ActionScale(self.setup.action_space, "REDQ"),
-        )
+        settings, device = self.settings, self.setup.device
+        scale = ActionScale(self.setup.action_space, "REDQ")
         self.policy = SquashedGaussianPolicy(plan, scale, settings.normalize_observations).to(device)
         self.critics = Critics(plan, scale.size, settings.critics).to(device)
         self.target, self.alpha = Target(self.critics), Temperature(settings, scale.size).to(device)

@@ -11,10 +11,7 @@ from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
 from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Pace, Transitions
 from runner.algorithms.blocks.target import Target
-from runner.networks.replay_policies import (
-    ActionScale,
-    DeterministicPolicy,
-)
+from runner.networks.replay_policies import ActionScale, DeterministicPolicy
 from runner.networks.towers import Architecture, Critics
 
 
@@ -32,10 +29,8 @@ class TD3(OffPolicy):
     def build(self, plan: Architecture) -> None:
         settings, scale = self.settings, ActionScale(self.setup.action_space, "TD3")
         policy = DeterministicPolicy(plan, scale, settings.normalize_observations, settings.exploration_noise)
-        self.policy, self.critics = (
-            policy.to(self.setup.device),
-            Critics(plan, scale.size, 2).to(self.setup.device),
-        )
+        self.policy = policy.to(self.setup.device)
+        self.critics = Critics(plan, scale.size, 2).to(self.setup.device)
         self.target_actor, self.target_critics = Target(policy.actor), Target(self.critics)
         self.train_critics = self.descent(self.critic_loss, self.critics.parameters())
         self.train_actor = self.descent(self.actor_loss, policy.parameters())

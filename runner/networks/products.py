@@ -1,7 +1,7 @@
 """The forward and backward pass of a perceptron, or of an ensemble of them as batched products.
 
-On the CPU, oneDNN's products beat torch's default ones once they are large, and its tanh does much sooner.
-Autograd cannot differentiate them, so there a whole perceptron is one node with a hand-written backward pass.
+On the CPU a whole perceptron is one autograd node with a hand-written backward pass. That saves most of
+autograd's bookkeeping, and allows the fastest kernel for each product, even one that has no derivative.
 """
 
 from __future__ import annotations
@@ -14,11 +14,17 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 ACTIVATIONS = {"relu": torch.relu_, "tanh": torch.tanh_}
+_MINUS_ONE = torch.tensor(-1.0)
+_TANH_BACKWARD, _RELU_BACKWARD = (
+    torch.ops.aten.tanh_backward.default,
+    torch.ops.aten.threshold_backward.default,
+)
 
-ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-# Below these sizes, the fixed cost of calling oneDNN outweighs what it saves.
-LARGE_PRODUCT, LARGE_TANH = 2**21, 2**12
-BFLOAT16_PRODUCT = 2**23  # and below this one, converting does
+# With AVX-512, oneDNN's products are up to twice as fast as torch's default ones. Without, they are slower.
+ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+NATIVE_BFLOAT16 = ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+# Below these sizes, the fixed cost of the faster means outweighs what it saves.
+LARGE_PRODUCT, LARGE_TANH, BFLOAT16_PRODUCT = 2**21, 2**12, 2**23
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
@@ -37,7 +43,7 @@ def perceptron(x: Tensor, layers: Sequence[Tensor], activation: str) -> Tensor:
 
     Under autocast the last layer stays in float32: three digits are too few for a value or a logit.
     """
-    if not (ONEDNN and x.is_cpu):
+    if not x.is_cpu:
         for weight, bias in zip(layers[:-2:2], layers[1:-2:2], strict=True):
             x = ACTIVATIONS[activation](_affine(x, weight, bias))
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
@@ -47,7 +53,7 @@ def perceptron(x: Tensor, layers: Sequence[Tensor], activation: str) -> Tensor:
             layers = [*[layer.bfloat16() for layer in layers[:-2]], *layers[-2:]]
         with torch.autocast("cpu", enabled=False):
             return perceptron(x, layers, activation)
-    if layers[0].dim() == 3 and _is_large(x, layers, LARGE_PRODUCT):
+    if ONEDNN and layers[0].dim() == 3 and _is_large(x, layers, LARGE_PRODUCT):
         # oneDNN has no batched product, and one member's activations stay in the cache.
         members = zip(*[layer.unbind() for layer in layers], strict=True)
         return torch.stack([perceptron(x, member, activation) for member in members])
@@ -60,23 +66,42 @@ def _is_large(x: Tensor, layers: Sequence[Tensor], size: int) -> bool:
     return x.shape[0] * max([weight.shape[-1] * weight.shape[-2] for weight in layers[::2]]) >= size
 
 
-def _affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if weight.dim() == 2:
         return linear(x, weight, bias)
-    x = x.expand(weight.shape[0], -1, -1)
-    return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
+    return torch.baddbmm(bias.unsqueeze(1), x.expand(weight.shape[0], -1, -1), weight.mT)
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
+def _suits_onednn(x: Tensor, outputs: int, activation: str) -> bool:
+    if x.dim() != 2 or not (NATIVE_BFLOAT16 or x.dtype is torch.float32):
+        return False
+    return x.numel() * outputs >= LARGE_PRODUCT or (activation == "tanh" and len(x) * outputs >= LARGE_TANH)
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    product = torch.ops.onecopy.linear.default if torch.compiler.is_compiling() else _onednn_linear
+    return product(x, weight, bias, activation)
+
+
+def _layer(x: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
     """`activation(x @ weight.T + bias)` by the fastest means."""
-    shape = weight.shape
-    if len(shape) == 2:
-        outputs = x.shape[0] * shape[0]
-        if outputs * shape[1] >= LARGE_PRODUCT or (activation == "tanh" and outputs >= LARGE_TANH):
-            product = torch.ops.onecopy.linear.default if torch.compiler.is_compiling() else _onednn_linear
-            return product(x, weight, bias, activation)
+    if ONEDNN and weight.dim() == 2 and _suits_onednn(x, weight.shape[0], activation):
+        return _onednn(x, weight, bias, activation)
     y = _affine(x, weight, bias)
+    if activation == "tanh" and y.numel() >= LARGE_TANH and y.dtype is torch.float32:
+        return torch.add(_MINUS_ONE, y.add_(y).sigmoid_(), alpha=2, out=y)  # in half the time of torch's tanh
     return y if activation == "none" else ACTIVATIONS[activation](y)
+
+
+def _times(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` by the fastest means."""
+    if left.shape[-1] == 1:
+        return left * right
+    if left.dim() == 3 or right.dim() == 3:
+        return left @ right
+    if ONEDNN and _suits_onednn(left, right.shape[1], "none"):
+        return _onednn(left, right.mT, None, "none")
+    return left.mm(right)
 
 
 def _forward(x: Tensor, layers: Sequence[Tensor], activation: str) -> tuple[Tensor, list[Tensor]]:
@@ -84,10 +109,10 @@ def _forward(x: Tensor, layers: Sequence[Tensor], activation: str) -> tuple[Tens
     inputs, last = [], len(layers) - 2
     for index in range(0, len(layers), 2):
         weight = layers[index]
-        if x.dtype != weight.dtype:
+        if x.dtype is not weight.dtype:
             x = x.to(weight.dtype)
         inputs.append(x)
-        x = _product(x, weight, layers[index + 1], activation if index < last else "none")
+        x = _layer(x, weight, layers[index + 1], activation if index < last else "none")
     return x, inputs
 
 
@@ -106,19 +131,19 @@ class _Perceptron(torch.autograd.Function):
         result: list[Tensor | None] = [None] * len(wanted)
         for layer in reversed(range(depth)):
             x, weight = saved[layer], saved[depth + layer]
-            if gradient.dtype != weight.dtype:
+            if gradient.dtype is not weight.dtype:
                 gradient = gradient.to(weight.dtype)
             # Products with few columns are slow, so the first layer's are worked out transposed.
             narrow = layer == 0 and x.shape[-1] < min(gradient.shape[-1], 64)
             if wanted[2 + 2 * layer]:
-                result[2 + 2 * layer] = (x.mT @ gradient).mT if narrow else _product(gradient.mT, x.mT)
+                result[2 + 2 * layer] = (x.mT @ gradient).mT if narrow else _times(gradient.mT, x)
             if wanted[3 + 2 * layer]:
                 result[3 + 2 * layer] = gradient.sum(-2)
             if layer > 0 and ctx.activation == "tanh":
-                gradient = torch.ops.aten.tanh_backward.default(_product(gradient, weight.mT), x)
+                gradient = _TANH_BACKWARD(_times(gradient, weight), x)
             elif layer > 0:
-                gradient = torch.ops.aten.threshold_backward.default(_product(gradient, weight.mT), x, 0)
+                gradient = _RELU_BACKWARD(_times(gradient, weight), x, 0)
             elif wanted[0]:
-                gradient = (weight.mT @ gradient.mT).mT if narrow else _product(gradient, weight.mT)
+                gradient = (weight.mT @ gradient.mT).mT if narrow else _times(gradient, weight)
                 result[0] = gradient if gradient.dim() == 2 else gradient.sum(0)
         return tuple(result)

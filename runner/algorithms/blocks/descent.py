@@ -48,7 +48,7 @@ class Descent(nn.Module):
         self.betas = (0.9, 0.999) if optimizer == "adam" else (0.0, 0.99)
         self.fused = setup.device.type in ("cpu", "cuda") and setup.compile == "off"
         self.graphed = setup.compile == "reduce-overhead" and setup.device.type == "cuda"
-        self.loss, self.device_type, self.bfloat16 = loss, setup.device.type, setup.precision == "bfloat16"
+        self.loss, self.device_type, self.autocast = loss, setup.device.type, setup.precision == "bfloat16"
         self.step = _step if setup.compile == "off" else _compiled_step(setup.compile)
         # Unless the kernel is fused, the rate is a tensor: a compiled step would be compiled for each number.
         self.rate, self.rate_factor = torch.full((), lr, device=setup.device), 1.0
@@ -122,7 +122,7 @@ class Descent(nn.Module):
 
 
 def _step(descent: Descent, inputs: Sequence[Any], skip: Tensor | None) -> Metrics:
-    if descent.bfloat16:
+    if descent.autocast:
         with torch.autocast(descent.device_type, torch.bfloat16):
             loss, metrics = descent.loss(*inputs)
     else:

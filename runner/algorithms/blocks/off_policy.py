@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import tempfile
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import gymnasium as gym
@@ -43,7 +43,7 @@ class ReplaySettings:
 
 @dataclass(frozen=True)
 class OffPolicySettings:
-    replay: ReplaySettings
+    replay: ReplaySettings = field(kw_only=True)
     lr: float = rules.positive()
     lr_schedule: str = rules.one_of(SCHEDULES)
     max_grad_norm: float | None = rules.positive(optional=True)

@@ -67,9 +67,9 @@ class Experience(NamedTuple):
     hidden: Tensor | None = None
     is_init: Tensor | None = None
 
-    def mean(self, values: Tensor) -> Tensor:
-        """The mean over the steps that count."""
-        return (values * self.weight).mean()
+    def mean(self, values: Tensor, times: float = 1.0) -> Tensor:
+        """The mean of `[steps]` values over the steps that count, times a factor."""
+        return values.dot(self.weight) * (times / len(values))
 
 
 class OnPolicy:
@@ -122,9 +122,8 @@ class OnPolicy:
         fresh = self.lag_limit.fresh(batch["collector", "policy_version"], clock.policy_version)
         experience = self.experience(batch, fresh)
         metrics = self.learn(experience, so_far, skip=(experience.weight.sum() == 0).float())
-        entropy = experience.mean(
-            self.policy.distribution.entropy(merge_time(batch["distribution"])).view_as(experience.weight)
-        )
+        entropy = self.policy.distribution.entropy(merge_time(batch["distribution"]))
+        entropy = (entropy * experience.weight.flatten()).mean()
         return {**metrics, "train/entropy": entropy, "train/stale_fraction": 1 - fresh.float().mean()}
 
     def evaluate(self, batch: Experience) -> tuple[Experience, Tensor, Tensor, Tensor]:
@@ -147,8 +146,8 @@ class OnPolicy:
         settings = self.settings
         if settings.entropy_coef:
             gain = gain.add(self.policy.distribution.entropy(parameters), alpha=settings.entropy_coef)
-        policy_loss = -batch.mean(gain)
-        value_loss = batch.mean(settings.value_coef * mse_loss(value, batch.value_target, reduction="none"))
+        policy_loss = batch.mean(gain, times=-1)
+        value_loss = batch.mean(mse_loss(value, batch.value_target, reduction="none"), settings.value_coef)
         return policy_loss + value_loss, {"loss/policy": policy_loss, "loss/value": value_loss}
 
     @torch.no_grad()

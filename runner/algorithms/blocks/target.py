@@ -25,6 +25,6 @@ class Target(nn.Module):
     @torch.no_grad()
     def follow(self, tau: float) -> None:
         """Move the fraction `tau` of the way to the network."""
-        torch._foreach_lerp_(*self.weights, tau)  # type: ignore[call-overload]
+        torch._foreach_lerp_(*self.weights, tau)  # type: ignore[arg-type]
         for mine, theirs in self.statistics:
             mine.copy_(theirs)
