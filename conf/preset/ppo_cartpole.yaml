@@ -1,12 +1,12 @@
 # @package _global_
 algo:
-  lr: 3.0e-3
+  lr: 1.0e-2
+  lmbda: 0.97
   epochs: 5
-  entropy_coef: 0.01
-  minibatch_size: 256
-  clip_schedule: linear
+  entropy_coef: 0.02
+  minibatch_size: 512
 
-total_frames: 100_000
+total_frames: 65_536
 collector:
-  num_envs: 8
-  frames_per_batch: 512
+  num_envs: 16
+  frames_per_batch: 1024

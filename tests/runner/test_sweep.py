@@ -85,3 +85,7 @@ def test_each_experiment_runs(train, experiment, narrowed, jobs):
     sweep = train(f"experiment={experiment}", *narrowed.split(), "total_frames=1", "eval.episodes=1")
     assert sweep.status == 0, sweep.err
     assert len({sweep.job(number).summary["name"] for number in range(jobs)}) == jobs
+
+
+def test_the_fastest_cartpole_experiment_solves_it(train):
+    assert train("experiment=fastest_cartpole").summary["eval/return_mean"] >= 475

@@ -1,0 +1,12 @@
+# @package _global_
+# CartPole solved in the least wall time: its native vector env, half the frames, and nothing else to do.
+defaults:
+  - override /algo: ppo
+  - override /env: cartpole
+  - override /logger: none
+
+total_frames: 32_768
+env:
+  backend: native
+eval:
+  every_frames: 0
