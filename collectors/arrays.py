@@ -20,8 +20,8 @@ def _per_row(mask: Array, like: Array) -> Array:
 
 class HostArrays:
     device = None
-    copy = staticmethod(np.array)
-    zeros = staticmethod(np.zeros)
+    copy: Any = staticmethod(np.array)
+    zeros: Any = staticmethod(np.zeros)
 
     def any(self, mask: Array) -> bool:
         return bool(np.count_nonzero(mask))  # a third of the time of mask.any()

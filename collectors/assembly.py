@@ -134,7 +134,7 @@ class Assembly:
         return described
 
     def _place_policy(self, policy: Any) -> dict[Key, Field]:
-        """Apply the copy rule, try the policy, and set the strategy up. Returns the policy's other outputs."""
+        """Apply the copy rule, try the policy, and set the strategy up. Returns its other outputs."""
         options, first, counters = self._options, self._envs[0], self._crew.counters
         self._actors: dict[Placed, PolicyActor] = {}
         if first.built is not None:

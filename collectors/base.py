@@ -174,7 +174,8 @@ class BaseCollector:
         """Go on from a state of any collector, with new episodes and the policy's present weights."""
         if state.get("format_version") != STATE_FORMAT:
             raise ValueError(
-                f"collector state has format {state.get('format_version')}, and this release reads {STATE_FORMAT}"
+                f"collector state has format {state.get('format_version')}, "
+                f"and this release reads {STATE_FORMAT}"
             )
         parts, counters = self._running(), Counters(**state["counters"])
         self._seed = state["seed"]

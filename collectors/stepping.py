@@ -81,12 +81,8 @@ class Stepper:
         if not version_moves:
             versions[:] = version
 
-        observation, starting, resetting, state = (
-            self.observation,
-            self._starting,
-            self._resetting,
-            self._state,
-        )
+        observation, state = self.observation, self._state
+        starting, resetting = self._starting, self._resetting
         step, cap, spends_step = envs.step, rules.episode_cap, envs.spends_step_on_reset
         policy_seconds = 0.0
         with actor.rollout(columns) as act:

@@ -39,9 +39,7 @@ def assemble_training(
     resources.callback(shutil.rmtree, folder / ".scratch", ignore_errors=True)
     resources.callback(torch.set_num_threads, torch.get_num_threads())
     if config.threads or not parts.has_images(setup.observation_space):
-        torch.set_num_threads(
-            config.threads or 1
-        )  # for small networks, more threads only wait for each other
+        torch.set_num_threads(config.threads or 1)  # on a small network, more only wait for each other
 
     algorithm = parts.build_algorithm(config, setup)
     _check_data_source(config, algorithm)

@@ -62,13 +62,13 @@ class Evaluator:
             for steps_left in range(self.max_steps, 0, -STEPS_PER_BATCH):
                 if stop():
                     return None
-                batch = collector.next()[:, :steps_left]
-                rows = per_step(batch["next", "done"]).nonzero()[0]
+                batch = next(collector)[:, :steps_left]
+                rows = per_step(batch["next", "done"]).nonzero()[0].tolist()
                 for env, score in zip(rows, finished_episodes(tally, batch, envs), strict=True):
                     scores.setdefault(env, score)
                 if len(scores) == num_envs:
                     break
-        return np.stack([scores.get(env, tally.running[env]) for env in envs])
+        return np.stack([scores.get(env, tally.running[env]) for env in range(num_envs)])
 
 
 def statistics(scores: np.ndarray) -> dict[str, float]:

@@ -13,6 +13,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from collectors import start_worker_server
+from collectors.imports import import_for_good
 from runner import run_folder
 from runner.config import saved
 from runner.config.schema import Config, check_config
@@ -138,9 +140,8 @@ class Job:
             return
 
         if config.collector.kind in ("multisync", "multiasync") and config.collector.start_method != "spawn":
-            from collectors import start_worker_server
-
             start_worker_server()  # it imports torch while this process does
+        import_for_good("runner.assembly")
         from runner.assembly import assemble_training, open_loggers
 
         with contextlib.ExitStack() as resources:

@@ -40,13 +40,9 @@ class Training:
         self._schedule = Schedule(config, self.frames)
         self._seconds = dict.fromkeys(("collect", "update", "eval", "checkpoint", "other"), 0.0)
         self._seconds.update(state["seconds"] if state else {})
-        self._evaluation: dict[str, float] = (
-            state["evaluation"] if state else {}
-        )  # the latest, and its frames
+        self._evaluation: dict[str, float] = state["evaluation"] if state else {}  # the latest one
         self._best_return = checkpoints.best_return()
-        self._learned: dict[str, list[float]] = defaultdict(
-            list
-        )  # the algorithm's metrics since the last row
+        self._learned: dict[str, list[float]] = defaultdict(list)  # metrics since the last row
         self._last_row = self.frames, self._train_seconds
         self._seconds_to_last_update = self._train_seconds
         self._lap_start = perf_counter()

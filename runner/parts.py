@@ -1,5 +1,6 @@
 """Builds the env, the algorithm and the collector that a config describes."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,9 @@ from runner.algorithms.interface import Algorithm, Setup
 from runner.config.schema import Config
 from runner.config.typed import convert
 from runner.networks.encoders import is_image
+from runner.networks.products import NATIVE_BFLOAT16
+
+log = logging.getLogger(__name__)
 
 WORKER_OPTIONS = ("num_workers", "timeout", "max_restarts")
 # Each kind's class, and the options that it takes besides those that all do.
@@ -65,6 +69,8 @@ def build_recipe(config: Config) -> EnvRecipe:
 
 def build_setup(config: Config, recipe: EnvRecipe, scratch_dir: Path | None = None) -> Setup:
     device = learner_device(config.device)
+    if config.precision == "bfloat16" and device.type == "cpu" and not NATIVE_BFLOAT16:
+        log.warning("This processor has no fast bfloat16, so precision=float32 would train faster.")
     observation_space, action_space = recipe.spaces()
     return Setup(
         observation_space,

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from collectors.extras import import_extra
+from collectors.imports import import_extra
 from runner.trained import TrainedPolicy, TrainedRun
 
 

@@ -15,7 +15,7 @@ Ends = tuple[Array, Array]  # terminated and truncated, each [envs]
 
 
 class Envs(Protocol):
-    """Observations and actions are lists of `[envs, ...]` leaves. Each observation returned is a new array."""
+    """Observations and actions are lists of `[envs, ...]` leaves. Each observation is a new array."""
 
     count: int
     observations: Leaves

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -15,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from collectors.errors import SetupError
-from collectors.extras import import_extra
+from collectors.imports import import_extra
 
 Seeds = Sequence[int | None]
 
@@ -62,9 +63,10 @@ class EnvRecipe:
     def make(self, **kwargs: Any) -> gym.Env:
         """One plain env with the spaces of this recipe, for rendering or for stepping by hand."""
         if self.backend in ("separate", "sync", "async"):
-            return self._wrap(
-                self._checked(gym.make, self.resolved().spec, disable_env_checker=True, **kwargs)
-            )
+            spec = self.resolved().spec
+            if spec and _is_mujoco(spec):
+                _route_mujoco_warnings()
+            return self._wrap(self._checked(gym.make, spec, disable_env_checker=True, **kwargs))
         from collectors.envs.one_of_vector import OneOfVector
 
         renders = self.backend != "ale"
@@ -89,6 +91,17 @@ class EnvRecipe:
             raise SetupError(f"{self.id} does not take the kwargs {dict(self.kwargs)}: {error}") from None
 
 
+def _is_mujoco(spec: EnvSpec) -> bool:
+    return str(spec.entry_point).startswith("gymnasium.envs.mujoco")
+
+
+def _route_mujoco_warnings() -> None:
+    """By itself MuJoCo repeats a warning for every env, and writes a log file into the current folder."""
+    mujoco = import_extra("mujoco", "mujoco")
+    if mujoco.get_mju_user_warning() is None:
+        mujoco.set_mju_user_warning(warnings.warn)
+
+
 def _look_up(env_id: str) -> EnvSpec:
     module, _, name = env_id.rpartition(":")
     if module:
@@ -101,7 +114,7 @@ def _look_up(env_id: str) -> EnvSpec:
         raise SetupError(
             f"unknown env {env_id!r}: {error} Use a registered id, or module:Id for an env of your own."
         ) from None
-    if str(spec.entry_point).startswith("gymnasium.envs.mujoco") and not find_spec("mujoco"):
+    if _is_mujoco(spec) and not find_spec("mujoco"):
         import_extra("mujoco", "mujoco")
     # Workers do not import the main script, so a class from there has to travel by value.
     entries = {entry: getattr(spec, entry) for entry in ("entry_point", "vector_entry_point")}

@@ -21,7 +21,7 @@ def weights_of(policy: Any) -> Weights:
 
 
 def match_weights(given: Any, current: Weights, optional: set[str]) -> Weights:
-    """`given` (a module, TensorDict or state dict) under the names of `current`, or an error that says why not.
+    """`given` (a module, TensorDict or state dict) under the names of `current`, or an error saying why not.
 
     Names in `optional` are buffers that state dicts leave out; they keep their current values.
     """

@@ -1,6 +1,6 @@
 """Everything that touches Ray."""
 
-from collectors.extras import import_extra
+from collectors.imports import import_extra
 
 import_extra("ray", "ray")
 

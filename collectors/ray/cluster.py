@@ -84,7 +84,8 @@ def _join(address: str) -> None:
         ray.init(address, logging_level="WARNING")
     except OSError as error:
         raise ValueError(
-            f"no Ray cluster answers at address={address} ({error}); start one, or leave address out for a local one"
+            f"no Ray cluster answers at address={address} ({error}); "
+            "start one, or leave address out for a local one"
         ) from None
 
 
@@ -119,6 +120,6 @@ def require_room(needs: Mapping[str, float], actors: int) -> None:
     if room < actors:
         offered = [{name: node.get(name, 0) for name in needed} for node in nodes]
         raise ValueError(
-            f"{actors} Ray actors need {needed} each, but the cluster's nodes have {offered}, which is room for "
-            f"{room}; lower num_workers or resources, or add nodes"
+            f"{actors} Ray actors need {needed} each, but the cluster's nodes have {offered}, "
+            f"which is room for {room}; lower num_workers or resources, or add nodes"
         )

@@ -32,6 +32,8 @@ _ANSWER_SECONDS = 5.0
 class Host:
     """Runs in an actor. A second thread answers `stalled_for`, even while the first hangs in an env."""
 
+    _worker: Worker
+
     def __init__(self, import_path: list[str], environment: dict[str, str]) -> None:
         os.environ.update(environment)
         sys.path += [entry for entry in import_path if entry not in sys.path]
@@ -161,8 +163,8 @@ class RayTeam:
         if actor.starting:
             free = {name: ray.available_resources().get(name, 0) for name in self._needs}
             raise WorkerError(
-                f"worker {worker} did not start in {waited:.0f} s: it needs {self._needs}, and the cluster has "
-                f"{free} free; free some resources, or raise timeout",
+                f"worker {worker} did not start in {waited:.0f} s: it needs {self._needs}, "
+                f"and the cluster has {free} free; free some resources, or raise timeout",
                 worker,
             )
         pid = 0

@@ -53,7 +53,7 @@ class Board:
         """Publish `weights`, and return the bytes copied."""
         with self._table() as (order, versions, pins):
             free = set(range(len(order))) - set(pins.tolist())
-            # Memory that was never written is left for last, but the newest is kept whenever there is a choice.
+            # Memory that was never written is left for last, but the newest is kept if there is a choice.
             index = min(free, key=lambda i: (order[i] == order.max(), order[i] == _NONE, order[i]))
             order[index] = _NONE
         self.newest = self.snapshots[index].weights

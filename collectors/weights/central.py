@@ -39,7 +39,7 @@ class ServedActor:
 
 
 class Server:
-    """The learner's half. It serves groups of neighbouring workers in turn, so one steps while another waits."""
+    """The learner's half. It serves groups of workers in turn, so one steps while another is served."""
 
     def __init__(self, actors: Sequence[PolicyActor], envs_per_worker: int) -> None:
         self._actors, self._envs_per_worker = actors, envs_per_worker

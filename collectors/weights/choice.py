@@ -24,7 +24,7 @@ def require_allowed(name: str, allowed: Sequence[str], setup: str) -> None:
 
 
 def choose(name: str, allowed: Sequence[str], prefers_central: bool) -> str:
-    """`auto` is the first that a collector allows, unless the policy is better left in the learner's process."""
+    """`auto` is the first that a collector allows, unless the policy is better run centrally."""
     if name != "auto":
         return name
     return "central" if prefers_central and "central" in allowed else allowed[0]

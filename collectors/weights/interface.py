@@ -1,4 +1,4 @@
-"""A strategy has two halves: one publishes in the learner's process, and one receives where the policy acts."""
+"""A strategy has two halves: one publishes beside the learner, and one receives where the policy acts."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Receiver(Protocol):
         """The policy to act with. `built` is what the worker's `policy_factory` made, or None."""
 
     def acquire(self, enclosure: Any) -> Any:
-        """Take up the weights for one rollout, and return their version in a form that `Stepper.run` takes."""
+        """Take up the weights for one rollout, and return their version as `Stepper.run` takes it."""
 
     def release(self) -> None: ...
 

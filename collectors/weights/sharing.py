@@ -36,7 +36,8 @@ class SharedInPlace:
         needed = sum(storage.nbytes() + os.sysconf("SC_PAGE_SIZE") for storage in storages)
         if _SHM.is_dir() and needed > (free := shutil.disk_usage(_SHM).free):
             raise ValueError(
-                f"weights='shared' needs {format_bytes(needed)} in {_SHM}, which has {format_bytes(free)} free; "
+                f"weights='shared' needs {format_bytes(needed)} in {_SHM}, "
+                f"which has {format_bytes(free)} free; "
                 "use weights='snapshot' or 'central', which need none, or raise it (docker run --shm-size)"
             )
         for storage in storages:
@@ -74,7 +75,7 @@ class _Storage:
 
 def _map_storage(fd: int, nbytes: int) -> Any:
     try:
-        return torch.UntypedStorage._new_shared_fd_cpu(fd, nbytes)
+        return torch.UntypedStorage._new_shared_fd_cpu(fd, nbytes)  # type: ignore[attr-defined]
     finally:
         os.close(fd)
 
@@ -84,7 +85,7 @@ def _view(storage: Any, dtype: torch.dtype, offset: int, shape: Any, stride: Any
 
 
 class FlatWeights:
-    """New tensors shaped like a policy's. On the CPU they are one block, which costs nothing until written."""
+    """New tensors shaped like a policy's. On the CPU they are one block, free until it is written."""
 
     def __init__(self, like: Weights, device: torch.device, for_workers: bool) -> None:
         if for_workers:

@@ -35,7 +35,7 @@ class Channel:
         connection.setblocking(True)
 
     def send(self, message: Any, plain: bool = False) -> None:
-        """None is a bare nudge. A `plain` message holds no function and no shared memory, and pickles faster."""
+        """None is a bare nudge. A `plain` message has no function or shared memory, and pickles faster."""
         if message is None:
             return self.socket.sendall(_NUDGE)
         fds: list[int] = []
@@ -88,7 +88,5 @@ class Channel:
 
     def close(self) -> None:
         with suppress(OSError):
-            self.socket.shutdown(
-                socket.SHUT_RDWR
-            )  # reaches the other end even if a fork holds this socket too
+            self.socket.shutdown(socket.SHUT_RDWR)  # reaches the other end even if a fork holds this socket
         self.socket.close()

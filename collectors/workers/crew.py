@@ -57,7 +57,7 @@ class Crew:
         """Every worker's answer. They must have no rollout under way."""
         for worker in self.workers:
             self.team.submit(worker, method, *args)
-        answers = []
+        answers: list[Any] = []
         while len(answers) < len(self.workers):
             try:
                 answers.append(self.receive(len(answers))[1])

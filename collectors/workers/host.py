@@ -24,7 +24,7 @@ _GRACE_SECONDS = 2
 
 
 def host(connection: socket.socket, index: int, environment: dict[str, str]) -> None:
-    # A group of its own keeps Ctrl-C for the parent to handle, and lets one signal end the envs' children too.
+    # A group of its own leaves Ctrl-C to the parent, and lets one signal end the envs' children too.
     os.setpgid(0, 0)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     threading.Thread(target=_end_with_parent, daemon=True).start()

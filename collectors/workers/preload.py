@@ -1,11 +1,10 @@
-"""Imported by the fork server alone, so that workers start in milliseconds and share these modules' memory."""
+"""Imported by the fork server alone, so that workers start at once and share these modules' memory."""
 
-import gc
+from collectors.imports import import_for_good
 
-import gymnasium.envs.classic_control  # noqa: F401
-
-import collectors.replay
-import collectors.weights.choice
-import collectors.workers.host  # noqa: F401
-
-gc.freeze()  # a collection in a worker would write to every one of these objects, and so copy its page
+import_for_good(
+    "gymnasium.envs.classic_control",
+    "collectors.replay",
+    "collectors.weights.choice",
+    "collectors.workers.host",
+)

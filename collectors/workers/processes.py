@@ -46,9 +46,8 @@ class _Child:
             cause = f"exited with code {code}"
         else:
             cause = f"was killed by signal {-code} ({signal.strsignal(-code)}), exit code {code}"
-            cause += "; if you did not send it, the system probably ran out of memory" * (
-                code == -signal.SIGKILL
-            )
+            if code == -signal.SIGKILL:
+                cause += "; if you did not send it, the system probably ran out of memory"
         return WorkerError(f"worker {self.index} (pid {self.pid}) {cause}", self.index)
 
     def kill(self) -> None:

@@ -61,7 +61,7 @@ class Lockstep:
 
 
 class FirstCome:
-    """Each worker has up to `backlog` batches ordered or waiting, and gets a new order as one is delivered."""
+    """Each worker has up to `backlog` batches ordered or waiting, and gets an order as one is delivered."""
 
     def __init__(self, crew: Crew, pool: Pool, strategy: Strategy, backlog: int) -> None:
         self._crew, self._pool, self._strategy, self._backlog = crew, pool, strategy, backlog

@@ -121,7 +121,7 @@ class Worker:
         self._seed_actors()
 
     def on_envs(self, method: str, *args: Any) -> Any:
-        """`call` or `set_attr`. A mistake in either is the caller's, so it is returned and the worker lives."""
+        """`call` or `set_attr`. A mistake is the caller's, so it is returned and the worker lives."""
         try:
             return getattr(self._stepper.envs, method)(*args)
         except AttributeError as error:

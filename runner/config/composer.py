@@ -23,7 +23,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from collectors.extras import import_extra
+from collectors.imports import import_extra
 from runner.config.saved import BUILT_IN
 from runner.config.typed import unknown_key
 from runner.config.user_folder import UserFolder

@@ -119,7 +119,7 @@ def _scalar(kind: type, value: Any, key: str) -> Any:
         return int(value)  # total_frames=1e6
     if kind in (float, str) and type(value) in (int, float):
         value = kind(value)
-    if type(value) is not kind or (kind is float and math.isnan(value)):
+    if type(value) is not kind or (isinstance(value, float) and math.isnan(value)):
         raise TypeError(f"{key}={'null' if value is None else repr(value)} must be {KINDS[kind]}")
     return value
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from collectors.imports import import_extra
 from collectors.replay.layout import IS_INIT, REWARD, TERMINATED, TRUNCATED, Arrays, Key
 from runner.datasets.spaces import batch_dtype, describe, leaves
 
@@ -17,14 +18,10 @@ METADATA = "metadata.json"
 class LocalMinariDataset:
     def __init__(self, source: Path | str) -> None:
         """`source` is the folder that holds the metadata, or a dataset id."""
-        try:
-            import minari
-            from minari.dataset.minari_storage import MinariStorage
-            from minari.storage import get_dataset_path
-        except ImportError as error:
-            raise ImportError(
-                f"reading the Minari dataset {source} needs: pip install 'onecopy[minari]'"
-            ) from error
+        minari = import_extra("minari", "minari")
+        from minari.dataset.minari_storage import MinariStorage
+        from minari.storage import get_dataset_path
+
         self._folder = folder = source if isinstance(source, Path) else get_dataset_path(source) / "data"
         if not (folder / METADATA).is_file():
             raise ValueError(

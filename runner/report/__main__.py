@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from collectors.imports import import_extra
 from runner.report.comparison import compare
 from runner.report.runs import read_runs
 from runner.report.table import print_comparison
@@ -32,7 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def report(folder: Path, publish: bool) -> None:
     comparison = compare(folder.resolve().name, read_runs(folder))
     try:  # the page comes first, as printing into `| head` ends the process
-        _require("matplotlib", "jinja2")
+        import_extra("matplotlib", "report")
+        import_extra("jinja2", "report")
         from runner.report.page import write_page
 
         write_page(comparison, folder / "report.html")
@@ -41,17 +42,11 @@ def report(folder: Path, publish: bool) -> None:
     print(f"\nReport: {folder / 'report.html'}")
 
     if publish:
-        _require("wandb_workspaces")
+        import_extra("wandb_workspaces", "report")
         from runner.report.outline import outline
         from runner.tracking.weights_and_biases.publishing import publish_report
 
         print(f"W&B Report: {publish_report(comparison.title, outline(comparison))}")
-
-
-def _require(*modules: str) -> None:
-    for module in modules:
-        if importlib.util.find_spec(module) is None:
-            raise ImportError(f"the report needs {module}; install it with: pip install 'onecopy[report]'")
 
 
 if __name__ == "__main__":

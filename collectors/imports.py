@@ -1,0 +1,35 @@
+"""Importing what is optional, and what is large."""
+
+import gc
+import importlib
+import sys
+from types import ModuleType
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"{error.name} is not installed; it comes with onecopy's {extra} extra: "
+            f"run pip install '.[{extra}]' in a clone of onecopy"
+        ) from None
+
+
+def import_for_good(*modules: str) -> None:
+    """Import modules that bring in torch, and keep the garbage collector off their objects from then on.
+
+    It would go through them many times during the import and again at exit, which takes over a second. In a
+    forked worker it would also write to each of them, and so copy their pages.
+    """
+    if all(module in sys.modules for module in modules):
+        return
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        for module in modules:
+            importlib.import_module(module)
+        gc.freeze()
+    finally:
+        if was_enabled:
+            gc.enable()
