@@ -82,7 +82,8 @@ def test_no_process_or_shared_memory_outlives_the_program(ending, tmp_path):
 
 def test_it_works_in_an_interactive_session():
     lines = "import torch, collectors\nclass P(torch.nn.Linear): pass\n\n"
-    lines += "c = collectors.MultiSyncCollector('Pendulum-v1', P(3, 1), frames_per_batch=8)\nprint(next(c).shape)\n"
+    lines += "c = collectors.MultiSyncCollector('Pendulum-v1', P(3, 1), frames_per_batch=8)\n"
+    lines += "print(next(c).shape)\n"
     done = subprocess.run(
         [sys.executable, "-i"], input=lines, cwd=ROOT, capture_output=True, text=True, check=True
     )
@@ -134,7 +135,8 @@ policy = torch.nn.Linear(3, 1)
 policy.register_buffer("ballast", torch.ones(20_000_000))
 for weights in ("shared", "snapshot", "central"):
     try:
-        print(next(collectors.MultiSyncCollector("Pendulum-v1", policy, frames_per_batch=8, weights=weights)).numel())
+        collector = collectors.MultiSyncCollector("Pendulum-v1", policy, frames_per_batch=8, weights=weights)
+        print(next(collector).numel())
     except ValueError as error:
         print(error)
 """

@@ -70,7 +70,8 @@ with RayCollector(Homely, num_workers=1, frames_per_batch=4) as collector:
     assert collector.call("home") == [os.environ["HOME"]]
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     family = psutil.Process().children(recursive=True)
-    listening = {c.laddr.ip for p in family if p.is_running() for c in p.net_connections() if c.status == "LISTEN"}
+    sockets = [c for p in family if p.is_running() for c in p.net_connections()]
+    listening = {c.laddr.ip for c in sockets if c.status == "LISTEN"}
     assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}, listening
 assert not ray.is_initialized()
 assert not still_running([process.pid for process in family])

@@ -1,7 +1,26 @@
+import logging
+
 import pytest
+import torch
 
 from runner.command_line import main
 from tests.runner.runs import Run
+
+
+@pytest.fixture(autouse=True)
+def own_log_handlers(monkeypatch):
+    """A command adds handlers on this test's captured streams, which are closed by the next test."""
+    monkeypatch.setattr(logging.root, "handlers", list(logging.root.handlers))
+
+
+@pytest.fixture
+def noise_from_the_cpu(monkeypatch):
+    """Each device has its own generator, and the lazy one draws anew whenever it works a tensor out again."""
+    randn, rand, randperm = torch.randn, torch.rand, torch.randperm
+    monkeypatch.setattr(torch, "randn", lambda *shape, device="cpu": randn(*shape).to(device))
+    monkeypatch.setattr(torch, "randperm", lambda count, device="cpu": randperm(count).to(device))
+    monkeypatch.setattr(torch, "randn_like", lambda like: randn(like.shape).to(like.device))
+    monkeypatch.setattr(torch, "rand_like", lambda like: rand(like.shape).to(like.device))
 
 
 @pytest.fixture

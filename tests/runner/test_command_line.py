@@ -100,6 +100,7 @@ def test_a_missing_gpu_is_never_replaced_by_the_cpu(train, key):
 )
 def test_a_missing_extra_is_named(train, monkeypatch, args, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(sys.modules, "collectors.ray", raising=False)  # an earlier test may have loaded it
     run = train(args)
     assert run.status == 1
     assert f"[{extra}]" in run.err

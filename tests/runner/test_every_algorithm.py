@@ -46,6 +46,7 @@ def dataset(tmp_path_factory):
     return folder / "data"
 
 
+@pytest.mark.usefixtures("noise_from_the_cpu")
 @pytest.mark.parametrize("collector", ["single", "multisync"])
 @pytest.mark.parametrize("algo", ONLINE)
 def test_it_trains_on_a_second_device_with_one_copy_acting_on_the_cpu(train, second_device, algo, collector):
@@ -54,6 +55,7 @@ def test_it_trains_on_a_second_device_with_one_copy_acting_on_the_cpu(train, sec
     assert run.summary["copies/policy_copies"] == 1
 
 
+@pytest.mark.usefixtures("noise_from_the_cpu")
 @pytest.mark.parametrize("algo", OFFLINE)
 def test_it_trains_offline_on_a_second_device(train, second_device, dataset, algo):
     sizes = ("total_frames=2", "collector.frames_per_batch=1")

@@ -19,7 +19,8 @@ try:
     doomed = cluster.add_node(num_cpus=1)
     ray.init(cluster.address, logging_level="WARNING")
     # With one of the head's two seats taken, an actor has to sit on each node. The seat is for its successor.
-    seat = ray.util.placement_group([{"CPU": 1}], bundle_label_selector=[{"ray.io/node-id": cluster.head_node.node_id}])
+    on_head = [{"ray.io/node-id": cluster.head_node.node_id}]
+    seat = ray.util.placement_group([{"CPU": 1}], bundle_label_selector=on_head)
     assert seat.wait(60)
     run = subprocess.Popen([
         sys.executable, "-m", "runner", "collector=ray", f"collector.address={cluster.address}",

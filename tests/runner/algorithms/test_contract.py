@@ -86,16 +86,6 @@ def test_an_early_state_acts_as_it_did_and_acting_leaves_the_statistics_alone(na
     assert_close(act(), actions, rtol=0, atol=0)
 
 
-@pytest.fixture
-def noise_from_the_cpu(monkeypatch):
-    """Each device has its own generator, so to compare two, both get the CPU's numbers."""
-    randn, rand, randperm = torch.randn, torch.rand, torch.randperm
-    monkeypatch.setattr(torch, "randn", lambda *shape, device="cpu": randn(*shape).to(device))
-    monkeypatch.setattr(torch, "randperm", lambda count, device="cpu": randperm(count).to(device))
-    monkeypatch.setattr(torch, "randn_like", lambda like: randn(like.shape).to(like.device))
-    monkeypatch.setattr(torch, "rand_like", lambda like: rand(like.shape).to(like.device))
-
-
 @pytest.mark.usefixtures("noise_from_the_cpu")
 @pytest.mark.parametrize(("name", "settings"), WITH_RECURRENT)
 def test_an_update_on_another_device_is_the_one_on_the_cpu(name, settings, second_device):

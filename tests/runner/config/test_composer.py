@@ -36,7 +36,7 @@ def test_a_preset_loads_by_itself_and_loses_to_an_experiment_and_the_command_lin
 
 def test_the_built_in_preset_applies_to_its_own_env_only(compose):
     preset = yaml.safe_load((BUILT_IN / "preset/ppo_cartpole.yaml").read_text())
-    assert compose()["algo"]["gamma"] == preset["algo"]["gamma"] != compose("env=gym")["algo"]["gamma"]
+    assert compose()["algo"]["lr"] == preset["algo"]["lr"] != compose("env=gym")["algo"]["lr"]
 
 
 def test_a_users_file_with_a_built_in_name_wins_and_says_so(compose, own, caplog):

@@ -10,9 +10,9 @@ from tests.runner.wandb_server import WandbServer
 @pytest.fixture
 def client():
     """A client that reads the environment afresh, and leaves it as it was."""
+    wandb = load_client()
+    wandb.teardown()  # first, or the address of an earlier test's service would be put back afterwards
     with mock.patch.dict(os.environ):
-        wandb = load_client()
-        wandb.teardown()
         yield wandb
         wandb.teardown()
 
