@@ -1,15 +1,56 @@
-"""`python -m benchmarks [NAME ...]` runs benchmarks and prints their results."""
+"""Runs the benchmarks, and writes their tables and the chart into docs/benchmarks.md."""
 
+import argparse
 import importlib
+import subprocess
 import sys
 
-import torch
-
+from benchmarks import page
 from tests.loopback import stay_on_loopback
 
-if __name__ == "__main__":
+ON_ANY_MACHINE = [
+    "collection",
+    "workers",
+    "footprint",
+    "tensor_env",
+    "replay",
+    "estimators",
+    "updates",
+    "updates_compiled",
+    "training",
+    "overhead",
+    "commands",
+]
+NAMES = [*ON_ANY_MACHINE, "gpu"]
+
+
+def measure(name: str, record: bool) -> None:
     stay_on_loopback()
+    import torch
+
     torch.set_num_threads(1)
-    for name in sys.argv[1:]:
-        for result in importlib.import_module(f"benchmarks.{name}").run():
-            print(result, flush=True)
+    results = []
+    for result in importlib.import_module(f"benchmarks.{name}").run():
+        print(page.row(result), flush=True)
+        results.append(result)
+    if record:
+        page.record(name, results)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; by default all but gpu")
+    parser.add_argument("--print-only", action="store_true", help="leave the docs as they are")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"there is no benchmark {', '.join(sorted(unknown))}; use any of {', '.join(NAMES)}")
+    if len(options.names) == 1:
+        measure(options.names[0], record=not options.print_only)
+        return 0
+    # A process each, so that none inherits another's threads, memory or compiled code.
+    command = [sys.executable, "-m", "benchmarks", *["--print-only"] * options.print_only]
+    return max(subprocess.run([*command, name]).returncode != 0 for name in options.names or ON_ANY_MACHINE)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

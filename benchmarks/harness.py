@@ -3,8 +3,13 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
+import psutil
+
+Figure = TypeVar("Figure")
 Rounds = Mapping[str, list[float]]
 
 
@@ -39,11 +44,11 @@ def rate(work: Callable[[], float], seconds: float = 0.5) -> Callable[[], float]
 
 
 def interleave(
-    contenders: Mapping[str, Callable[[], float]], rounds: int = 7, warm_up: bool = True
-) -> Rounds:
+    contenders: Mapping[str, Callable[[], Figure]], rounds: int = 7, warm_up: bool = True
+) -> dict[str, list[Figure]]:
     """Each contender's figure in each round. The order flips every round, so that drift favours nobody."""
     names = list(contenders)
-    figures: dict[str, list[float]] = {name: [] for name in names}
+    figures: dict[str, list[Figure]] = {name: [] for name in names}
     for name in names if warm_up else ():
         contenders[name]()
     for _ in range(rounds):
@@ -51,6 +56,11 @@ def interleave(
             figures[name].append(contenders[name]())
         names.reverse()
     return figures
+
+
+def column(records: Mapping[str, list[Mapping[str, float]]], key: str) -> Rounds:
+    """One figure, from contenders that each give several."""
+    return {name: [record[key] for record in rounds] for name, rounds in records.items()}
 
 
 def best(figures: Rounds, prefix: str) -> str:
@@ -72,3 +82,12 @@ def compare(
     ratio = statistics.median(a / b for a, b in zip(figures[ours], figures[theirs], strict=True))
     medians = statistics.median(figures[ours]), statistics.median(figures[theirs])
     return Result(work, theirs, unit, *medians, ratio, target, at_most)
+
+
+def family_megabytes(pid: int) -> float:
+    """The proportional set size of a process and its descendants, which counts a shared page once."""
+    total = 0
+    with suppress(psutil.NoSuchProcess):
+        for process in [parent := psutil.Process(pid), *parent.children(recursive=True)]:
+            total += process.memory_full_info().pss
+    return total / 1e6

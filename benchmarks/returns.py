@@ -1,10 +1,10 @@
-"""Trains with the presets through `python -m runner`, and prints the table of returns.
+"""Trains with the presets through `python -m runner`, and writes the tables in docs/algorithms.md.
 
     python -m benchmarks.returns                  # each algorithm on a small task, three seeds
     python -m benchmarks.returns published        # long runs, beside published returns
     python -m benchmarks.returns sac cql --seeds 0
 
-Each row goes into benchmarks/results/returns.json as soon as its seeds are done.
+Each row is stored as soon as its seeds are done.
 """
 
 import argparse
@@ -18,7 +18,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).parents[1]
+from benchmarks.page import ROOT, fill
+
+STORE, PAGE = ROOT / "benchmarks/results/returns.json", ROOT / "docs/algorithms.md"
 RECALL = (
     "env=gym env.id=tests.runner.tiny_envs:Recall-v0 total_frames=10240 collector.frames_per_batch=256 "
     "algo.lr=3e-3 algo.epochs=4 eval.episodes=200"
@@ -39,7 +41,7 @@ class Row:
 
 def mujoco(algo: str, env: str, published: str) -> Row:
     """CleanRL's figures are training returns, on the v4 tasks."""
-    overrides = f"algo={algo} env={env.lower()}"
+    overrides = f"algo={algo} env={env.lower()} eval.episodes=0"
     return Row(
         f"{algo.upper()}, {env}", overrides, published=f"{published} (CleanRL)", metric="train/return_mean"
     )
@@ -108,7 +110,6 @@ def summarise(row: Row, seeds: list[int], runs: list[dict[str, float]], extra: l
         "metric": row.metric,
         "returns": returns,
         "median": median,
-        "evaluation_returns": [run["eval/return_mean"] for run in runs],
         "train_seconds": statistics.median(run["train_seconds"] for run in runs),
         "target": None if row.target is None else f"{'≤' if row.at_most else '≥'} {row.target}",
         "met": None if row.target is None else median <= row.target if row.at_most else median >= row.target,
@@ -127,6 +128,13 @@ def table(results: dict[str, dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
+def record(name: str, result: dict[str, Any]) -> None:
+    stored = (json.loads(STORE.read_text()) if STORE.exists() else {}) | {name: result}
+    STORE.write_text(json.dumps(stored, indent=1, ensure_ascii=False) + "\n")
+    for set_name, rows in SETS.items():
+        fill(PAGE, set_name, table({key: stored[key] for key in rows if key in stored}))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -137,15 +145,13 @@ def main() -> int:
     parser.add_argument(
         "--override", action="append", default=[], help="for each run, e.g. total_frames=100000"
     )
-    parser.add_argument("--output", type=Path, default=ROOT / "benchmarks" / "results" / "returns.json")
+    parser.add_argument("--print-only", action="store_true", help="leave the docs as they are")
     arguments = parser.parse_args()
     chosen = {name for given in arguments.rows for name in SETS.get(given, [given])}
     if unknown := chosen - set(ROWS):
         parser.error(f"there is no row {', '.join(sorted(unknown))}; use any of {', '.join([*SETS, *ROWS])}")
     chosen |= {"sac"} if any(ROWS[name].offline for name in chosen) else set()
-    names, output, seeds = [name for name in ROWS if name in chosen], arguments.output, arguments.seeds
-    results = json.loads(output.read_text()) if output.exists() else {}
-    output.parent.mkdir(parents=True, exist_ok=True)
+    names, seeds, results = [name for name in ROWS if name in chosen], arguments.seeds, {}
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.jobs) as pool:
         jobs = {}
@@ -162,7 +168,8 @@ def main() -> int:
             for name in names:
                 runs = [jobs[name, seed].result() for seed in seeds]
                 results[name] = summarise(ROWS[name], seeds, runs, arguments.override)
-                output.write_text(json.dumps(results, indent=2, ensure_ascii=False) + "\n")
+                if not arguments.print_only:
+                    record(name, results[name])
                 print(table({name: results[name]}).splitlines()[-1], file=sys.stderr, flush=True)
         finally:
             pool.shutdown(cancel_futures=True)

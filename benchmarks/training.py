@@ -7,7 +7,7 @@ both sides. Each contender trains on for a short stretch in each round.
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import stable_baselines3 as sb3
@@ -18,9 +18,16 @@ from stable_baselines3.common.noise import NormalActionNoise
 from benchmarks.harness import Result, best, compare, interleave
 from collectors import Collector, EnvRecipe
 from runner.algorithms.interface import Clock
+from runner.networks.products import NATIVE_BFLOAT16
 from tests.runner.algorithms.building import build
 
 RANDOM_FRAMES = 256
+MODES = {"compiled": {"compile": "default"}}
+if NATIVE_BFLOAT16:
+    MODES |= {
+        "bfloat16": {"precision": "bfloat16"},
+        "compiled bfloat16": {"precision": "bfloat16", "compile": "default"},
+    }
 
 
 @dataclass(frozen=True)
@@ -33,12 +40,6 @@ class Row:
     ours: dict[str, Any]
     theirs: dict[str, Any]
     targets: tuple[float, float] = (1.5, 2.5)  # eager in float32, and in our best mode
-    modes: dict[str, dict[str, str]] = field(
-        default_factory=lambda: {
-            "bfloat16": {"precision": "bfloat16"},
-            "compiled bfloat16": {"precision": "bfloat16", "compile": "default"},
-        }
-    )
 
 
 RAW = {"normalize_observations": False, "normalize_rewards": False}
@@ -81,7 +82,7 @@ SB3_DQN = {
 TD3 = PENDULUM | {"gamma": 0.98, "hidden": [400, 300]}
 SB3_TD3 = SB3_PENDULUM | {"gamma": 0.98, "action_noise": NormalActionNoise([0.0], [0.1])}
 ROWS = [
-    Row("ppo", "CartPole-v1", 8, 256, 2560, PPO, SB3_PPO, (2.5, 4), {"compiled": {"compile": "default"}}),
+    Row("ppo", "CartPole-v1", 8, 256, 2560, PPO, SB3_PPO, (2.5, 4)),
     Row("sac", "Pendulum-v1", 1, 64, 64, PENDULUM, SB3_PENDULUM),
     Row("td3", "Pendulum-v1", 1, 64, 64, TD3, SB3_TD3),
     Row("dqn", "CartPole-v1", 1, 256, 1024, DQN, SB3_DQN),
@@ -138,7 +139,7 @@ def measure(row: Row) -> Iterator[Result]:
     peer, work = "Stable-Baselines3", f"Train {row.name.upper()} on {row.env}"
     with ExitStack() as resources:
         trainers = {peer: sb3_trainer(row), "ours, eager": our_trainer(row, resources)}
-        trainers |= {f"ours, {name}": our_trainer(row, resources, **mode) for name, mode in row.modes.items()}
+        trainers |= {f"ours, {name}": our_trainer(row, resources, **mode) for name, mode in MODES.items()}
         figures = interleave({name: contender for name, (contender, _) in trainers.items()}, rounds=7)
     fastest = best(figures, "ours")
     mode, ours, theirs = fastest.removeprefix("ours, "), trainers[fastest][1], trainers[peer][1]

@@ -4,6 +4,7 @@ Both sides have the networks and minibatch size of conf/algo, and the same weigh
 train the actor and move the targets at every update, so ours do too.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from benchmarks.harness import Result, compare, interleave, rate
+from runner.networks.nested import map_tensors
 from tests.runner.algorithms.building import ALL, ON_POLICY, build, minibatch
 from tests.runner.algorithms.torchrl_twins import as_tensordict, twin
 
@@ -19,20 +21,20 @@ OBSERVATIONS, ACTIONS = Box(-10.0, 10.0, (17,)), Box(-1.0, 1.0, (6,))  # HalfChe
 Update = Callable[[], int]
 
 
-def prepare(name: str, mode: str) -> tuple[Any, Any]:
+def prepare(name: str, mode: str, device: str = "cpu") -> tuple[Any, Any]:
     torch.manual_seed(0)
     # A tiny rate, so that thousands of updates on one batch do not drive the weights somewhere odd.
     settings = {"lr": 1e-7} | ({"policy_delay": 1} if name in ("td3", "redq") else {})
     settings |= {"target_update_interval": 1} if name == "dqn" else {}
-    algorithm = build(name, settings, OBSERVATIONS, Discrete(6) if name == "dqn" else ACTIONS, compile=mode)
-    return algorithm, minibatch(
-        algorithm, ON_POLICY_STEPS if name in ON_POLICY else algorithm.settings.minibatch_size
-    )
+    arguments = name, settings, OBSERVATIONS, Discrete(6) if name == "dqn" else ACTIONS
+    algorithm = build(*arguments, device, compile=mode)
+    size = ON_POLICY_STEPS if name in ON_POLICY else algorithm.settings.minibatch_size
+    return algorithm, map_tensors(lambda tensor: tensor.to(device), minibatch(build(*arguments), size))
 
 
-def our_update(name: str, mode: str = "off") -> Update:
-    algorithm, batch = prepare(name, mode)
-    clip = [torch.tensor(algorithm.settings.clip)] if name == "ppo" else []
+def our_update(name: str, mode: str = "off", device: str = "cpu") -> Update:
+    algorithm, batch = prepare(name, mode, device)
+    clip = [torch.tensor(algorithm.settings.clip, device=device)] if name == "ppo" else []
 
     def update() -> int:
         if name in ON_POLICY:
@@ -46,6 +48,7 @@ def our_update(name: str, mode: str = "off") -> Update:
 
 
 def torchrl_update(name: str, mode: str = "off") -> Update:
+    warnings.filterwarnings("ignore", "Found an eps value")  # DQN's target is meant to be copied whole
     algorithm, batch = prepare(name, "off")
     module, td, limit = twin(name, algorithm), as_tensordict(batch), algorithm.settings.max_grad_norm
     parameters = list(module.parameters())
