@@ -19,7 +19,6 @@ def start_lazy_backend():
     import torch._lazy.ts_backend
 
     torch._lazy.ts_backend.init()
-    torch._C._set_graph_executor_optimize(False)  # each of its graphs runs once
 
 
 @pytest.fixture(params=["lazy", pytest.param("cuda", marks=pytest.mark.cuda)])

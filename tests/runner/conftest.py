@@ -3,6 +3,7 @@ import logging
 import pytest
 import torch
 
+from runner.algorithms.blocks.descent import Descent
 from runner.command_line import main
 from tests.runner.runs import Run
 
@@ -11,6 +12,21 @@ from tests.runner.runs import Run
 def own_log_handlers(monkeypatch):
     """A command adds handlers on this test's captured streams, which are closed by the next test."""
     monkeypatch.setattr(logging.root, "handlers", list(logging.root.handlers))
+
+
+@pytest.fixture
+def second_device(second_device, monkeypatch):
+    """Unless its graph is cut after each step, the lazy backend works the whole run out for every read."""
+    step = Descent.forward
+
+    def step_and_cut(*args, **kwargs):
+        metrics = step(*args, **kwargs)
+        torch._lazy.mark_step()
+        return metrics
+
+    if second_device.type == "lazy":
+        monkeypatch.setattr(Descent, "forward", step_and_cut)
+    return second_device
 
 
 @pytest.fixture
