@@ -10,7 +10,7 @@ import socket
 from contextlib import suppress
 from multiprocessing.util import Finalize
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from collectors.batches.pools import Slot
 from collectors.errors import WorkerError
@@ -30,7 +30,7 @@ class _Child:
         ours, theirs = socket.socketpair()
         with theirs:
             self.process = launch(start_method, host, theirs, index, dict(os.environ))
-        self.index, self.channel, self.pid = index, Channel(ours), self.process.pid or 0
+        self.index, self.channel, self.pid = index, Channel(ours), cast(int, self.process.pid)
         self.fds = ours.fileno(), self.process.sentinel
         self.poll = _poller([self])
         self.owed = 0  # answers
