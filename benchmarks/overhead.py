@@ -15,7 +15,7 @@ from runner.tracking.metrics_file import read_metrics
 
 # The default is a checkpoint a minute, which these runs would never reach, so each saves once half-way.
 WORK = {
-    "PPO on CartPole": "algo=ppo checkpoint.every_frames=60000",
+    "PPO on CartPole": "algo=ppo checkpoint.every_frames=32768",
     # The smallest batches in use. The run is cut short, but logs at the pace of a whole one.
     "DQN on CartPole, 4 frames a batch": "algo=dqn collector.num_envs=1 collector.frames_per_batch=4 "
     "total_frames=6000 log_every_frames=500 checkpoint.every_frames=3000",

@@ -1,12 +1,11 @@
 """One compiled update of each algorithm beside TorchRL's compiled loss, and how long each takes to compile.
 
 Compile times depend on what torch's cache holds; set TORCHINDUCTOR_CACHE_DIR to an empty folder for cold
-ones. `python -m benchmarks.updates_compiled ppo sac` measures only those.
+ones.
 """
 
-import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 
@@ -22,9 +21,9 @@ def seconds_to_compile(update: Update) -> float:
     return time.perf_counter() - start
 
 
-def run(names: Sequence[str] = ALL) -> Iterator[Result]:
+def run() -> Iterator[Result]:
     torch.compile(torch.sin)(torch.ones(8))  # the compiler's own start-up is charged to neither side
-    for name in names:
+    for name in ALL:
         torch.compiler.reset()
         updates = {"ours": our_update(name, "default"), "TorchRL, compiled": torchrl_update(name, "default")}
         ours, theirs = map(seconds_to_compile, updates.values())
@@ -35,9 +34,3 @@ def run(names: Sequence[str] = ALL) -> Iterator[Result]:
         yield Result(
             f"Compiling the {name.upper()} update", "TorchRL", "s", ours, theirs, ours / theirs, at_most=True
         )
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    for result in run(sys.argv[1:] or ALL):
-        print(result, flush=True)
