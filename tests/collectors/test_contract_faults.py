@@ -58,7 +58,9 @@ def test_slow_steps_and_a_slow_consumer_are_no_hang(setup):
 def test_a_replacement_carries_on_with_whole_data_new_ids_and_the_latest_settings(setup, tmp_path):
     policy = Constant(1)
     envs = [lambda: Counter(1000), lambda: Faulty("exit", tmp_path / "once", length=1000)]
-    collector = setup(envs, policy, steps=3, max_restarts=1)
+    # Ray sends answers in the background, so the fatal batch is not ordered until the first has arrived.
+    backlog = {"max_backlog": 1} if setup.kind == "rayasync" else {}
+    collector = setup(envs, policy, steps=3, max_restarts=1, **backlog)
     pids = collector.worker_pids
     collector.set_attr("pay", 5.0)
     policy.set(7)

@@ -67,5 +67,5 @@ def test_a_damaged_dataset_is_named(tmp_path):
 
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "minari", None)
-    with pytest.raises(ImportError, match=r"onecopy\[minari\]"):
+    with pytest.raises(ImportError, match=r"pip install '\.\[minari\]'"):
         load_dataset(NAME, ReplayBuffer(2), OBSERVATIONS, ACTIONS)

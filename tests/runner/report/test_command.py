@@ -120,7 +120,7 @@ def test_a_missing_folder_is_a_short_error(tmp_path):
 def test_without_the_extra_the_table_is_printed_and_the_extra_is_named(tmp_path, monkeypatch, capsys):
     write_run(tmp_path, {}, score=123)
     monkeypatch.setitem(sys.modules, "jinja2", None)
-    with pytest.raises(SystemExit, match=r"jinja2.*onecopy\[report\]"):
+    with pytest.raises(SystemExit, match=r"jinja2.*pip install '\.\[report\]'"):
         main([str(tmp_path)])
     assert "123" in capsys.readouterr().out
 
