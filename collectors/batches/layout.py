@@ -82,4 +82,5 @@ def nest(flat: Mapping[Key, Array], batch_size: tuple[int, ...]) -> TensorDict:
         for name in key[:-1]:
             branch = branch.setdefault(name, {})
         branch[key[-1]] = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
-    return TensorDict(tree, batch_size)
+    # The constructor would spend longer checking these shapes than a small env takes to step.
+    return TensorDict._new_unsafe(tree, torch.Size(batch_size))

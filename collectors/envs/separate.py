@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -19,6 +19,17 @@ def _unbatcher(space: gym.Space) -> Callable[[np.ndarray], Any]:
     if isinstance(space, gym.spaces.Discrete):
         return np.ndarray.tolist  # envs check and compare a Python int faster than a numpy one
     return lambda actions: actions.astype(space.dtype)  # a copy, which the env may keep or change
+
+
+class _Rows(NamedTuple):
+    """Spreads one env's nested observation over the `[envs, ...]` leaves."""
+
+    space: Leaves
+    leaves: list[np.ndarray]
+
+    def __setitem__(self, index: int, observation: Any) -> None:
+        for leaf, value in zip(self.leaves, self.space.split(observation), strict=True):
+            leaf[index] = value
 
 
 class SeparateEnvs:
@@ -39,20 +50,25 @@ class SeparateEnvs:
                     f"the envs' spaces differ: {envs[0].observation_space}, {envs[0].action_space} and "
                     f"{env.observation_space}, {env.action_space}; use one collector for each kind"
                 )
-        self._steps = [env.step for env in envs]
+        self._steps = list(enumerate(env.step for env in envs))
+        self._layouts = [((self.count, *shape), dtype) for shape, dtype in self.observations.fields.values()]
         self._unbatch = [_unbatcher(space) for space in self.actions.spaces]
-        self._infos: Sequence[dict[str, Any]] = ()
+        self._rewards: list[Any] = [0.0] * self.count
+        self._infos: list[dict[str, Any]] = [{}] * self.count
 
-    def _stack(self, observations: Sequence[Any]) -> list[np.ndarray]:
-        space = self.observations
-        if not space.nested:
-            return [np.array(observations, space.dtypes[0])]
-        leaves = zip(*map(space.split, observations), strict=True)
-        return [np.array(leaf, dtype) for leaf, dtype in zip(leaves, space.dtypes, strict=True)]
+    def _new_observation(self) -> tuple[list[np.ndarray], Any]:
+        """Empty leaves, and the object on which `[index] = observation` fills one env's rows."""
+        if self.observations.nested:
+            leaves = [np.empty(*layout) for layout in self._layouts]
+            return leaves, _Rows(self.observations, leaves)
+        leaf = np.empty(*self._layouts[0])
+        return [leaf], leaf
 
     def reset(self, seeds: Sequence[int | None] | None = None) -> list[np.ndarray]:
-        seeds = seeds or [None] * self.count
-        return self._stack([env.reset(seed=seed)[0] for env, seed in zip(self._envs, seeds, strict=True)])
+        observation, rows = self._new_observation()
+        for index, (env, seed) in enumerate(zip(self._envs, seeds or [None] * self.count, strict=True)):
+            rows[index] = env.reset(seed=seed)[0]
+        return observation
 
     def step(self, action: list[np.ndarray]) -> tuple[list[np.ndarray], Any, Ends | None]:
         if self.actions.nested:
@@ -60,20 +76,23 @@ class SeparateEnvs:
             per_env = [self.actions.join(row) for row in zip(*leaves, strict=True)]
         else:
             per_env = self._unbatch[0](action[0])
-        results = [step(per_env[index]) for index, step in enumerate(self._steps)]
-        observations, rewards, terminated, truncated, self._infos = zip(*results, strict=True)
-        if any(terminated) or any(truncated):
-            return self._stack(observations), rewards, (np.array(terminated, bool), np.array(truncated, bool))
-        return self._stack(observations), rewards, None
+        observation, rows = self._new_observation()
+        rewards, infos, ends = self._rewards, self._infos, None
+        # Each result is used up at once: that is faster than gathering them and converting after.
+        for index, step in self._steps:
+            rows[index], rewards[index], terminated, truncated, infos[index] = step(per_env[index])
+            if terminated or truncated:
+                ends = ends or (np.zeros(self.count, bool), np.zeros(self.count, bool))
+                ends[0][index], ends[1][index] = terminated, truncated
+        return observation, rewards, ends
 
     def info(self, name: str, missing: np.ndarray) -> Any:
         return [info.get(name, missing) for info in self._infos]
 
     def restart(self, ended: np.ndarray, observation: list[np.ndarray]) -> list[np.ndarray]:
+        rows: Any = _Rows(self.observations, observation) if self.observations.nested else observation[0]
         for index in ended.nonzero()[0].tolist():
-            first = self.observations.split(self._envs[index].reset()[0])
-            for leaf, value in zip(observation, first, strict=True):
-                leaf[index] = value
+            rows[index] = self._envs[index].reset()[0]
         return observation
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:

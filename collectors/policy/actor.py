@@ -83,6 +83,7 @@ class PolicyActor:
         only_key = observation_keys[0] if len(observation_keys) == 1 else None
         reads = [(key, columns[key]) for key in self.call.reads]
         actions = [(key, columns[key]) for key in self.brief.actions]
+        only_action = actions[0][1] if len(actions) == 1 else None
         writes = [*actions, *((key, columns[key]) for key in self._recorded)]
 
         def act(t: int, observation: list[Array]) -> list[Array]:
@@ -103,6 +104,6 @@ class PolicyActor:
                 elif value.dtype is torch.bfloat16:  # numpy has no such type
                     value = value.float()
                 column[t] = value.numpy() if on_host else from_tensor(value)
-            return [column[t] for _, column in actions]
+            return [only_action[t]] if only_action is not None else [column[t] for _, column in actions]
 
         return act
