@@ -31,8 +31,9 @@ def row(result: Result) -> str:
 def machine() -> str:
     import torch
 
-    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    parts = [f"{os.cpu_count()} cores of {processor[1] if processor else 'an unnamed processor'}"]
+    cpu = dict(re.findall(r"^(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    parts = [f"{os.cpu_count()} cores of {cpu.get('model name', 'an unnamed processor')}"]
+    parts += [f"family {cpu['cpu family']} model {cpu['model']}"] if "cpu family" in cpu else []
     parts += [torch.backends.cpu.get_cpu_capability()]
     parts += [torch.cuda.get_device_name()] if torch.cuda.is_available() else []
     return ", ".join([*parts, f"torch {version('torch')}"])

@@ -7,6 +7,7 @@ autograd's bookkeeping, and allows the fastest kernel for each product, even one
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,9 +21,12 @@ _TANH_BACKWARD, _RELU_BACKWARD = (
     torch.ops.aten.threshold_backward.default,
 )
 
-# With AVX-512, oneDNN's products are up to twice as fast as torch's default ones. Without, they are slower.
-ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-NATIVE_BFLOAT16 = ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+_CPU_FLAGS = Path("/proc/cpuinfo").read_text() if torch.backends.mkldnn.is_available() else ""
+NATIVE_BFLOAT16 = "avx512_bf16" in _CPU_FLAGS
+# In float32, oneDNN wins only where AVX-512 is full width and torch's default products leave it unused: on
+# AMD's Zen 5, which this flag marks, it is up to twice as fast. On Zen 3 and 4 it is slower.
+ONEDNN_DTYPES = {torch.bfloat16} if NATIVE_BFLOAT16 else set()
+ONEDNN_DTYPES |= {torch.float32} if "avx512_vp2intersect" in _CPU_FLAGS else set()
 # Below these sizes, the fixed cost of the faster means outweighs what it saves.
 LARGE_PRODUCT, LARGE_TANH, BFLOAT16_PRODUCT = 2**21, 2**12, 2**23
 
@@ -53,7 +57,7 @@ def perceptron(x: Tensor, layers: Sequence[Tensor], activation: str) -> Tensor:
             layers = [*[layer.bfloat16() for layer in layers[:-2]], *layers[-2:]]
         with torch.autocast("cpu", enabled=False):
             return perceptron(x, layers, activation)
-    if ONEDNN and layers[0].dim() == 3 and _is_large(x, layers, LARGE_PRODUCT):
+    if layers[0].dim() == 3 and layers[0].dtype in ONEDNN_DTYPES and _is_large(x, layers, LARGE_PRODUCT):
         # oneDNN has no batched product, and one member's activations stay in the cache.
         members = zip(*[layer.unbind() for layer in layers], strict=True)
         return torch.stack([perceptron(x, member, activation) for member in members])
@@ -73,8 +77,6 @@ def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _suits_onednn(x: Tensor, outputs: int, activation: str) -> bool:
-    if x.dim() != 2 or not (NATIVE_BFLOAT16 or x.dtype is torch.float32):
-        return False
     return x.numel() * outputs >= LARGE_PRODUCT or (activation == "tanh" and len(x) * outputs >= LARGE_TANH)
 
 
@@ -85,7 +87,11 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> 
 
 def _layer(x: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
     """`activation(x @ weight.T + bias)` by the fastest means."""
-    if ONEDNN and weight.dim() == 2 and _suits_onednn(x, weight.shape[0], activation):
+    if (
+        x.dtype in ONEDNN_DTYPES
+        and x.dim() == weight.dim() == 2
+        and _suits_onednn(x, weight.shape[0], activation)
+    ):
         return _onednn(x, weight, bias, activation)
     y = _affine(x, weight, bias)
     if activation == "tanh" and y.numel() >= LARGE_TANH and y.dtype is torch.float32:
@@ -99,7 +105,7 @@ def _times(left: Tensor, right: Tensor) -> Tensor:
         return left * right
     if left.dim() == 3 or right.dim() == 3:
         return left @ right
-    if ONEDNN and _suits_onednn(left, right.shape[1], "none"):
+    if left.dtype in ONEDNN_DTYPES and _suits_onednn(left, right.shape[1], "none"):
         return _onednn(left, right.mT, None, "none")
     return left.mm(right)
 
