@@ -14,11 +14,15 @@ from runner.command_line import main
 from runner.tracking.metrics_file import read_metrics
 
 # The default is a checkpoint a minute, which these runs would never reach, so each saves once half-way.
-WORK = {
-    "PPO on CartPole": "algo=ppo checkpoint.every_frames=32768",
+WORK = {  # the overrides, and the rounds
+    "PPO on CartPole": ("algo=ppo checkpoint.every_frames=32768", 9),
+    "PPO on CartPole, 8 times as long": ("algo=ppo total_frames=524288 checkpoint.every_frames=262144", 5),
     # The smallest batches in use. The run is cut short, but logs at the pace of a whole one.
-    "DQN on CartPole, 4 frames a batch": "algo=dqn collector.num_envs=1 collector.frames_per_batch=4 "
-    "total_frames=6000 log_every_frames=500 checkpoint.every_frames=3000",
+    "DQN on CartPole, 4 frames a batch": (
+        "algo=dqn collector.num_envs=1 collector.frames_per_batch=4 "
+        "total_frames=6000 log_every_frames=500 checkpoint.every_frames=3000",
+        9,
+    ),
 }
 WITHOUT = "logger=none checkpoint.keep=0 log_every_frames=1e9"
 
@@ -36,13 +40,13 @@ def train_seconds(overrides: str, shares: list[float]) -> float:
 
 def run() -> Iterator[Result]:
     train_seconds("total_frames=1 logger=none", [])  # warms up
-    for work, overrides in WORK.items():
+    for work, (overrides, rounds) in WORK.items():
         shares: list[float] = []
         contenders = {
             "defaults": partial(train_seconds, f"{overrides} logger.mode=offline", shares),
             "the same run without them": partial(train_seconds, f"{overrides} {WITHOUT}", []),
         }
-        figures = interleave(contenders, rounds=3, warm_up=False)
+        figures = interleave(contenders, rounds, warm_up=False)
         name = f"Logging and checkpoints, {work}"
         yield compare(name, figures, *contenders, "s", target=1.03, at_most=True)
         seconds, share = statistics.median(figures["defaults"]), statistics.median(shares)
