@@ -19,7 +19,7 @@ class Collector(BaseCollector):
 
     def __init__(self, env: Any, policy: Any = None, **options: Any) -> None:
         kind = Kind("Collector", ("shared", "snapshot", "copy"))
-        super().__init__(env, policy, Options(**options), kind, LocalTeam())
+        super().__init__(env, policy, Options.of(options), kind, LocalTeam())
 
 
 class MultiSyncCollector(BaseCollector):
@@ -38,7 +38,7 @@ class MultiSyncCollector(BaseCollector):
     ) -> None:
         kind = Kind("MultiSyncCollector", ("shared", "snapshot", "central", "copy"))
         team = ProcessTeam(_team_size(env, num_workers, timeout, max_restarts), timeout, start_method)
-        super().__init__(env, policy, Options(**options), kind, team, max_restarts)
+        super().__init__(env, policy, Options.of(options), kind, team, max_restarts)
 
 
 class MultiAsyncCollector(BaseCollector):
@@ -59,7 +59,7 @@ class MultiAsyncCollector(BaseCollector):
         require_count("max_backlog", max_backlog, most=MAX_BACKLOG)
         kind = Kind("MultiAsyncCollector", ("snapshot", "shared", "copy"), max_backlog)
         team = ProcessTeam(_team_size(env, num_workers, timeout, max_restarts), timeout, start_method)
-        super().__init__(env, policy, Options(**options), kind, team, max_restarts)
+        super().__init__(env, policy, Options.of(options), kind, team, max_restarts)
 
 
 class RayCollector(BaseCollector):
@@ -90,7 +90,7 @@ class RayCollector(BaseCollector):
             "RayCollector", ("snapshot",), None if sync else max_backlog, {"snapshot": ObjectStoreSnapshots}
         )
         team = RayTeam(_team_size(env, num_workers, timeout, max_restarts), timeout, address, resources)
-        super().__init__(env, policy, Options(**options), kind, team, max_restarts)
+        super().__init__(env, policy, Options.of(options), kind, team, max_restarts)
 
 
 def _team_size(env: Any, num_workers: int | None, timeout: float | None, max_restarts: int) -> int:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +51,15 @@ class Options:
     update_at_each_batch: bool = False
     compile_policy: bool | Mapping[str, Any] = False
     cudagraph_policy: bool = False
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Options:
+        known = [field.name for field in fields(cls)]
+        if unknown := [name for name in keywords if name not in known]:
+            close = difflib.get_close_matches(unknown[0], known, n=1, cutoff=0.8)
+            remedy = f"did you mean {close[0]}?" if close else "docs/collectors.md lists its arguments"
+            raise TypeError(f"this collector has no argument {unknown[0]}; {remedy}")
+        return cls(**keywords)
 
     def __post_init__(self) -> None:
         require_count("frames_per_batch", self.frames_per_batch)

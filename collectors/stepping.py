@@ -14,6 +14,7 @@ from collectors.arrays import Array
 from collectors.batches import layout as keys
 from collectors.batches.layout import BOOL, INT64, Key, successor
 from collectors.envs.interface import Ends, Envs
+from collectors.errors import SetupError
 from collectors.policy.actor import Actor
 from collectors.policy.probing import field_of
 
@@ -107,7 +108,7 @@ class Stepper:
                 for index, column in successors:
                     column[t] = observation[index]
                 for name, missing, column in infos:
-                    column[t] = envs.info(name, missing)
+                    self._record_info(column[t], name, missing)
                 if states:
                     state = [next_state[t] for _, next_state in states]
                 if cap:
@@ -132,6 +133,15 @@ class Stepper:
         traj_ids = self._traj_ids + is_init.cumsum(0) * self._total_envs
         columns[keys.TRAJ_IDS][:], self._traj_ids = traj_ids, traj_ids[-1]
         return env_seconds, policy_seconds
+
+    def _record_info(self, row: Array, name: str, missing: np.ndarray) -> None:
+        try:
+            row[:] = self.envs.info(name, missing)
+        except (TypeError, ValueError):
+            raise SetupError(
+                f"the env's info[{name!r}] is not a {missing.dtype} of shape {missing.shape}; leave it out "
+                "of info_keys, or give a collector info_keys={name: a value of the right shape}"
+            ) from None
 
     def _record_state(
         self, states: list[tuple[Array, Array]], state: list[Array], starting: Array, t: int

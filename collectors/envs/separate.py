@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -10,6 +11,7 @@ import numpy as np
 
 from collectors.arrays import Arrays, HostArrays
 from collectors.batches.layout import ACTION, OBSERVATION
+from collectors.envs.first_results import check_reset, check_step
 from collectors.envs.interface import Ends, no_attribute
 from collectors.envs.spaces import Leaves
 from collectors.errors import SetupError
@@ -50,7 +52,9 @@ class SeparateEnvs:
                     f"the envs' spaces differ: {envs[0].observation_space}, {envs[0].action_space} and "
                     f"{env.observation_space}, {env.action_space}; use one collector for each kind"
                 )
-        self._steps = list(enumerate(env.step for env in envs))
+        self._steps: list[tuple[int, Any]] = [
+            (index, partial(self._first_step, index)) for index in range(self.count)
+        ]
         self._layouts = [((self.count, *shape), dtype) for shape, dtype in self.observations.fields.values()]
         self._unbatch = [_unbatcher(space) for space in self.actions.spaces]
         self._rewards: list[Any] = [0.0] * self.count
@@ -67,8 +71,17 @@ class SeparateEnvs:
     def reset(self, seeds: Sequence[int | None] | None = None) -> list[np.ndarray]:
         observation, rows = self._new_observation()
         for index, (env, seed) in enumerate(zip(self._envs, seeds or [None] * self.count, strict=True)):
-            rows[index] = env.reset(seed=seed)[0]
+            result = env.reset(seed=seed)
+            check_reset(result, self.observations)
+            rows[index] = result[0]
         return observation
+
+    def _first_step(self, index: int, action: Any) -> Any:
+        step = self._envs[index].step
+        result = step(action)
+        check_step(result, self.observations)
+        self._steps[index] = index, step
+        return result
 
     def step(self, action: list[np.ndarray]) -> tuple[list[np.ndarray], Any, Ends | None]:
         if self.actions.nested:

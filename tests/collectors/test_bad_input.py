@@ -3,6 +3,7 @@ import sys
 import threading
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
@@ -33,7 +34,7 @@ from tests.collectors.policies import Constant, echo
         (MultiSyncCollector, {"seed": -1}, "seed=-1"),
         (MultiSyncCollector, {"timeout": 0}, "timeout=0"),
         (MultiSyncCollector, {"start_method": "fork"}, "use forkserver or spawn"),
-        (MultiSyncCollector, {"frames_per_bach": 8}, "frames_per_bach"),
+        (MultiSyncCollector, {"frames_per_bach": 8}, "frames_per_bach; did you mean frames_per_batch"),
         (MultiSyncCollector, {"exploration_type": "greedy"}, "deterministic"),
         (MultiSyncCollector, {"policy_device": ["cpu"] * 3}, "3 devices for 2 workers"),
         (MultiSyncCollector, {"device": "gpu"}, "not a torch device"),
@@ -116,3 +117,31 @@ def test_an_endless_collector_has_no_length():
 def test_stop_iteration_from_an_env_does_not_pass_for_the_end():
     with pytest.raises(RuntimeError, match="StopIteration"):
         list(Collector(Counter, lambda observation: next(iter(())), frames_per_batch=8))
+
+
+PIXELS = np.ones(3, np.uint8)
+
+
+class Scripted(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 255, (3,), np.uint8), gym.spaces.Discrete(2)
+
+    def __init__(self, reset=(PIXELS, {}), step=(PIXELS, 1.0, False, False, {})):
+        self.reset, self.step = lambda **_: reset, lambda _: step
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ({"reset": PIXELS}, r"return \(observation, info\)"),
+        ({"reset": (PIXELS[:1], {})}, r"reset\(\) gave the observation .* does not fit Box"),
+        ({"reset": (None, {})}, "does not fit Box"),
+        ({"step": (PIXELS * 0.7, 1.0, False, False, {})}, r"step\(\) gave the observation .*0\.7"),
+        ({"step": (PIXELS, 1.0, False, {})}, "terminated, truncated, info"),
+        ({"step": (PIXELS, None, False, False, {})}, "the reward None"),
+        ({"step": (PIXELS, np.ones(1), False, False, {})}, "return one number"),
+        ({"step": (PIXELS, 1.0, False, False, {"place": np.ones(3)})}, r"info\['place'\] is not a float32"),
+    ],
+)
+def test_a_malformed_result_of_an_env_is_named_and_never_broadcast(script, message):
+    with pytest.raises(ValueError, match=message):
+        next(Collector(lambda: Scripted(**script), frames_per_batch=2, info_keys=["place"]))
