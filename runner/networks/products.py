@@ -7,6 +7,7 @@ autograd's bookkeeping, and allows the fastest kernel for each product, even one
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -122,21 +123,39 @@ def _forward(x: Tensor, layers: Sequence[Tensor], activation: str) -> tuple[Tens
     return x, inputs
 
 
+def _differentiable_backward(
+    x: Tensor, activation: str, layers: Sequence[Tensor], gradient: Tensor, wanted: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    """Under `create_graph`, as for a gradient penalty, autograd itself must see every operation."""
+    sources: list[Any] = [source.view_as(source) for source in (x, *layers)]  # x may depend on the layers
+    y = sources[0]
+    for index in range(1, len(sources), 2):
+        y = _affine(y.to(sources[index].dtype), sources[index], sources[index + 1])
+        y = ACTIVATIONS[activation](y) if index < len(layers) - 1 else y
+    sources.insert(1, activation)
+    found = iter(torch.autograd.grad(y, list(compress(sources, wanted)), gradient, create_graph=True))
+    return tuple(next(found) if want else None for want in wanted)
+
+
 class _Perceptron(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, activation: str, *layers: Tensor) -> Tensor:
         output, inputs = _forward(x, layers, activation)
-        ctx.save_for_backward(*inputs, *layers[::2])
+        ctx.save_for_backward(x, *layers, *inputs)
         ctx.activation = activation
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
-        depth, gradient = len(saved) // 2, gradient.contiguous()
+        depth = len(saved) // 3
+        layers, inputs = saved[1:-depth], saved[-depth:]
+        if torch.is_grad_enabled():
+            return _differentiable_backward(saved[0], ctx.activation, layers, gradient, wanted)
+        gradient = gradient.contiguous()
         result: list[Tensor | None] = [None] * len(wanted)
         for layer in reversed(range(depth)):
-            x, weight = saved[layer], saved[depth + layer]
+            x, weight = inputs[layer], layers[2 * layer]
             if gradient.dtype is not weight.dtype:
                 gradient = gradient.to(weight.dtype)
             # Products with few columns are slow, so the first layer's are worked out transposed.

@@ -44,3 +44,15 @@ def test_bfloat16_is_close_to_float32_but_not_it():
     assert_close(coarse, fine, rtol=0, atol=0.01)
     (coarse_gradient,), (fine_gradient,) = (torch.autograd.grad(y.sum(), mlp.weight1) for y in (coarse, fine))
     assert (coarse_gradient - fine_gradient).norm() < 0.05 * fine_gradient.norm()
+
+
+@pytest.mark.parametrize("members", [None, 2])
+def test_a_gradient_penalty_has_the_gradient_of_plain_layers(members):
+    torch.manual_seed(0)
+    mlp, x = MLP(3, [8], 1, "tanh", members=members), torch.randn(5, 3, requires_grad=True)
+    twins = [plain(mlp)] if members is None else [plain(mlp, member) for member in range(members)]
+    for total in (mlp(x).sum(), sum(twin(x).sum() for twin in twins)):
+        (slope,) = torch.autograd.grad(total, x, create_graph=True)
+        (total + slope.square().sum()).backward()
+    for ours, *theirs in zip(mlp.parameters(), *[twin.parameters() for twin in twins], strict=True):
+        assert_close(ours.grad, torch.stack([p.grad for p in theirs]).view_as(ours))
