@@ -123,10 +123,13 @@ def what_varied(runs: Sequence[Run]) -> list[str]:
     The other settings catch runs that were resumed with changes, or started from edited files.
     """
     typed = dict.fromkeys(key for run in runs for key in run.overrides)
+    derived = {key for run in runs for key in run.derived}
+    for key in derived & typed.keys():
+        if len({run.overrides.get(key) for run in runs}) == 1:  # such as record=data/${seed}
+            del typed[key]
     # A sweep over `logger=` asks what logging costs, though the logger's settings are only bookkeeping.
     varied = [key for key in typed if (key == "logger" or _is_compared(key)) and _differs(key, runs)]
     configured = [run for run in runs if run.settings]
-    derived = {key for run in runs for key in run.derived}
     others = {key for run in configured for key in run.settings if _is_compared(key)} - derived
     for key in sorted(others, key=lambda key: (key.count("."), key)):
         groups = _split(configured, lambda run: tuple(map(run.setting, varied)))

@@ -38,6 +38,14 @@ def test_settings_that_follow_from_an_override_or_from_the_seed_did_not_vary(tmp
     assert compared(tmp_path).varied == ["algo"]
 
 
+def test_a_typed_override_that_follows_from_the_seed_did_not_vary(tmp_path):
+    for seed in (0, 1):
+        overrides = {"seed": seed, "record": "data/${seed}"}
+        folder = write_run(tmp_path, overrides, settings={"record": f"data/{seed}"})
+        (folder / ".hydra/config.yaml").write_text("record: data/${seed}")
+    assert compared(tmp_path).varied == []
+
+
 def test_two_spellings_of_a_value_are_one_group(tmp_path):
     write_run(tmp_path, {"algo.lr": "1e-3"}, settings={"algo.lr": 0.001})
     write_run(tmp_path, {"++algo.lr": 0.001})
