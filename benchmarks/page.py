@@ -68,8 +68,9 @@ def draw_chart(results: dict[str, list[Result]]) -> None:
     axes = figure.subplots()
     for peer, colour in PEERS.items():
         ratios = {place: result.ratio for place, (_, result, other) in enumerate(bars) if other == peer}
-        drawn = axes.barh(list(ratios), list(ratios.values()), color=colour, label=f"beside {peer}")
-        axes.bar_label(drawn, fmt="%.1f", label_type="edge", padding=-22, color="white", fontsize=8)
+        axes.barh(list(ratios), list(ratios.values()), color=colour, label=f"beside {peer}")
+        for place, ratio in ratios.items():
+            axes.text(0.83, place, f"{ratio:.2f}", color="white", fontsize=8, va="center")
     targets = {place: result.target for place, (_, result, _) in enumerate(bars) if result.target}
     axes.plot(list(targets.values()), list(targets), "k|", markersize=13, label="target")
     axes.set_yticks(range(len(bars)), [textwrap.shorten(label, 70) for label, _, _ in bars], fontsize=8)

@@ -93,6 +93,11 @@ def _restore(
         log.warning("The run had not saved a checkpoint yet, so it starts over.")
         return None
     path, state = newest
+    if not config.checkpoint.keep:
+        raise ValueError(
+            "cannot resume with checkpoint.keep=0, as the run's last checkpoint would not hold its result; "
+            "use 1 or more"
+        )
     if config.total_frames < state["frames"] and "total_frames" in changed:
         raise ValueError(
             f"cannot resume with total_frames={config.total_frames}, as the run has reached "

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -139,7 +140,7 @@ class Job:
             self._summary = before
             return
 
-        if config.collector.kind in ("multisync", "multiasync") and config.collector.start_method != "spawn":
+        if config.collector.uses_worker_server:
             start_worker_server()  # it imports torch while this process does
         import_for_good("runner.assembly")
         from runner.assembly import assemble_training, open_loggers
@@ -155,7 +156,7 @@ class Job:
                 self._summary.update(training.summary())
         self._summary["status"] = "finished" if finished else "interrupted"
         if not finished and config.checkpoint.keep:
-            log.info("To go on: python -m runner resume=%s", self._folder)
+            log.info("To go on: python -m runner %s", shlex.quote(f"resume={self._folder}"))
 
     def _run_info(self, config: Config, start_frames: int) -> RunInfo:
         return RunInfo(self._folder, config.name, self._group, self._plain, config.total_frames, start_frames)

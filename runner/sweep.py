@@ -4,6 +4,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import shlex
 import signal
 import sys
 import time
@@ -21,6 +22,9 @@ from runner.job import Sweep, run_job
 
 def run_sweep(hydra: Hydra, config_name: str, overrides: list[str], config: DictConfig) -> int:
     """Runs every job, whatever becomes of the others, and returns the exit status."""
+    typed = {item.partition("=")[0] for item in overrides}
+    if "hydra.run.dir" in typed and "hydra.sweep.dir" not in typed:
+        raise ValueError("this is a sweep, which has no hydra.run.dir; name its folder with hydra.sweep.dir=")
     folder = Path(config.hydra.sweep.dir).resolve()
     if any(map(run_folder.holds_run, _job_folders(folder))) and not run_folder.requeued():
         raise ValueError(
@@ -58,7 +62,7 @@ def _report(sweep: Path) -> bool:
         reason = summary.get("error") or summary.get("status", "killed")
         print(f"job {job.name} ({summary.get('name', 'unnamed')}): {reason}", file=sys.stderr)
     print(f"{len(summaries) - len(unfinished)} of {len(summaries)} jobs finished. To compare them:")
-    print(f"  python -m runner.report {sweep}")
+    print(f"  python -m runner.report {shlex.quote(str(sweep))}")
     return not unfinished
 
 

@@ -75,11 +75,13 @@ def quoted(text: str) -> str:
 def parse(argument: str) -> Override:
     """One `key=value`. A path or name may hold what Hydra's grammar lacks, such as accents or brackets."""
     parser = OverridesParser.create()
+    # Shells leave a tilde alone after a dotted key, and Hydra would make a folder of that name.
+    argument = re.sub(r"^(hydra\.\w+\.dir=['\"]?)~(?=/|$)", lambda m: f"{m[1]}{Path.home()}", argument)
     try:
         return parser.parse_overrides([argument])[0]
     except OverrideParseException:
         key, equals, value = argument.partition("=")
-        if equals and key in FREE_TEXT_KEYS:
+        if equals and key in FREE_TEXT_KEYS and "${" not in value:
             return parser.parse_overrides([f"{key}={quoted(value)}"])[0]
         remedy = f"quote the value, as in \"{key}='...'\"" if equals else "write it as key=value"
         raise ValueError(f"cannot read the argument {argument!r}; {remedy}") from None
@@ -104,9 +106,16 @@ def explained(hydra: Hydra, config_name: str, overrides: list[str]) -> Iterator[
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
         if group.startswith("hydra/") and option in SWEEP_PLUGINS:
             import_extra(f"hydra_plugins.hydra_{SWEEP_PLUGINS[option]}", "sweep")
+        if hydra.config_loader.get_group_options(meant := group.partition("/")[2] or "?"):
+            raise ValueError(
+                f"a file in {group.partition('/')[0]}/ has `{meant}: {option}` in its defaults; "
+                f"write `override /{meant}: {option}`"
+            ) from None
         if not error.options:
             raise ValueError(f"{str(error).splitlines()[0]}; check the name and --config-dir") from None
         remedy = f"use one of {', '.join(error.options)}"
+        if any(source.provider == "command-line" for source in hydra.config_loader.get_sources()):
+            remedy += " (your own files must end in .yaml)"
         if group == "env":
             remedy += f", or for a Gymnasium id, env=gym env.id={option}"
         raise ValueError(f"{group}={option} is not an option; {remedy}") from None

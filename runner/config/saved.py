@@ -14,8 +14,9 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 FILE_NAME = "config.yaml"
-# A checkpoint means something else, or nothing, once one of these has changed.
-FIXED_KEYS = ("env.id", "algo._target_", "algo.network", "algo.activation")
+# A checkpoint means something else, or nothing, once one of these has changed. Its random state would
+# overrule a new seed.
+FIXED_KEYS = ("env.id", "algo._target_", "algo.network", "algo.activation", "seed")
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -27,6 +27,10 @@ class CollectorConfig:
     address: str | None
     resources: dict[str, float]
 
+    @property
+    def uses_worker_server(self) -> bool:
+        return self.kind in ("multisync", "multiasync") and self.start_method != "spawn"
+
 
 @dataclass(frozen=True)
 class WeightsConfig:

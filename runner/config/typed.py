@@ -158,6 +158,9 @@ def _dataclass(cls: Any, value: Any, key: str) -> Any:
     prefix = f"{key}." if key else ""
     fields = {field.name: field for field in dataclasses.fields(cls) if field.init}
     for name in value:
+        if "." in str(name):
+            nested = f"{name.replace('.', ': {')}: ...{'}' * name.count('.')}"
+            raise ValueError(f"a config file cannot have the dotted key {name}; nest it, as `{nested}`")
         if name not in fields:
             raise ValueError(unknown_key(f"{prefix}{name}", (prefix + known for known in fields)))
     for name, field in fields.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import logging
 import os
 import time
 from pathlib import Path
@@ -15,6 +16,8 @@ from collectors.replay import layout
 from collectors.replay.layout import IS_INIT, MASK, REWARD, TERMINATED, TRAJ_IDS, TRUNCATED, Key
 from runner.datasets import recorded
 from runner.datasets.spaces import batch_dtype, describe, leaves, require_same
+
+log = logging.getLogger(__name__)
 
 # A shard is written at whichever comes first. They bound the memory held, and what a kill can lose.
 SHARD_BYTES = 32 << 20
@@ -52,11 +55,14 @@ class DatasetWriter:
                 manifest = recorded.read_manifest(folder)
                 if manifest["run_id"] != run_id or not (run_id or resume_frames):
                     raise ValueError(
-                        f"{folder} already holds another run's dataset; record into a new or empty folder"
+                        f"{folder} already holds another run's dataset, or this run's from before it was "
+                        "moved or copied; record into a new or empty folder, or use record=null"
                     )
                 require_same(manifest["spaces"], spaces, folder, manifest["env_id"])
                 self._cut(resume_frames)
             else:
+                if resume_frames:
+                    log.warning("%s holds no earlier steps, so it begins at frame %d.", folder, resume_frames)
                 recorded.write_manifest(folder, {"env_id": env_id, "run_id": run_id, "spaces": spaces})
         except BaseException as error:
             self._lock.close()

@@ -60,9 +60,8 @@ class Console:
             self._bar.show(frames, "  ".join(parts))
         else:
             job = f"{self._run.name}: " if self._run.group else ""
-            self._console.print(
-                Text(f"{job}{frames:,}/{self._run.total_frames:,} frames, {', '.join(parts)}")
-            )
+            total = max(self._run.total_frames, frames)  # the last batch may go past it
+            self._console.print(Text(f"{job}{frames:,}/{total:,} frames, {', '.join(parts)}"))
         self._next_output = now + (SECONDS_PER_REDRAW if self._bar else SECONDS_PER_LINE)
 
     def close(self, summary: Mapping[str, Any]) -> None:

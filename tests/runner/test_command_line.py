@@ -59,6 +59,8 @@ BAD_INPUT = {
     "env.wrappers=[{_target_:gymnasium.wrappers.TimeLimit}]": "max_episode_steps",
     "seed=0,1": "--multirun",
     "seed": "key=value",
+    "name=${x": "quote the value",
+    "name='${x'": "${x",
     "seed=${nowhere}": "seed cannot be resolved",
     "compile=fast": "off, default, reduce-overhead",
     "device=gpu": "gpu",
@@ -141,3 +143,16 @@ def test_the_summary_holds_the_result_and_the_copies(train):
 def test_a_folder_may_have_any_name(train, resume):
     run = train(*DIAL, "total_frames=20", folder="José's runs (a=1, b)")
     assert resume(run, "total_frames=40").summary["frames"] == 40
+
+
+def test_a_tilde_in_the_folder_is_the_home_folder(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert command(*TINY_PPO, "logger=none", "hydra.run.dir=~/run${seed}").status == 0
+    assert Run(tmp_path / "home/run0").summary["status"] == "finished"
+    assert not (tmp_path / "~").exists()
+
+
+def test_a_sweep_refuses_a_run_folder_that_it_would_ignore(command):
+    run = command("-m", "seed=0,1", "hydra.run.dir=here")
+    assert run.status == 1
+    assert "hydra.sweep.dir=" in run.err

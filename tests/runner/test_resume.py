@@ -129,6 +129,8 @@ def test_an_override_that_cannot_fit_is_refused_by_name_and_changes_nothing(trai
         "algo.activation=relu",
         "collector.frames_per_batch=63",
         "total_frames=64",
+        "seed=5",
+        "checkpoint.keep=0",
     ):
         refused = resume(run, "total_frames=512", override)
         assert refused.status == 1

@@ -65,6 +65,8 @@ def test_a_file_from_windows_with_a_bare_off_reads_as_a_clean_one(train, own):
         ("# @package _global_\nseed: 1\nseed: 2", "duplicate key seed"),
         ("# @package _global_\ntotal_frame: 5", "did you mean total_frames?"),
         ("# @package _global_\nenv: pendulum", "override /env: pendulum"),
+        ("defaults:\n  - env: pendulum", "override /env: pendulum"),
+        ("algo.lr: 0.1", "algo: {lr: ...}"),
         ("# @package _global_\nseed: 3".encode("utf-16"), "UTF-8"),
     ],
 )
@@ -78,3 +80,7 @@ def test_a_mistake_in_a_users_file_is_explained(train, own, content, advice):
 @pytest.mark.parametrize("text", ["a b", "it's", "é,=(x)", "back\\slash\\", "\\'"])
 def test_quoted_text_comes_back_as_it_was(text):
     assert parse(f"name={quoted(text)}").value() == text
+
+
+def test_a_file_that_ends_in_yml_gets_a_hint(train, own):
+    assert "must end in .yaml" in train(own("experiment/x.yml", "seed: 1"), "experiment=x").err
