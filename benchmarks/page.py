@@ -24,7 +24,8 @@ def _number(value: float) -> str:
 def row(result: Result) -> str:
     target = "" if result.target is None else f"{'≤' if result.at_most else '≥'} {result.target:.3g}"
     ours, theirs = (f"{_number(value)} {result.unit}" for value in (result.ours, result.theirs))
-    cells = result.work, result.beside, ours, theirs, f"{result.ratio:.2f}", target
+    digits = 3 if round(result.ratio, 2) == round(result.target or 0, 2) else 2  # a close call
+    cells = result.work, result.beside, ours, theirs, f"{result.ratio:.{digits}f}", target
     return f"| {' | '.join(cells)}{'' if result.met else ', **missed**'} |"
 
 
