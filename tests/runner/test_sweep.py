@@ -87,5 +87,6 @@ def test_each_experiment_runs(train, experiment, narrowed, jobs):
     assert len({sweep.job(number).summary["name"] for number in range(jobs)}) == jobs
 
 
-def test_the_fastest_cartpole_experiment_solves_it(train):
-    assert train("experiment=fastest_cartpole").summary["eval/return_mean"] >= 475
+def test_the_fastest_cartpole_experiment_solves_it_on_the_median_seed(train):
+    runs = [train("experiment=fastest_cartpole", f"seed={seed}", folder=f"run{seed}") for seed in range(3)]
+    assert sorted(run.summary["eval/return_mean"] for run in runs)[1] >= 475
