@@ -7,6 +7,7 @@ import textwrap
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from benchmarks.harness import Result
 
@@ -47,10 +48,15 @@ def fill(page: Path, name: str, text: str) -> None:
     page.write_text(f"{before}{opening}{text}\n{closing}{rest.split(closing)[1]}")
 
 
+def store(file: Path, name: str, value: Any) -> dict[str, Any]:
+    """Keep `value` under `name`, and return all that the file now holds."""
+    stored = (json.loads(file.read_text()) if file.exists() else {}) | {name: value}
+    file.write_text(json.dumps(stored, indent=1, ensure_ascii=False) + "\n")
+    return stored
+
+
 def record(name: str, results: list[Result]) -> None:
-    stored = json.loads(STORE.read_text()) if STORE.exists() else {}
-    stored[name] = [asdict(result) for result in results]
-    STORE.write_text(json.dumps(stored, indent=1) + "\n")
+    stored = store(STORE, name, [asdict(result) for result in results])
     fill(PAGE, name, "\n".join([HEAD, *map(row, results), "", f"Measured on {machine()}."]))
     draw_chart({key: [Result(**fields) for fields in rows] for key, rows in stored.items()})
 

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.page import ROOT, fill
+from benchmarks.page import ROOT, fill, store
 
 STORE, PAGE = ROOT / "benchmarks/results/returns.json", ROOT / "docs/algorithms.md"
 RECALL = (
@@ -129,8 +129,7 @@ def table(results: dict[str, dict[str, Any]]) -> str:
 
 
 def record(name: str, result: dict[str, Any]) -> None:
-    stored = (json.loads(STORE.read_text()) if STORE.exists() else {}) | {name: result}
-    STORE.write_text(json.dumps(stored, indent=1, ensure_ascii=False) + "\n")
+    stored = store(STORE, name, result)
     for set_name, rows in SETS.items():
         fill(PAGE, set_name, table({key: stored[key] for key in rows if key in stored}))
 

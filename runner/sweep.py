@@ -22,8 +22,9 @@ from runner.job import Sweep, run_job
 
 def run_sweep(hydra: Hydra, config_name: str, overrides: list[str], config: DictConfig) -> int:
     """Runs every job, whatever becomes of the others, and returns the exit status."""
-    typed = {item.partition("=")[0] for item in overrides}
-    if "hydra.run.dir" in typed and "hydra.sweep.dir" not in typed:
+    in_file = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
+    by_key = {item.key_or_group: item for item in map(parse, in_file + overrides)}
+    if "hydra.run.dir" in by_key and "hydra.sweep.dir" not in by_key:
         raise ValueError("this is a sweep, which has no hydra.run.dir; name its folder with hydra.sweep.dir=")
     folder = Path(config.hydra.sweep.dir).resolve()
     if any(map(run_folder.holds_run, _job_folders(folder))) and not run_folder.requeued():
@@ -31,8 +32,6 @@ def run_sweep(hydra: Hydra, config_name: str, overrides: list[str], config: Dict
             f"{folder} already holds a sweep; choose another hydra.sweep.dir, "
             "or go on with one of its runs through resume="
         )
-    in_file = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
-    by_key = {item.key_or_group: item for item in map(parse, in_file + overrides)}
     varied = tuple(key for key, item in by_key.items() if item.is_sweep_override())
     task = functools.partial(run_job, sweep=Sweep(folder.name, varied))
 

@@ -43,7 +43,7 @@ def _check_observation(method: str, observation: Any, observations: Leaves) -> N
     for array, space, dtype in zip(arrays, observations.spaces, observations.dtypes, strict=True):
         if array.shape != space.shape or array.dtype.kind not in "biuf":
             raise misfit(array, space)
-        if dtype.kind != "f" and (array.astype(dtype) != array).any():
+        if dtype.kind != "f" and array.dtype != dtype and (array.astype(dtype) != array).any():
             raise misfit(array, space)
 
 

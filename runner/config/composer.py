@@ -106,9 +106,10 @@ def explained(hydra: Hydra, config_name: str, overrides: list[str]) -> Iterator[
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
         if group.startswith("hydra/") and option in SWEEP_PLUGINS:
             import_extra(f"hydra_plugins.hydra_{SWEEP_PLUGINS[option]}", "sweep")
-        if hydra.config_loader.get_group_options(meant := group.partition("/")[2] or "?"):
+        parent, _, meant = group.partition("/")
+        if meant and hydra.config_loader.get_group_options(meant):
             raise ValueError(
-                f"a file in {group.partition('/')[0]}/ has `{meant}: {option}` in its defaults; "
+                f"a file in {parent}/ has `{meant}: {option}` in its defaults; "
                 f"write `override /{meant}: {option}`"
             ) from None
         if not error.options:
