@@ -22,12 +22,11 @@ from runner.networks.products import NATIVE_BFLOAT16
 from tests.runner.algorithms.building import build
 
 RANDOM_FRAMES = 256
-MODES = {"compiled": {"compile": "default"}}
-if NATIVE_BFLOAT16:
-    MODES |= {
-        "bfloat16": {"precision": "bfloat16"},
-        "compiled bfloat16": {"precision": "bfloat16", "compile": "default"},
-    }
+COMPILED = {"compiled": {"compile": "default"}}
+BFLOAT16 = {
+    "bfloat16": {"precision": "bfloat16"},
+    "compiled bfloat16": {"precision": "bfloat16", "compile": "default"},
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class Row:
     ours: dict[str, Any]
     theirs: dict[str, Any]
     targets: tuple[float, float] = (1.5, 2.5)  # eager in float32, and in our best mode
+    wide: bool = False  # its products are large enough for bfloat16 to apply
 
 
 RAW = {"normalize_observations": False, "normalize_rewards": False}
@@ -83,8 +83,8 @@ TD3 = PENDULUM | {"gamma": 0.98, "hidden": [400, 300]}
 SB3_TD3 = SB3_PENDULUM | {"gamma": 0.98, "action_noise": NormalActionNoise([0.0], [0.1])}
 ROWS = [
     Row("ppo", "CartPole-v1", 8, 256, 2560, PPO, SB3_PPO, (2.5, 4)),
-    Row("sac", "Pendulum-v1", 1, 64, 64, PENDULUM, SB3_PENDULUM),
-    Row("td3", "Pendulum-v1", 1, 64, 64, TD3, SB3_TD3),
+    Row("sac", "Pendulum-v1", 1, 64, 64, PENDULUM, SB3_PENDULUM, wide=True),
+    Row("td3", "Pendulum-v1", 1, 64, 64, TD3, SB3_TD3, wide=True),
     Row("dqn", "CartPole-v1", 1, 256, 1024, DQN, SB3_DQN),
 ]
 
@@ -137,9 +137,10 @@ def sb3_trainer(row: Row) -> tuple[Callable[[], float], float]:
 def measure(row: Row) -> Iterator[Result]:
     torch.compiler.reset()
     peer, work = "Stable-Baselines3", f"Train {row.name.upper()} on {row.env}"
+    modes = COMPILED | BFLOAT16 if row.wide and NATIVE_BFLOAT16 else COMPILED
     with ExitStack() as resources:
         trainers = {peer: sb3_trainer(row), "ours, eager": our_trainer(row, resources)}
-        trainers |= {f"ours, {name}": our_trainer(row, resources, **mode) for name, mode in MODES.items()}
+        trainers |= {f"ours, {name}": our_trainer(row, resources, **mode) for name, mode in modes.items()}
         figures = interleave({name: contender for name, (contender, _) in trainers.items()}, rounds=7)
     fastest = best(figures, "ours")
     mode, ours, theirs = fastest.removeprefix("ours, "), trainers[fastest][1], trainers[peer][1]
