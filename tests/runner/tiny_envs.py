@@ -67,6 +67,10 @@ CLUES = {
         Box(0, 255, (8, 10, 3), np.uint8),
         [picture(s).transpose(1, 2, 0) for s in (0, 1)],
     ),
+    "image_stack": (
+        Box(0, 255, (2, 8, 10, 3), np.uint8),
+        [np.stack([picture(0), picture(s)]).transpose(0, 2, 3, 1) for s in (0, 1)],
+    ),
     "nested": (
         Dict(still=VECTOR, pair=Tuple([Discrete(2), VECTOR])),
         [{"still": SIGNS[0], "pair": (secret, SIGNS[1])} for secret in (0, 1)],
