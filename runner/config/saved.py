@@ -17,10 +17,12 @@ FILE_NAME = "config.yaml"
 # A checkpoint means something else, or nothing, once one of these has changed. Its random state would
 # overrule a new seed.
 FIXED_KEYS = ("env.id", "algo._target_", "algo.network", "algo.activation", "seed")
+# For each key that is newer than the first release, the value that gives a run without it its behaviour.
+ORIGINAL_VALUES: dict[str, Any] = {}
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """The run's config, with today's defaults for any key that is newer than the run."""
+    """The run's config, with a value for any key that is newer than the run."""
     path = folder / FILE_NAME
     if not path.is_file():
         jobs = sorted(folder.glob(f"*/{FILE_NAME}"))
@@ -32,11 +34,26 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is damaged; correct it: {error}") from None
     if not isinstance(saved, dict) or "choices" not in saved:
         raise ValueError(f"{path} is not the config of a run; name a folder that `python -m runner` wrote")
-    config = yaml.safe_load((BUILT_IN / FILE_NAME).read_bytes())
-    del config["defaults"]
-    for key, value in saved.items():
-        nested = isinstance(value, dict) and isinstance(config.get(key), dict)
-        config[key] = config[key] | value if nested else value
+    return _filled(saved, _defaults(saved.get("algo", {}).get("_target_")))
+
+
+def _defaults(algorithm: str | None) -> dict[str, Any]:
+    """A user's own algorithm has no file here; the defaults of its `Settings` fill its gaps."""
+    defaults = yaml.safe_load((BUILT_IN / FILE_NAME).read_bytes())
+    del defaults["defaults"]
+    for file in BUILT_IN.glob("algo/*.yaml"):
+        if (settings := yaml.safe_load(file.read_bytes())["algo"])["_target_"] == algorithm:
+            defaults["algo"] = settings
+    return defaults
+
+
+def _filled(saved: dict[str, Any], defaults: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    config = dict(saved)
+    for name, default in defaults.items():
+        if isinstance(default, dict) and isinstance(saved.get(name, {}), dict):
+            config[name] = _filled(saved.get(name, {}), default, f"{prefix}{name}.")
+        elif name not in saved:
+            config[name] = ORIGINAL_VALUES.get(prefix + name, default)
     return config
 
 
