@@ -113,7 +113,7 @@ class Assembly:
             options.trust_policy,
             options.exploration,
             options.compile_policy,
-            options.cudagraph_policy,
+            options.graphs,
         )
         factory = options.policy_factory if self._workers_build else None
         described = self._crew.open(
@@ -153,12 +153,16 @@ class Assembly:
             else:
                 self.placed = place(policy, self._devices, is_trusted(policy, options.trust_policy), counters)
             acting = self.placed[0]
+            # The trial call, and a rollout for a replaced worker, are for one worker's envs alone.
+            rows = self.num_envs if isinstance(acting.policy, CudaGraphModule) else None
             self._actors = {
-                p: PolicyActor(p.policy, p.device, first.brief) for p in self.placed if p.policy is not None
+                p: PolicyActor(p.policy, p.device, first.brief, rows)
+                for p in self.placed
+                if p.policy is not None
             }
             outputs = probe(self._actors[acting], first.observation) if self._actors else {}
             weights, self.optional_weights = weights_of(acting.policy), unsaved_buffers(acting.policy)
-        if options.cudagraph_policy and any(placed.device.type != "cuda" for placed in self.placed):
+        if options.graphs in ("auto", "on") and any(placed.device.type != "cuda" for placed in self.placed):
             raise ValueError(
                 f"cudagraph_policy needs the policy on a GPU, but it is on {self.placed[0].device}; "
                 "use policy_device=cuda, or leave cudagraph_policy off"

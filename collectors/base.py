@@ -58,6 +58,11 @@ class BaseCollector:
     def worker_pids(self) -> list[int]:
         return [] if self._crew.team.in_process else list(self._crew.pids)
 
+    @property
+    def graphs(self) -> str | None:
+        """With `cudagraph_policy`, once the policy has acted: whether it was captured, and if not, why."""
+        return self._crew.graphs
+
     def __len__(self) -> int:
         if self.total_frames == -1:
             raise TypeError("a collector with total_frames=-1 is endless, and has no length")
@@ -94,9 +99,12 @@ class BaseCollector:
         if options.replay_buffer is not None and not parts.workers_fill_replay:
             options.replay_buffer.extend(slot.arrays, worker * parts.envs_per_worker)
         arrays = parts.pool.hand_out(slot)
-        if self._transfer:
-            arrays = self._transfer(slot, arrays)
-        batch = nest(arrays, (parts.layout.envs, parts.layout.steps))
+        shape = parts.layout.envs, parts.layout.steps
+        batch = nest(arrays, shape)
+        if options.observer:
+            options.observer(batch)
+        if self._transfer and (moved := self._transfer(slot, arrays)) is not arrays:
+            batch = nest(moved, shape)
         return options.postproc(batch) if options.postproc else batch
 
     def next(self) -> TensorDict | None:

@@ -14,6 +14,7 @@ from tensordict.nn import InteractionType
 
 from collectors.devices import DeviceLike
 from collectors.errors import SetupError
+from collectors.graphs import MODES as GRAPH_MODES
 from collectors.shared_memory import require_memory
 
 if TYPE_CHECKING:
@@ -48,9 +49,10 @@ class Options:
     reset_at_each_iter: bool = False
     exploration_type: str | InteractionType = "random"
     postproc: Callable[[TensorDict], TensorDict] | None = None
+    observer: Callable[[TensorDict], object] | None = None
     update_at_each_batch: bool = False
     compile_policy: bool | Mapping[str, Any] = False
-    cudagraph_policy: bool = False
+    cudagraph_policy: bool | str = False
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Options:
@@ -77,6 +79,10 @@ class Options:
         modes = [mode.value for mode in InteractionType]
         if self.exploration not in modes:
             raise ValueError(f"exploration_type={self.exploration_type!r} is not one of {', '.join(modes)}")
+        if self.graphs not in GRAPH_MODES:
+            raise ValueError(
+                f"cudagraph_policy={self.graphs!r} is not True, False or one of {', '.join(GRAPH_MODES)}"
+            )
         require_memory(
             self.frames_per_batch * _SMALLEST_FRAME_BYTES,
             f"even with the smallest observations, frames_per_batch={self.frames_per_batch:,}",
@@ -86,6 +92,11 @@ class Options:
     @property
     def episode_cap(self) -> int | None:
         return None if self.max_frames_per_traj == -1 else self.max_frames_per_traj
+
+    @property
+    def graphs(self) -> str:
+        given = self.cudagraph_policy
+        return given if isinstance(given, str) else "auto" if given else "off"
 
     @property
     def exploration(self) -> str:

@@ -26,10 +26,10 @@ class Transfer:
         self._arrived: Any = torch.cuda.Event() if device.type == "cuda" else None
 
     def __call__(self, slot: Slot, arrays: dict[Key, Array]) -> dict[Key, Array]:
-        tensors = {key: torch.as_tensor(array) for key, array in arrays.items()}
-        source = canonical(next(iter(tensors.values())).device)
+        source = canonical(next(iter(arrays.values())).device)
         if source == self._device:
-            return tensors
+            return arrays
+        tensors = {key: torch.as_tensor(array) for key, array in arrays.items()}
         overlap = self._arrived is not None and source.type == "cpu"
         if overlap:
             self._arrived.synchronize()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,9 +14,10 @@ from tensordict.nn import set_interaction_type
 from collectors.arrays import Array, Arrays, HostArrays
 from collectors.batches.layout import Field, Key
 from collectors.devices import CPU
+from collectors.graphs import Graphs
 from collectors.policy.calling import is_trusted, wrap
 from collectors.policy.probing import check_outputs
-from collectors.policy.speedups import Graphed, compiled
+from collectors.policy.speedups import compiled, graphed, padded
 from collectors.seeding import PrivateRandom
 
 Columns = Mapping[Key, Array]  # a batch's arrays, viewed as [time, envs, ...]
@@ -35,16 +36,20 @@ class Brief:
     trust_policy: bool | None
     exploration: str
     compile_policy: bool | Mapping[str, Any]
-    cudagraph_policy: bool
+    graphs: str  # a mode of `Graphs`
     observations: dict[Key, Field] = field(default_factory=dict)  # these two are known once envs exist
     actions: dict[Key, Field] = field(default_factory=dict)
 
 
 class PolicyActor:
-    def __init__(self, policy: Any, device: torch.device, brief: Brief) -> None:
+    def __init__(self, policy: Any, device: torch.device, brief: Brief, rows: int | None = None) -> None:
+        """With `rows`, the policy is always given that many, however few envs are asking."""
         self.policy, self.device, self.brief = policy, device, brief
         self.trusted = is_trusted(policy, brief.trust_policy)
         self.call = wrap(policy, self.trusted, list(brief.observations), list(brief.state))
+        if rows:
+            self.call = replace(self.call, function=padded(self.call.function, rows))
+        self.graphs: Graphs | None = None
         self._function = self.call.function
         self._random: AbstractContextManager[Any] = nullcontext()
         self._arrays: Arrays = HostArrays()
@@ -56,9 +61,10 @@ class PolicyActor:
         self._recorded, self._arrays = outputs, arrays
         if self.brief.compile_policy:
             self._function = compiled(self._function, self.brief.compile_policy)
-        if self.brief.cudagraph_policy:
-            self._function = Graphed(
-                self._function, self.policy, [*self.brief.actions, *outputs], self.device
+        if self.brief.graphs != "off":
+            self.graphs = Graphs("the policy", self.brief.graphs, self.device)
+            self._function = graphed(
+                self._function, self.policy, [*self.brief.actions, *outputs], self.graphs
             )
         return self
 

@@ -1,4 +1,4 @@
-"""`compile_policy` and `cudagraph_policy`."""
+"""`compile_policy`, `cudagraph_policy`, and a user's own CUDA graph."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from tensordict.nn import CudaGraphModule
 
 from collectors.batches.layout import Key
+from collectors.graphs import Graphs
 from collectors.policy.calling import Flat
 from collectors.policy.tensors import weights_of
 
@@ -20,26 +20,30 @@ def compiled(function: Function, settings: bool | Mapping[str, Any]) -> Function
     return torch.compile(function, **(dict(settings) if isinstance(settings, Mapping) else {}))
 
 
-class Graphed:
-    """Replays a CUDA graph of the function.
+def graphed(function: Function, policy: Any, out_keys: list[Key], graphs: Graphs) -> Function:
+    """Replays a graph of the function.
 
     A graph reads weights at fixed addresses, so it follows updates made in place. A snapshot moves them
-    between a few places, and `central` serves groups of several sizes: each case gets a graph of its own.
+    between a few places, and each place is a phase.
     """
+    a_weight = next(iter(weights_of(policy).values()), torch.empty(0))
 
-    def __init__(self, function: Function, policy: Any, out_keys: list[Key], device: torch.device) -> None:
-        self._function, self._out_keys, self._device = function, out_keys, device
-        self._a_weight = next(iter(weights_of(policy).values()), torch.empty(0))
-        self._graphs: dict[tuple[int, int], Any] = {}
+    def outputs(inputs: Flat) -> Flat:
+        given = function(inputs)
+        return {key: given.get(key) for key in out_keys}
 
-    def __call__(self, inputs: Flat) -> Flat:
-        case = self._a_weight.data_ptr(), len(next(iter(inputs.values())))
-        if case not in self._graphs:
-            in_keys = list(inputs)
+    captured = graphs.capture(outputs)
+    return lambda inputs: captured(inputs, phase=a_weight.data_ptr())
 
-            def on_tensors(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-                outputs = self._function(dict(zip(in_keys, tensors, strict=True)))
-                return tuple(outputs[key] for key in self._out_keys)
 
-            self._graphs[case] = CudaGraphModule(on_tensors, device=self._device)
-        return dict(zip(self._out_keys, self._graphs[case](*inputs.values()), strict=True))
+def padded(function: Function, rows: int) -> Function:
+    """For a policy that takes one batch size only, as a `CudaGraphModule` does once it has been captured."""
+
+    def call(inputs: Flat) -> Flat:
+        count = len(next(iter(inputs.values())))
+        if count == rows:
+            return function(inputs)
+        repeated = {key: x[torch.arange(rows, device=x.device) % count] for key, x in inputs.items()}
+        return {key: value[:count] for key, value in function(repeated).items()}
+
+    return call

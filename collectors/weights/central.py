@@ -89,4 +89,6 @@ class Server:
                     crew.counters.policy_seconds += monotonic() - began
                     for worker in group:
                         team.submit(worker, None)
+        if graphs := self._actors[0].graphs:
+            crew.graphs = str(graphs)
         return lost

@@ -20,6 +20,7 @@ class Crew:
         self.team, self.counters = team, counters
         self.workers = range(team.size)
         self.pids: list[int] = []
+        self.graphs: str | None = None
         self._restarts_left = self._max_restarts = max_restarts
         self._attributes: dict[str, Any] = {}
         self._orders = [0] * team.size
@@ -78,6 +79,7 @@ class Crew:
         self.counters.env_seconds += report.env_seconds
         self.counters.policy_seconds += report.policy_seconds
         self.counters.batch_bytes_copied += report.bytes_copied
+        self.graphs = report.graphs or self.graphs
 
     @property
     def unused_episode(self) -> int:

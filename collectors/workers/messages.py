@@ -87,6 +87,7 @@ class Report(NamedTuple):
     env_seconds: float
     policy_seconds: float
     bytes_copied: int
+    graphs: str | None  # what has become of `cudagraph_policy`
 
 
 class Failure(NamedTuple):

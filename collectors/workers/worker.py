@@ -107,7 +107,8 @@ class Worker:
         attachment.receiver.release()
         if attachment.replay_buffer is not None:
             attachment.replay_buffer.extend(batch, self._first_env)
-        return Report(monotonic(), env_seconds, 0.0 if attachment.served else policy_seconds, copied)
+        graphs = str(actor.graphs) if isinstance(actor, PolicyActor) and actor.graphs else None
+        return Report(monotonic(), env_seconds, 0.0 if attachment.served else policy_seconds, copied, graphs)
 
     def restart(self, first_episode: int, seeds: Seeds | None) -> None:
         """Begin new episodes, and with `seeds` new random streams too."""

@@ -29,7 +29,7 @@ def read_config(folder: Path) -> dict[str, Any]:
         remedy = f"name one of the runs in it, such as {jobs[0].parent}" if jobs else "check the path"
         raise ValueError(f"{folder} is not a run folder, as it has no {FILE_NAME}; {remedy}")
     try:
-        saved = OmegaConf.to_container(OmegaConf.load(path))
+        saved: Any = OmegaConf.to_container(OmegaConf.load(path))
     except (yaml.YAMLError, UnicodeDecodeError) as error:
         raise ValueError(f"{path} is damaged; correct it: {error}") from None
     if not isinstance(saved, dict) or "choices" not in saved:
