@@ -20,6 +20,8 @@ ON_ANY_MACHINE = [
     "training",
     "overhead",
     "commands",
+    "release",
+    "launches",
 ]
 NAMES = [*ON_ANY_MACHINE, "gpu"]
 

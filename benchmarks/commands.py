@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Result, column, compare, family_megabytes, interleave
+from benchmarks.page import ROOT
 
 USUAL = "collector=multisync collector.num_envs=16 collector.frames_per_batch=2048 total_frames=20480"
 TENFOLD = {
@@ -19,13 +20,13 @@ TENFOLD = {
 }
 
 
-def command(overrides: str, watch_memory: bool = False) -> dict[str, float]:
-    """The run's summary, with its `wall_seconds` and `peak_megabytes`."""
+def command(overrides: str, watch_memory: bool = False, tree: Path = ROOT) -> dict[str, float]:
+    """The run's summary, with its `wall_seconds` and `peak_megabytes`. `tree` holds the code to run."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = ["device=cpu", *overrides.split(), f"hydra.run.dir={folder}"]
         began, peak = time.perf_counter(), 0.0
         with subprocess.Popen(
-            [sys.executable, "-m", "runner", *arguments], stdout=subprocess.DEVNULL
+            [sys.executable, "-m", "runner", *arguments], stdout=subprocess.DEVNULL, cwd=tree
         ) as process:
             while watch_memory and process.poll() is None:
                 peak = max(peak, family_megabytes(process.pid))

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import stable_baselines3 as sb3
@@ -18,9 +19,9 @@ from stable_baselines3.common.noise import NormalActionNoise
 from benchmarks.harness import Result, best, compare, interleave
 from collectors import Collector, EnvRecipe
 from runner.algorithms.interface import Clock
-from runner.networks.products import NATIVE_BFLOAT16
 from tests.runner.algorithms.building import build
 
+NATIVE_BFLOAT16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 RANDOM_FRAMES = 256
 COMPILED = {"compiled": {"compile": "default"}}
 BFLOAT16 = {

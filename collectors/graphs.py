@@ -52,10 +52,16 @@ class Graphs:
             raise ValueError(f"graphs={mode} is unknown; use one of {', '.join(MODES)}")
         self.name, self.mode, self.device, self.python_state = name, mode, device, python_state
         self.eager_because: str | None = "graphs=off" if mode == "off" else None
+        self.strict = mode in ("on", "check")
         self.functions: list[Captured] = []
         self.in_work = False
         if mode in ("auto", "on") and device.type != "cuda":
             self.run_eagerly(f"it runs on {device.type}, and CUDA graphs need a GPU")
+
+    @property
+    def ready_to_replay(self) -> bool:
+        """False inside captured work, where a call is part of the graph that is already under way."""
+        return not (self.eager_because or self.in_work)
 
     def capture(self, function: Callable[..., Any]) -> Captured:
         self.functions.append(Captured(self, function))
@@ -70,7 +76,7 @@ class Graphs:
 
     def fail(self, cause: str) -> None:
         """For work that was meant to be captured, and cannot be."""
-        if self.mode == "check":
+        if self.strict:
             raise CaptureError(f"a CUDA graph of {self.name} would not be right: {cause}")
         self.run_eagerly(cause)
         warnings.warn(f"{self.name} goes on eagerly, as it cannot be captured: {cause}", stacklevel=2)
@@ -119,18 +125,15 @@ class Captured:
             return self._function(*inputs)
         return self._run(fixed, lambda: self._function(*fixed.nest()), phase)
 
-    def on_parts(self, whole: Any, count: int) -> Iterator[Callable[[Hashable], Any]]:
+    def on_parts(
+        self, whole: Any, count: int, split: Callable[[Any, int], Any]
+    ) -> Iterator[Callable[..., Any]]:
         """For each of `count` equal parts of the rows of `whole`, a call that takes only the phase.
 
-        A graph picks its own part, so that each call is one launch.
+        A graph picks its own part, so that each call is one launch. Eager calls get views from `split`.
         """
         if (fixed := self._fix(whole, count)) is None:
-            leaves, spec = tree_flatten(whole)
-            columns = [[None] * count if leaf is None else leaf.tensor_split(count) for leaf in leaves]
-            return (
-                lambda _, row=row: self._function(tree_unflatten(row, spec))
-                for row in zip(*columns, strict=True)
-            )
+            return (lambda _, part=part: self._function(part) for part in split(whole, count))
         cursor = fixed.cursor.zero_()
 
         def pick(rows: Tensor) -> Tensor:
@@ -145,7 +148,7 @@ class Captured:
 
     def _fix(self, inputs: Any, count: int = 1) -> _FixedInputs | None:
         """The inputs, copied to their fixed place; None if this call is to be eager."""
-        if self._graphs.eager_because or self._graphs.in_work:
+        if not self._graphs.ready_to_replay:
             return None
         leaves, spec = tree_flatten(inputs)
         signature = count, [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves]

@@ -17,7 +17,8 @@ device: auto  # the learner's: auto, or any torch device
 policy_device: null  # where the policy acts: a device, or a list with one per worker
 threads: null  # the learner's torch threads; null: one, or every core for images on the CPU
 compile: "off"  # the update: off, default or reduce-overhead
-precision: float32  # or bfloat16
+graphs: auto  # replay the update as CUDA graphs: auto (on a GPU), on, off, or check (a rehearsal, on any device)
+precision: float32  # or tf32 or bfloat16
 resume: null  # a run folder to go on with
 record: null  # a folder to write the collected transitions to
 dataset: null  # for offline algorithms: a recorded folder, or a local Minari dataset
@@ -44,6 +45,7 @@ env:
   autoreset: same_step  # for the sync and async backends: same_step, next_step or disabled
   kwargs: {}
   wrappers: []  # each is {_target_: a.Wrapper, its_argument: value}
+  image_stacks: true  # a uint8 [frames, height, width, channels] observation goes to a CNN; false: to an MLP
   info_keys: []  # entries of `info` to record; their means are logged
 
 eval:

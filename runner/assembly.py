@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from collectors import EnvRecipe
+from collectors.graphs import Graphs
 from runner import parts, random_state
 from runner.algorithms.interface import Algorithm, Setup
 from runner.checkpoints import REPLAY, Checkpoints
@@ -43,6 +44,13 @@ def assemble_training(
 
     algorithm = parts.build_algorithm(config, setup)
     _check_data_source(config, algorithm)
+    graphs = getattr(algorithm, "update_graphs", None)
+    if graphs is None:
+        graphs = Graphs("the update", config.graphs, setup.device)
+        graphs.run_eagerly(
+            f"{type(algorithm).__name__} is not an OnPolicy or OffPolicy, and has no update_graphs"
+        )
+    log.info("Update: %s", graphs)
     checkpoints = Checkpoints(folder, config.checkpoint.keep)
     state = None if changed is None else _restore(config, algorithm, checkpoints, changed)
 
@@ -60,7 +68,7 @@ def assemble_training(
     if config.eval.episodes:
         device = parts.policy_devices(config, setup)
         evaluator = Evaluator.from_config(config, recipe, device[0] if isinstance(device, list) else device)
-    return Training(config, algorithm, experience, evaluator, checkpoints, state)
+    return Training(config, algorithm, graphs, experience, evaluator, checkpoints, state)
 
 
 def open_loggers(config: Config, run: RunInfo) -> list[Logger]:
@@ -132,9 +140,14 @@ def _collected(
         spaces, frames = (setup.observation_space, setup.action_space), state["frames"] if state else 0
         recorder = DatasetWriter(config.record, *spaces, config.env.id, frames, _recording_id(folder))
         resources.callback(recorder.close)
-    collector = resources.enter_context(parts.build_collector(config, setup, recipe, algorithm))
+
+    def open_collector(observer: Any) -> Any:
+        return resources.enter_context(parts.build_collector(config, setup, recipe, algorithm, observer))
+
     fills_replay = algorithm.replay is not None
-    experience = Collected(collector, parts.count_envs(config), config.env.info_keys, fills_replay, recorder)
+    experience = Collected(
+        open_collector, parts.count_envs(config), config.env.info_keys, fills_replay, recorder
+    )
     if state:
         experience.load_state_dict(state["experience"])
     return experience

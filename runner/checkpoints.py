@@ -21,7 +21,7 @@ from runner.run_folder import write_whole
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # runner/networks/migrations.py maps the tensors of format 1
 STATE, REPLAY, BEST = "state.pt", "replay", "best.pt"
 
 

@@ -7,7 +7,7 @@ observation for its future. Nothing crosses from one episode into another.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,16 +33,12 @@ def discounted_sum(terms: Tensor, discounts: Tensor) -> Tensor:
 
     Each pass doubles the span that `total` covers, so there are log2(time) passes and no loop over time.
     """
-    result = terms.detach().clone()
-    # Slicing is most of the work at usual sizes, and numpy slices far faster than torch.
-    arrays: Any = (result.numpy(), discounts.numpy()) if result.is_cpu else (result, discounts)
-    total, factor = arrays
-    factor, span = factor[:, :-1], 1
+    total, factor, span = terms.detach().clone(), discounts[:, :-1], 1
     while span < total.shape[1]:
-        total[:, :-span] += factor * total[:, span:]
+        total[:, :-span].add_(factor * total[:, span:])
         factor = factor[:, :-span] * factor[:, span:]
         span *= 2
-    return result
+    return total
 
 
 def td_error(steps: Steps, gamma: float) -> Tensor:

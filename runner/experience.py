@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -32,6 +32,9 @@ class Experience(Protocol):
     def counters(self) -> dict[str, float]:
         """Totals over the whole run."""
 
+    def graphs(self) -> str | None:
+        """What has become of `collector.cudagraph_policy`, if it is set."""
+
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
@@ -51,7 +54,7 @@ def finished_episodes(tally: EpisodeTally, batch: TensorDict, envs: np.ndarray) 
 class Collected:
     def __init__(
         self,
-        collector: Any,
+        open_collector: Callable[[Callable[[TensorDict], None]], Any],
         num_envs: int,
         info_keys: tuple[str, ...],
         fills_replay: bool,
@@ -59,7 +62,7 @@ class Collected:
     ) -> None:
         self.policy_version = 0
         self._recorder = recorder
-        self._collector, self._num_envs = collector, num_envs
+        self._collector, self._num_envs = open_collector(self._observe), num_envs
         self._info_keys, self._fills_replay = info_keys, fills_replay
         self._unseen_info = set(info_keys)
         self._tally = EpisodeTally(num_envs)
@@ -68,6 +71,10 @@ class Collected:
 
     def take(self) -> tuple[int, TensorDict | None]:
         batch = self._collector.next()
+        return batch.numel(), None if self._fills_replay else batch
+
+    def _observe(self, batch: TensorDict) -> None:
+        """Called before the batch goes to the learner's device, from where reading it would mean waiting."""
         origin = batch.get("collector")
         envs = per_step(origin.get("traj_ids"))[:, 0] % self._num_envs
         if len(ended := finished_episodes(self._tally, batch, envs)):
@@ -78,7 +85,6 @@ class Collected:
             self._note_info(key, batch["next", "info", key].numpy(force=True), episode_ended=len(ended) > 0)
         if self._recorder is not None:
             self._recorder.write(batch.cpu())
-        return versions.size, None if self._fills_replay else batch
 
     def _note_info(self, key: str, values: np.ndarray, episode_ended: bool) -> None:
         """A step whose `info` lacks the key holds NaN."""
@@ -106,6 +112,9 @@ class Collected:
     def counters(self) -> dict[str, float]:
         stats = self._collector.stats()
         return {f"copies/{name}": stats[name] for name in COPIES} | {f"perf/{n}": stats[n] for n in COSTS}
+
+    def graphs(self) -> str | None:
+        return self._collector.graphs
 
     def state_dict(self) -> dict[str, Any]:
         if self._recorder is not None:
@@ -136,6 +145,9 @@ class Offline:
 
     def counters(self) -> dict[str, float]:
         return {f"copies/{name}": 0 for name in COPIES}
+
+    def graphs(self) -> None:
+        """No policy is acting."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}

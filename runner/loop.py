@@ -1,12 +1,11 @@
 """The one training loop. It knows no algorithm, collector or logger in particular."""
 
 import logging
-import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
+from collectors.graphs import Graphs
 from runner import random_state
 from runner.algorithms.interface import Algorithm, Clock
 from runner.checkpoints import Checkpoints, tensors_in
@@ -16,6 +15,7 @@ from runner.experience import Experience
 from runner.schedule import Schedule
 from runner.signals import StopSignals
 from runner.tracking.interface import Logger
+from runner.update_metrics import UpdateMetrics, diverged
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +27,14 @@ class Training:
         self,
         config: Config,
         algorithm: Algorithm,
+        graphs: Graphs,
         experience: Experience,
         evaluator: Evaluator | None,
         checkpoints: Checkpoints,
         state: Mapping[str, Any] | None,
     ) -> None:
         """`state` is the checkpoint to go on from, which the algorithm and the experience have loaded."""
-        self._algorithm, self._experience = algorithm, experience
+        self._algorithm, self._graphs, self._experience = algorithm, graphs, experience
         self._evaluator, self._checkpoints = evaluator, checkpoints
         self._total_frames = config.total_frames
         self.frames: int = state["frames"] if state else 0
@@ -42,7 +43,7 @@ class Training:
         self._seconds.update(state["seconds"] if state else {})
         self._evaluation: dict[str, float] = state["evaluation"] if state else {}  # the latest one
         self._best_return = checkpoints.best_return()
-        self._learned: dict[str, list[float]] = defaultdict(list)  # metrics since the last row
+        self._learned = UpdateMetrics()
         self._last_row = self.frames, self._train_seconds
         self._seconds_to_last_update = self._train_seconds
         self._lap_start = perf_counter()
@@ -63,6 +64,8 @@ class Training:
             evaluate = self._schedule.evaluate.due(self.frames)
             at_row = self._schedule.log.due(self.frames) or evaluate
             save = self._schedule.save_due(self.frames, at_row) or signals.save_requested
+            if at_row or save:
+                self._catch_up()
             if evaluate:
                 self._evaluate(signals)
             if at_row or save:
@@ -78,34 +81,39 @@ class Training:
     def summary(self) -> dict[str, Any]:
         copies = {name: n for name, n in self._experience.counters().items() if name.startswith("copies/")}
         scores = {name: score for name, score in self._evaluation.items() if name != "frames"}
-        return {"frames": self.frames, "train_seconds": self._seconds_to_last_update} | scores | copies
+        graphs = {"graphs/update": str(self._graphs), "graphs/acting": self._experience.graphs()}
+        return (
+            {"frames": self.frames, "train_seconds": self._seconds_to_last_update} | scores | copies | graphs
+        )
 
     def _step(self, signals: StopSignals) -> None:
         self._lap("other")
         try:
             frames, batch = self._experience.take()
         except Exception:
+            self._learned.read()  # if the weights have diverged, that is the cause
             if not signals.received:
                 raise
             return  # the signal went to the workers too, and what has been learned is still whole
         self._lap("collect")
         self.frames += frames
         metrics = self._algorithm.update(batch, Clock(self.frames, self._experience.policy_version))
-        for name, metric in metrics.items():
-            value = float(metric)
-            if not math.isfinite(value) and name.startswith("loss/"):
-                raise FloatingPointError(self._diverged(f"{name} is {value}"))
-            self._learned[name].append(value)
-        self._lap("update")
-        self._seconds_to_last_update = self._train_seconds
+        self._learned.add(self.frames, metrics)
         try:
-            self._experience.publish_weights()
+            self._experience.publish_weights()  # on a GPU, this is where the host waits for the update
         except Exception:
             if not signals.received:
                 raise
-        self._lap("collect")
+        self._lap("update")
+        self._seconds_to_last_update = self._train_seconds
+
+    def _catch_up(self) -> None:
+        """Waits for the updates that the device still has to do."""
+        self._learned.read()
+        self._seconds_to_last_update += self._lap("update")
 
     def _finish(self, loggers: Sequence[Logger], signals: StopSignals) -> bool:
+        self._catch_up()
         evaluated = self._evaluator is None or self._evaluation.get("frames") == self.frames
         complete = self.frames >= self._total_frames
         new_scores = False
@@ -136,14 +144,13 @@ class Training:
 
     def _log(self, loggers: Sequence[Logger]) -> None:
         row: dict[str, float] = {"frames": self.frames} | self._experience.metrics()
-        row.update((name, sum(values) / len(values)) for name, values in self._learned.items())
+        row.update(self._learned.take_means())
         if self._evaluation.get("frames") == self.frames:
             row.update(self._evaluation)
         row["perf/seconds"] = sum(self._seconds.values())
         row["perf/frames_per_second"] = self._rate()
         row.update((f"perf/{part}_seconds", s) for part, s in self._seconds.items() if part != "other")
         row.update(self._experience.counters())
-        self._learned.clear()
         self._last_row = self.frames, self._train_seconds
         for logger in loggers:
             logger.log(row)
@@ -155,7 +162,7 @@ class Training:
         learned = self._algorithm.state_dict()
         # A last step can ruin the weights although its loss was finite.
         if any(tensor.isnan().any() for tensor in tensors_in(learned)):
-            raise FloatingPointError(self._diverged("the weights are no longer finite"))
+            raise diverged("the weights are no longer finite", self.frames)
         state = {
             "frames": self.frames,
             "algorithm": learned,
@@ -184,9 +191,6 @@ class Training:
             self._save(best)
         except OSError as error:
             log.warning("%s. Training goes on.", error)
-
-    def _diverged(self, symptom: str) -> str:
-        return f"{symptom} at frame {self.frames}; lower the learning rate, or check the env for NaN values"
 
     def _lap(self, part: str) -> float:
         """Books the time since the last lap to `part`."""

@@ -1,6 +1,6 @@
 """Builds the env, the algorithm and the collector that a config describes."""
 
-import logging
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,10 @@ import collectors
 from collectors import EnvRecipe
 from collectors.devices import resolve_device
 from runner.algorithms.interface import Algorithm, Setup
+from runner.config.saved import ORIGINAL_VALUES
 from runner.config.schema import Config
 from runner.config.typed import convert
-from runner.networks.encoders import is_image
-from runner.networks.products import NATIVE_BFLOAT16
-
-log = logging.getLogger(__name__)
+from runner.networks.encoders import is_image, without_image_stacks
 
 WORKER_OPTIONS = ("num_workers", "timeout", "max_restarts")
 # Each kind's class, and the options that it takes besides those that all do.
@@ -69,11 +67,9 @@ def build_recipe(config: Config) -> EnvRecipe:
 
 def build_setup(config: Config, recipe: EnvRecipe, scratch_dir: Path | None = None) -> Setup:
     device = learner_device(config.device)
-    if config.precision == "bfloat16" and device.type == "cpu" and not NATIVE_BFLOAT16:
-        log.warning("This processor has no fast bfloat16, so precision=float32 would train faster.")
     observation_space, action_space = recipe.spaces()
     return Setup(
-        observation_space,
+        observation_space if config.env.image_stacks else without_image_stacks(observation_space),
         action_space,
         device,
         total_frames=config.total_frames,
@@ -81,6 +77,8 @@ def build_setup(config: Config, recipe: EnvRecipe, scratch_dir: Path | None = No
         compile=config.compile,
         precision=config.precision,
         scratch_dir=scratch_dir,
+        graphs=config.graphs,
+        num_envs=count_envs(config),
     )
 
 
@@ -91,7 +89,17 @@ def build_algorithm(config: Config, setup: Setup) -> Algorithm:
             f"algo._target_={config.algo.name} is not an algorithm, as it has no Settings dataclass; "
             "follow runner.algorithms.interface.Algorithm"
         )
-    return cls(setup, convert(cls.Settings, config.algo.arguments, "algo"))
+    # A class that was written for an earlier release may be run with today's built-in file.
+    known = {field.name for field in dataclasses.fields(cls.Settings)}
+    unused = {
+        key.removeprefix("algo."): value for key, value in ORIGINAL_VALUES.items() if key[:5] == "algo."
+    }
+    arguments = {
+        name: value
+        for name, value in config.algo.arguments.items()
+        if name in known or (name, value) not in unused.items()
+    }
+    return cls(setup, convert(cls.Settings, arguments, "algo"))
 
 
 def count_envs(config: Config) -> int:
@@ -99,9 +107,13 @@ def count_envs(config: Config) -> int:
     return collector.num_envs or (1 if collector.kind == "single" else collector.num_workers)
 
 
-def build_collector(config: Config, setup: Setup, recipe: EnvRecipe, algorithm: Algorithm) -> Any:
+def build_collector(
+    config: Config, setup: Setup, recipe: EnvRecipe, algorithm: Algorithm, observer: Any
+) -> Any:
     name, own_options = COLLECTORS[config.collector.kind]
     options = {key: getattr(config.collector, key) for key in SHARED_OPTIONS + own_options}
+    if config.collector.cudagraph_policy and config.graphs in ("on", "check"):
+        options["cudagraph_policy"] = config.graphs
     return getattr(collectors, name)(
         recipe,
         algorithm.policy,
@@ -114,6 +126,7 @@ def build_collector(config: Config, setup: Setup, recipe: EnvRecipe, algorithm: 
         policy_device=policy_devices(config, setup),
         storing_device=setup.device if algorithm.replay is None else "cpu",
         info_keys=config.env.info_keys,
+        observer=observer,
         seed=config.seed,
         **{key: value for key, value in options.items() if value is not None},
     )

@@ -1,6 +1,7 @@
 """A trained policy, loaded from its run folder for use in other code."""
 
 import dataclasses
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction_type
+from tensordict.nn.probabilistic import interaction_type
 
 from collectors import EnvRecipe
 from runner import parts
@@ -31,7 +33,7 @@ class TrainedRun:
 
 def load_run(run_dir: str | os.PathLike[str], checkpoint: str | os.PathLike[str], device: str) -> TrainedRun:
     folder = Path(run_dir).expanduser()
-    config = check_config(read_config(folder) | {"device": device, "compile": "off"})
+    config = check_config(read_config(folder) | {"device": device, "compile": "off", "graphs": "off"})
     path, state = _choose(Checkpoints(folder), os.fspath(checkpoint))
     recipe = parts.build_recipe(config)
     setup = parts.build_setup(config, recipe)
@@ -60,6 +62,8 @@ class TrainedPolicy:
         self.module = run.algorithm.policy
         self._setup, self._initial_state = run.setup, run.algorithm.policy_state or {}
         self._interaction = InteractionType.DETERMINISTIC if deterministic else InteractionType.RANDOM
+        forward = functools.partial(_by_default, self._interaction, self.module.forward)
+        self.module.eval().forward = functools.update_wrapper(forward, self.module.forward)
         self.reset()
 
     def reset(self) -> None:
@@ -85,6 +89,12 @@ class TrainedPolicy:
         keys = getattr(module, "out_keys", ["action"])
         for key, output in zip(keys, outputs if isinstance(outputs, tuple) else [outputs], strict=True):
             step[key] = output
+
+
+def _by_default(interaction: InteractionType, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    """An interaction type that the caller has set, as a collector does, still decides."""
+    with set_interaction_type(interaction_type() or interaction):
+        return forward(*args, **kwargs)
 
 
 def load_policy(

@@ -12,6 +12,7 @@ algo:
   minibatch_size: 64
   clip: 0.2
   clip_schedule: constant
+  target_kl: null
   value_coef: 0.5
   entropy_coef: 0.0
   max_policy_lag: 4

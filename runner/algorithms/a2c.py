@@ -9,6 +9,8 @@ from runner.algorithms.blocks.on_policy import Experience, OnPolicy
 
 
 class A2C(OnPolicy):
+    capturable = True
+
     def loss(self, batch: Experience) -> tuple[Tensor, Metrics]:
         batch, log_prob, distribution, value = self.evaluate(batch)
         return self.objective(batch, log_prob * batch.advantage, distribution, value)

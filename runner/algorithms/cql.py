@@ -25,6 +25,7 @@ class CQLSettings(OffPolicySettings, TemperatureSettings):
 
 class CQL(OffPolicy):
     Settings = CQLSettings
+    capturable = True
     offline = True
 
     def build(self, plan: Architecture) -> None:

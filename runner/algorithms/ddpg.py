@@ -21,6 +21,7 @@ class DDPGSettings(OffPolicySettings, Pace):
 
 class DDPG(OffPolicy):
     Settings = DDPGSettings
+    capturable = True
 
     def build(self, plan: Architecture) -> None:
         settings, scale = self.settings, ActionScale(self.setup.action_space, "DDPG")

@@ -32,6 +32,7 @@ class DQNSettings(OffPolicySettings, Pace):
 
 class DQN(OffPolicy):
     Settings = DQNSettings
+    capturable = True
 
     def build(self, plan: Architecture) -> None:
         settings, space = self.settings, self.setup.action_space
@@ -55,18 +56,21 @@ class DQN(OffPolicy):
             target = torch.addcmul(batch.reward, batch.discount, next_q.amax(1))
         q = self.policy.q(batch.observation).gather(1, batch.action).squeeze(1)
         loss = batch.mean(huber_loss(q, target, reduction="none"))
-        return loss, {"loss/q": loss, TD_ERROR: (q.detach() - target)[None]}
+        return loss, {
+            "loss/q": loss,
+            "train/q_mean": q.detach().mean(),
+            TD_ERROR: (q.detach() - target)[None],
+        }
 
     def learn(self, batch: Transitions) -> Metrics:
         metrics = self.descend(batch)
-        if self.updates % self.settings.target_update_interval == 0:
+        if self.is_due(self.settings.target_update_interval):
             self.target.follow(self.settings.tau)
         return metrics
 
     def update(self, batch: TensorDict | None, clock: Clock) -> Metrics:
         # By frames, not by the fraction of the run: a run that is made longer does not explore again.
         annealed = progress(clock.frames, self.settings.epsilon_frames)
-        self.policy.epsilon.fill_(
-            (1 - annealed) * self.settings.epsilon_start + annealed * self.settings.epsilon_end
-        )
+        epsilon = (1 - annealed) * self.settings.epsilon_start + annealed * self.settings.epsilon_end
+        self.policy.epsilon.fill_(epsilon)
         return {**super().update(batch, clock), "train/epsilon": self.policy.epsilon.clone()}

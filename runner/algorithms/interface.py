@@ -26,6 +26,8 @@ class Setup:
     compile: str = "off"
     precision: str = "float32"
     scratch_dir: Path | None = None  # where replay goes when it is kept on disk
+    graphs: str = "auto"
+    num_envs: int | None = None  # in all
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class Algorithm(Protocol):
     """Built as `cls(setup, settings)`, where `settings` is a `cls.Settings` made from the `algo` config.
 
     Building is cheap and touches no file, since it is also how a trained policy is loaded. It raises
-    `ValueError` for spaces or settings that the algorithm cannot serve.
+    `ValueError` for spaces or settings that the algorithm cannot serve. One that captures its update also has
+    `update_graphs`, its `collectors.graphs.Graphs`.
     """
 
     Settings: ClassVar[type]

@@ -26,11 +26,12 @@ class IQLSettings(OffPolicySettings):
 
 class IQL(OffPolicy):
     Settings = IQLSettings
+    capturable = True
     offline = True
 
     def build(self, plan: Architecture) -> None:
         device, scale = self.setup.device, ActionScale(self.setup.action_space, "IQL")
-        # The policy is the mean of this Gaussian, whose spread matters only to the loss.
+        # The policy is the mean of this Gaussian, whose standard deviation matters only to the loss.
         self.policy = DeterministicPolicy(plan, scale, self.settings.normalize_observations, 0.0).to(device)
         self.gaussian = Gaussian(gym.spaces.Box(-1.0, 1.0, (scale.size,)), initial_std=1.0).to(device)
         self.critics, self.value = Critics(plan, scale.size, 2).to(device), Tower(plan, 1).to(device)

@@ -2,45 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
+from collectors.graphs import Captured
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
-from runner.algorithms.blocks.on_policy import Experience, OnPolicy, OnPolicySettings
+from runner.algorithms.blocks.metrics import copied, mean_of
+from runner.algorithms.blocks.on_policy import Experience, OnPolicy, OnPolicySettings, approx_kl
 from runner.algorithms.blocks.schedules import SCHEDULES
 from runner.networks.nested import pick, split_rows
+
+ADAPTIVE_KL, ADAPTIVE_RATES = 0.01, (1e-5, 1e-2)  # the default target, and the range of the rate
+MAX_GRAPH_STEPS = 512  # each is about 150 kernels, and capturing takes time and memory for every one
 
 
 @dataclass(frozen=True)
 class PPOSettings(OnPolicySettings):
+    lr_schedule: str = rules.one_of([*SCHEDULES, "adaptive"])
     epochs: int = rules.at_least(1)
     minibatch_size: int = rules.at_least(1)
     clip: float = rules.positive()
     clip_schedule: str = rules.one_of(SCHEDULES)
+    target_kl: float | None = rules.with_default(rules.positive(optional=True), None)
+
+    def __init_subclass__(cls) -> None:
+        rules.allow_own(cls, "target_kl")
 
 
 class PPO(OnPolicy):
     Settings = PPOSettings
+    capturable = True
 
     def loss(self, batch: Experience, clip: Tensor) -> tuple[Tensor, Metrics]:
         batch, log_prob, distribution, value = self.evaluate(batch)
         ratio = (log_prob - batch.log_prob).exp()
-        # min(ratio * A, clamp(ratio, 1 - clip, 1 + clip) * A), of which only this ceiling can ever bind
-        ceiling = torch.addcmul(batch.advantage, batch.advantage.abs(), clip)
-        surrogate = (ratio * batch.advantage).clamp(max=ceiling)
-        return self.objective(batch, surrogate, distribution, value)
+        clipped = ratio.clamp(1 - clip, 1 + clip)
+        surrogate = torch.min(ratio * batch.advantage, clipped * batch.advantage)
+        loss, metrics = self.objective(batch, surrogate, distribution, value)
+        metrics["train/approx_kl"] = approx_kl(batch, log_prob)
+        metrics["train/clip_fraction"] = batch.mean((ratio != clipped).float())
+        return loss, metrics
 
-    def learn(self, batch: Experience, progress: float, skip: Tensor) -> Metrics:
-        factor = SCHEDULES[self.settings.clip_schedule](progress)
-        # A tensor, since a compiled loss would be compiled again for each new number.
-        clip = torch.full((), self.settings.clip * factor, device=self.setup.device)
-        for _ in range(self.settings.epochs):
-            for minibatch in self.minibatches(batch):
-                metrics = self.descend(minibatch, clip, skip=skip)
+    def learn(self, batch: Experience, progress: Any, skip: Tensor) -> Metrics:
+        settings, adaptive = self.settings, self.settings.lr_schedule == "adaptive"
+        target_kl = None if rules.is_own(settings, "target_kl") else settings.target_kl
+        clip = settings.clip * SCHEDULES[settings.clip_schedule](progress)
+        clip = clip if isinstance(clip, Tensor) else torch.full((), clip, device=self.setup.device)
+        if adaptive:
+            self.descend.scale_rate(self._rate_factor)
+
+        epochs, taken = [], []
+        for _ in range(settings.epochs):
+            epochs.append(self._epoch(self.minibatches(batch), clip, skip))
+            if target_kl and not adaptive:  # a graph cannot break, so its later steps change nothing
+                taken.append(1 - skip)
+                skip = skip.maximum(self._kl_in(epochs[-1]) > target_kl)
+        metrics = mean_of(epochs, taken or None)
+        if adaptive:
+            self._adapt_rate(self._kl_in(metrics), target_kl or ADAPTIVE_KL, skip)
         return metrics
 
     def minibatches(self, batch: Experience) -> Sequence[Experience]:
@@ -49,4 +75,54 @@ class PPO(OnPolicy):
         count = min(rows, round(batch.weight.numel() / self.settings.minibatch_size))
         if count <= 1:
             return [batch]
-        return split_rows(pick(batch, torch.randperm(rows, device=self.setup.device)), count)
+        return split_rows(pick(batch, torch.rand(rows, device=self.setup.device).argsort()), count)
+
+    def _steps(self, minibatches: Sequence[Experience], clip: Tensor, skip: Tensor) -> Metrics:
+        return mean_of([self.descend(minibatch, clip, skip=skip) for minibatch in minibatches])
+
+    def _adapt_rate(self, kl: Tensor, target: float, skip: Tensor) -> None:
+        """The next update's rate falls after a KL of over twice the target, and rises after under half."""
+        change = torch.where(kl > 2 * target, 1 / 1.5, torch.where(kl < target / 2, 1.5, 1.0))
+        low, high = (rate / self.settings.lr for rate in ADAPTIVE_RATES)
+        self._rate_factor.mul_(change.masked_fill(skip > 0, 1.0)).clamp_(min(low, 1.0), max(high, 1.0))
+
+    def _kl_in(self, metrics: Metrics) -> Tensor:
+        if "train/approx_kl" not in metrics:
+            raise ValueError(
+                f"algo.target_kl and algo.lr_schedule=adaptive need train/approx_kl among the metrics of "
+                f"{type(self).__name__}.loss; add it as PPO.loss does"
+            )
+        return metrics["train/approx_kl"]
+
+    @cached_property
+    def _rate_factor(self) -> Tensor:
+        return torch.ones((), device=self.setup.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "rate_factor": self._rate_factor.item()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._rate_factor.fill_(state.get("rate_factor", 1.0))
+
+    # An update that is too large for one graph has a graph for each run of minibatches.
+
+    def fits_one_graph(self, batch: TensorDict) -> bool:
+        rows = len(batch) if self.policy.memory else batch.numel()
+        minibatches = max(1, min(rows, batch.numel() // self.settings.minibatch_size))
+        return self.settings.epochs * minibatches <= self._steps_per_graph(batch.numel() // rows)
+
+    def _steps_per_graph(self, time: int) -> int:
+        return max(1, MAX_GRAPH_STEPS // (1 + time // 8))  # a recurrent cell adds kernels at each time step
+
+    def _epoch(self, minibatches: Sequence[Experience], clip: Tensor, skip: Tensor) -> Metrics:
+        if not self.update_graphs.ready_to_replay:
+            return self._steps(minibatches, clip, skip)
+        size = self._steps_per_graph(minibatches[0].weight[0].numel())
+        runs = [minibatches[start : start + size] for start in range(0, len(minibatches), size)]
+        means = [copied(self._captured_steps(run, clip, skip)) for run in runs]
+        return mean_of(means, [torch.full_like(skip, len(run)) for run in runs] if len(runs) > 1 else None)
+
+    @cached_property
+    def _captured_steps(self) -> Captured:
+        return self.update_graphs.capture(self._steps)

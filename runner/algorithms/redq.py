@@ -33,6 +33,7 @@ class REDQSettings(OffPolicySettings, Pace, TemperatureSettings):
 
 class REDQ(OffPolicy):
     Settings = REDQSettings
+    capturable = True
 
     def build(self, plan: Architecture) -> None:
         settings, device = self.settings, self.setup.device
@@ -56,9 +57,9 @@ class REDQ(OffPolicy):
 
     def learn(self, batch: Transitions) -> Metrics:
         settings = self.settings
-        subset = torch.randperm(settings.critics, device=self.setup.device)[: settings.target_critics]
+        subset = torch.rand(settings.critics, device=self.setup.device).argsort()[: settings.target_critics]
         metrics = self.train_critics(batch, subset)
         self.target.follow(settings.tau)
-        if self.updates % settings.policy_delay == 0:
+        if self.is_due(settings.policy_delay):
             metrics |= self.train_actor(batch)
         return metrics

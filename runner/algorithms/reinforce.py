@@ -21,6 +21,7 @@ class ReinforceSettings(OnPolicySettings):
 
 class Reinforce(OnPolicy):
     Settings = ReinforceSettings
+    capturable = True
 
     def loss(self, batch: Experience) -> tuple[Tensor, Metrics]:
         batch, log_prob, distribution, baseline = self.evaluate(batch)

@@ -22,6 +22,7 @@ class SACSettings(OffPolicySettings, Pace, TemperatureSettings):
 
 class SAC(OffPolicy):
     Settings = SACSettings
+    capturable = True
 
     def build(self, plan: Architecture) -> None:
         settings, device = self.settings, self.setup.device

@@ -25,6 +25,7 @@ class TD3Settings(OffPolicySettings, Pace):
 
 class TD3(OffPolicy):
     Settings = TD3Settings
+    capturable = True
 
     def build(self, plan: Architecture) -> None:
         settings, scale = self.settings, ActionScale(self.setup.action_space, "TD3")
@@ -49,7 +50,7 @@ class TD3(OffPolicy):
 
     def learn(self, batch: Transitions) -> Metrics:
         metrics = self.train_critics(batch)
-        if self.updates % self.settings.policy_delay == 0:
+        if self.is_due(self.settings.policy_delay):
             metrics |= self.train_actor(batch)
             self.target_actor.follow(self.settings.tau)
             self.target_critics.follow(self.settings.tau)

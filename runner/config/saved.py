@@ -18,7 +18,11 @@ FILE_NAME = "config.yaml"
 # overrule a new seed.
 FIXED_KEYS = ("env.id", "algo._target_", "algo.network", "algo.activation", "seed")
 # For each key that is newer than the first release, the value that gives a run without it its behaviour.
-ORIGINAL_VALUES: dict[str, Any] = {}
+ORIGINAL_VALUES: dict[str, Any] = {
+    "graphs": "auto",  # a graph changes no result
+    "env.image_stacks": False,
+    "algo.target_kl": None,
+}
 
 
 def read_config(folder: Path) -> dict[str, Any]:

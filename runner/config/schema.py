@@ -44,6 +44,7 @@ class EnvConfig:
     autoreset: Literal["same_step", "next_step", "disabled"]
     kwargs: dict[str, Any]
     wrappers: tuple[Target, ...]
+    image_stacks: bool
     info_keys: tuple[str, ...]
 
 
@@ -69,7 +70,8 @@ class Config:
     policy_device: str | tuple[str, ...] | None
     threads: Annotated[int, Bounds(1, 1024)] | None
     compile: Literal["off", "default", "reduce-overhead"]
-    precision: Literal["float32", "bfloat16"]
+    graphs: Literal["auto", "on", "off", "check"]
+    precision: Literal["float32", "tf32", "bfloat16"]
     resume: str | None
     record: str | None
     dataset: str | None

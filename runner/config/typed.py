@@ -79,7 +79,8 @@ def convert(hint: Any, value: Any, key: str = "") -> Any:
                 raise ValueError(f"{key}={value} is too large; use {bound.maximum} or less")
         return value
     if origin is Literal:
-        value = "off" if value is False and "off" in members else value  # YAML reads a bare off as false
+        if isinstance(value, bool) and (word := "on" if value else "off") in members:
+            value = word  # YAML reads a bare on or off as true or false
         if value not in members:
             raise ValueError(f"{key}={value} is not an option; use one of {', '.join(map(str, members))}")
         return value

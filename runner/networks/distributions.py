@@ -14,22 +14,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from runner.networks.noise import Noise, gumbel, logistic
-
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 UNBOUNDED = 1e30  # some envs give the largest float for a bound that they do not have
+
+
+def with_gumbel_noise(logits: Tensor) -> Tensor:
+    """The argmax of the result is a draw from the softmax of the logits."""
+    return logits - torch.rand_like(logits).log_().neg_().log_()
 
 
 class Categorical(nn.Module):
     def __init__(self, space: gym.spaces.Discrete) -> None:
         super().__init__()
-        self.size, self.start, self.noise = int(space.n), int(space.start), Noise(gumbel)
+        self.size, self.start = int(space.n), int(space.start)
 
     def parameterize(self, output: Tensor) -> Tensor:
         return output
 
     def sample(self, logits: Tensor, explore: bool) -> Tensor:
-        return (logits + self.noise(logits) if explore else logits).argmax(1)
+        return (with_gumbel_noise(logits) if explore else logits).argmax(1)
 
     def action(self, sample: Tensor) -> Tensor:
         return sample + self.start if self.start else sample
@@ -54,13 +57,13 @@ class MultiCategorical(nn.Module):
         counts = torch.as_tensor(space.nvec.astype(np.int64)).flatten()
         self.register_buffer("padding", (torch.arange(int(counts.max())) >= counts[:, None]) * -1e9)
         self.register_buffer("start", torch.as_tensor(space.start.astype(np.int64)))
-        self.size, self.noise = self.padding.numel(), Noise(gumbel)
+        self.size = self.padding.numel()
 
     def parameterize(self, output: Tensor) -> Tensor:
         return output + self.padding.flatten()
 
     def sample(self, logits: Tensor, explore: bool) -> Tensor:
-        scores = logits + self.noise(logits) if explore else logits
+        scores = with_gumbel_noise(logits) if explore else logits
         return scores.reshape(-1, *self.padding.shape).argmax(2)
 
     def action(self, sample: Tensor) -> Tensor:
@@ -77,13 +80,13 @@ class MultiCategorical(nn.Module):
 class Bernoulli(nn.Module):
     def __init__(self, space: gym.spaces.MultiBinary) -> None:
         super().__init__()
-        self.size, self.shape, self.noise = math.prod(space.shape), space.shape, Noise(logistic)
+        self.size, self.shape = math.prod(space.shape), space.shape
 
     def parameterize(self, output: Tensor) -> Tensor:
         return output
 
     def sample(self, logits: Tensor, explore: bool) -> Tensor:
-        return ((logits + self.noise(logits) if explore else logits) > 0).float()
+        return (torch.rand_like(logits) < logits.sigmoid() if explore else logits > 0).float()
 
     def action(self, sample: Tensor) -> Tensor:
         return sample.reshape(-1, *self.shape).to(torch.int8)
@@ -96,9 +99,9 @@ class Bernoulli(nn.Module):
 
 
 class Gaussian(nn.Module):
-    """Diagonal, with a learned spread that is the same in every state. Parameters are (mean, log std).
+    """Diagonal, with a learned standard deviation that is the same in every state.
 
-    Where an action has two bounds, samples from -1 to 1 span them.
+    Parameters are (mean, log std). Where an action has two bounds, samples from -1 to 1 span them.
     """
 
     low: Tensor
@@ -108,7 +111,7 @@ class Gaussian(nn.Module):
 
     def __init__(self, space: gym.spaces.Box, initial_std: float) -> None:
         super().__init__()
-        self.size, self.shape, self.noise = math.prod(space.shape), space.shape, Noise(torch.randn_like)
+        self.size, self.shape = math.prod(space.shape), space.shape
         self.log_std = nn.Parameter(torch.full((self.size,), math.log(initial_std)))
         low, high = (torch.tensor(bound, dtype=torch.float32) for bound in (space.low, space.high))
         bounded = high - low < UNBOUNDED
@@ -124,7 +127,7 @@ class Gaussian(nn.Module):
 
     def sample(self, parameters: Tensor, explore: bool) -> Tensor:
         mean, log_std = parameters[:, : self.size], parameters[:, self.size :]
-        return torch.addcmul(mean, log_std.exp(), self.noise(mean)) if explore else mean
+        return torch.addcmul(mean, log_std.exp(), torch.randn_like(mean)) if explore else mean
 
     def action(self, sample: Tensor) -> Tensor:
         scaled = torch.addcmul(self.centre, self.radius, sample.reshape(-1, *self.shape))

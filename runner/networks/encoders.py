@@ -10,20 +10,34 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from runner.networks.migrations import FlatBox
 from runner.networks.nested import Observation, subspaces
 
 EncoderFactory = Callable[[gym.Space], nn.Module]
 
 
 def is_image(space: gym.Space) -> bool:
-    """A uint8 Box of `[height, width]`, with or without channels before or after."""
-    return isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) in (2, 3)
+    """A uint8 Box of `[height, width]`, with or without channels before or after, or a stack of those."""
+    if not isinstance(space, gym.spaces.Box) or isinstance(space, FlatBox):
+        return False
+    return space.dtype == np.uint8 and len(space.shape) in (2, 3, 4)
+
+
+def without_image_stacks(space: gym.Space) -> gym.Space:
+    """An equal space, whose `[frames, height, width, channels]` parts are not taken for images."""
+    if isinstance(space, gym.spaces.Dict):
+        return gym.spaces.Dict([(name, without_image_stacks(part)) for name, part in space.items()])
+    if isinstance(space, gym.spaces.Tuple):
+        return gym.spaces.Tuple(map(without_image_stacks, space))
+    if isinstance(space, gym.spaces.Box) and is_image(space) and len(space.shape) == 4:
+        return FlatBox(space.low, space.high, dtype=np.uint8)
+    return space
 
 
 class Vector(nn.Module):
     def forward(self, observation: Tensor) -> Tensor:
         if observation.dim() != 2:
-            observation = observation.reshape(len(observation), -1)
+            observation = observation.reshape(observation.shape[0], -1)
         return observation.float()
 
 
@@ -40,7 +54,7 @@ class OneHot(nn.Module):
         self.register_buffer("value", torch.as_tensor(np.concatenate(values)))
 
     def forward(self, observation: Tensor) -> Tensor:
-        entries = observation.reshape(len(observation), -1).index_select(1, self.entry)
+        entries = observation.reshape(observation.shape[0], -1).index_select(1, self.entry)
         return (entries == self.value).float()
 
 
@@ -49,15 +63,16 @@ class CNN(nn.Module):
 
     def __init__(self, space: gym.spaces.Box) -> None:
         super().__init__()
-        shape = space.shape if len(space.shape) == 3 else (1, *space.shape)
-        self.shape, self.channels_last = shape, shape[2] < shape[0]
+        frames, *shape = (1, 1, *space.shape)[-4:]
+        self.shape, self.channels_last = (frames, *shape), shape[2] < shape[0]
         channels, height, width = (shape[2], *shape[:2]) if self.channels_last else shape
+        channels *= frames
         self.scale = 1 / max(float(space.high.max()), 1.0)
         large = min(height, width) >= 36
         plan = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)] if large else [(16, 3, 2, 1), (32, 3, 2, 1)]
         self.layers = nn.Sequential()
         for filters, kernel, stride, padding in plan:
-            self.layers.extend([nn.Conv2d(channels, filters, kernel, stride, padding), nn.ReLU(inplace=True)])
+            self.layers.extend([nn.Conv2d(channels, filters, kernel, stride, padding), nn.ReLU()])
             height, width = ((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
             channels = filters
         self.size = 512 if large else 64
@@ -71,8 +86,8 @@ class CNN(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         image = image.reshape(-1, *self.shape)
         if self.channels_last:
-            image = image.permute(0, 3, 1, 2)
-        return self.layers(image.float() * self.scale)
+            image = image.permute(0, 1, 4, 2, 3)
+        return self.layers(image.flatten(1, 2).float() * self.scale)
 
 
 class Concatenate(nn.Module):
@@ -98,8 +113,9 @@ class Custom(nn.Module):
         self.module = module
 
     def forward(self, observation: Observation) -> Tensor:
-        if self.module.training != torch.is_grad_enabled():
-            self.module.train(torch.is_grad_enabled())
+        learning = self.training and torch.is_grad_enabled()
+        if self.module.training != learning:
+            self.module.train(learning)
         return self.module(observation)
 
 

@@ -6,7 +6,7 @@ import gymnasium as gym
 import torch
 from torch import Tensor, nn
 
-from runner.networks.encoders import is_image
+from runner.networks.encoders import EncoderFactory, is_image, without_image_stacks
 from runner.networks.nested import Observation, subspaces
 
 LIMIT = 10.0  # in standard deviations
@@ -31,7 +31,7 @@ class RunningMoments(nn.Module):
         """Merge in the rows of `[batch, ...]` values where the boolean `[batch]` mask is true."""
         if mask is None:
             mask = torch.ones(len(values), dtype=torch.bool, device=values.device)
-        added = mask.sum()
+        added, values = mask.sum(), values.float()
         weights = (mask.float() / added.clamp(min=1)).reshape(-1, *[1] * self.mean.dim())
         mean = (weights * values).sum(0)
         variance = (weights * (values - mean).square()).sum(0)
@@ -42,7 +42,7 @@ class RunningMoments(nn.Module):
         self.inverse_std.copy_((self.variance + 1e-8).rsqrt())
 
     def forward(self, values: Tensor) -> Tensor:
-        return ((values - self.mean) * self.inverse_std).clamp_(-LIMIT, LIMIT)
+        return ((values.float() - self.mean) * self.inverse_std).clamp(-LIMIT, LIMIT)
 
 
 class Unchanged(nn.Module):
@@ -69,10 +69,16 @@ class PerPart(nn.Module):
         return {name: part(observation[name]) for name, part in zip(self.names, self.parts, strict=True)}
 
 
-def build_normalizer(space: gym.Space, enabled: bool) -> RunningMoments | PerPart | Unchanged:
-    """Boxes are standardised. Images and discrete observations are left as they are."""
+def build_normalizer(
+    space: gym.Space, enabled: bool, network: EncoderFactory | None = None
+) -> RunningMoments | PerPart | Unchanged:
+    """Boxes are standardised. Images, booleans and discrete observations are left as they are.
+
+    A user's own `network` gets a stack of colour frames standardised, as it does any other array of numbers.
+    """
+    space = space if network is None else without_image_stacks(space)
     if enabled and (parts := subspaces(space)):
         return PerPart(parts)
-    if enabled and isinstance(space, gym.spaces.Box) and not is_image(space):
+    if enabled and isinstance(space, gym.spaces.Box) and space.dtype != bool and not is_image(space):
         return RunningMoments(space.shape)
     return Unchanged()

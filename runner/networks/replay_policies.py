@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from runner.networks.distributions import HALF_LOG_2PI, UNBOUNDED
+from runner.networks.exploration import exploring
 from runner.networks.nested import Observation
-from runner.networks.noise import Noise, exploring
 from runner.networks.normalizers import build_normalizer
 from runner.networks.towers import Architecture, QValues, Tower
 
@@ -56,14 +56,14 @@ class DeterministicPolicy(nn.Module):
     def __init__(self, plan: Architecture, scale: ActionScale, normalize: bool, noise_std: float) -> None:
         super().__init__()
         self.in_keys, self.out_keys = ["observation"], ["action"]
-        self.normalizer = build_normalizer(plan.observation_space, normalize)
+        self.normalizer = build_normalizer(plan.observation_space, normalize, plan.network)
         self.actor, self.scale = Tower(plan, scale.size), scale
-        self.noise, self.noise_std = Noise(torch.randn_like), noise_std
+        self.noise_std = noise_std
 
     def forward(self, observation: Observation) -> Tensor:
-        action = self.actor.forward(self.normalizer.forward(observation)).tanh()
+        action = self.actor(self.normalizer(observation)).tanh()
         if exploring():
-            action = action.add(self.noise(action), alpha=self.noise_std)
+            action = action.add(torch.randn_like(action), alpha=self.noise_std)
         return self.scale.to_env(action)
 
     def from_env(self, action: Tensor) -> Tensor:
@@ -71,21 +71,21 @@ class DeterministicPolicy(nn.Module):
 
 
 class SquashedGaussianPolicy(nn.Module):
-    """tanh of a Gaussian whose mean and spread both depend on the state."""
+    """tanh of a Gaussian whose mean and standard deviation both depend on the state."""
 
     def __init__(self, plan: Architecture, scale: ActionScale, normalize: bool) -> None:
         super().__init__()
         self.in_keys, self.out_keys = ["observation"], ["action"]
-        self.normalizer = build_normalizer(plan.observation_space, normalize)
-        self.actor, self.scale, self.noise = Tower(plan, 2 * scale.size), scale, Noise(torch.randn_like)
+        self.normalizer = build_normalizer(plan.observation_space, normalize, plan.network)
+        self.actor, self.scale = Tower(plan, 2 * scale.size), scale
 
     def gaussian(self, normalized: Observation) -> tuple[Tensor, Tensor]:
-        output, size = self.actor.forward(normalized), self.scale.size
+        output, size = self.actor(normalized), self.scale.size
         return output[:, :size], output[:, size:].clamp(*LOG_STD_RANGE)
 
     def forward(self, observation: Observation) -> Tensor:
-        mean, log_std = self.gaussian(self.normalizer.forward(observation))
-        unsquashed = torch.addcmul(mean, log_std.exp(), self.noise(mean)) if exploring() else mean
+        mean, log_std = self.gaussian(self.normalizer(observation))
+        unsquashed = torch.addcmul(mean, log_std.exp(), torch.randn_like(mean)) if exploring() else mean
         return self.scale.to_env(unsquashed.tanh())
 
     def sample(self, normalized: Observation, *choices: int) -> tuple[Tensor, Tensor]:
@@ -111,15 +111,15 @@ class EpsilonGreedyPolicy(nn.Module):
     ) -> None:
         super().__init__()
         self.in_keys, self.out_keys = ["observation"], ["action"]
-        self.normalizer = build_normalizer(plan.observation_space, normalize)
+        self.normalizer = build_normalizer(plan.observation_space, normalize, plan.network)
         self.q, self.start = QValues(plan, int(space.n), dueling), int(space.start)
-        self.coin, self.random_values = Noise(torch.rand_like), Noise(torch.rand_like)
         self.register_buffer("epsilon", torch.tensor(float(epsilon)))
 
     def forward(self, observation: Observation) -> Tensor:
-        values = self.q.forward(self.normalizer.forward(observation))
+        values = self.q(self.normalizer(observation))
         if exploring():
-            values = torch.where(self.coin(values[:, :1]) < self.epsilon, self.random_values(values), values)
+            at_random = torch.rand_like(values[:, :1]) < self.epsilon
+            values = torch.where(at_random, torch.rand_like(values), values)
         return values.argmax(1) + self.start if self.start else values.argmax(1)
 
     def from_env(self, action: Tensor) -> Tensor:

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from runner.networks.distributions import Distribution
 from runner.networks.encoders import EncoderFactory, build_encoder
+from runner.networks.exploration import exploring
 from runner.networks.memory import Memory
 from runner.networks.mlp import MLP
 from runner.networks.nested import Observation
-from runner.networks.noise import exploring
 from runner.networks.normalizers import build_normalizer
 
 
@@ -39,7 +39,7 @@ class StochasticPolicy(nn.Module):
         super().__init__()
         self.in_keys: list[Any] = ["observation"]
         self.out_keys: list[Any] = ["action", "sample", "distribution"]
-        self.normalizer = build_normalizer(space, normalize)
+        self.normalizer = build_normalizer(space, normalize, network)
         self.encoder, self.feature_count = build_encoder(space, network)
         self.memory = Memory(recurrent, self.feature_count, recurrent_size) if recurrent else None
         if self.memory is not None:
@@ -50,7 +50,7 @@ class StochasticPolicy(nn.Module):
         self.distribution = distribution
 
     def forward(self, observation: Observation, hidden: Tensor | None = None) -> tuple[Tensor, ...]:
-        features = self.encoder(self.normalizer.forward(observation))
+        features = self.encoder(self.normalizer(observation))
         if self.memory is None:
             return self._act(features)
         hidden = self.memory(features, hidden)
@@ -64,4 +64,4 @@ class StochasticPolicy(nn.Module):
 
     def distribution_for(self, features: Tensor) -> Tensor:
         """The parameters of the action distribution."""
-        return self.distribution.parameterize(self.actor.forward(features))
+        return self.distribution.parameterize(self.actor(features))

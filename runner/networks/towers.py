@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import gymnasium as gym
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from runner.networks.encoders import EncoderFactory, build_encoder
 from runner.networks.mlp import MLP
 from runner.networks.nested import Observation
-from runner.networks.products import perceptron
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Tower(nn.Module):
         self.mlp = MLP(features, plan.hidden, outputs, plan.activation)
 
     def forward(self, observation: Observation) -> Tensor:
-        return self.mlp.forward(self.encoder.forward(observation))
+        return self.mlp(self.encoder(observation))
 
 
 class QValues(nn.Module):
@@ -43,7 +42,7 @@ class QValues(nn.Module):
         self.tower, self.dueling = Tower(plan, actions + dueling), dueling
 
     def forward(self, observation: Observation) -> Tensor:
-        output = self.tower.forward(observation)
+        output = self.tower(observation)
         if not self.dueling:
             return output
         value, advantage = output[:, :1], output[:, 1:]
@@ -60,18 +59,16 @@ class Critics(nn.Module):
 
     def forward(self, observation: Observation, action: Tensor, members: Tensor | None = None) -> Tensor:
         """`action` may be `[choices, batch, size]`, which gives `[members, choices, batch]`."""
-        layers = self.mlp.layers()
-        if members is not None:
-            layers = [layer.index_select(0, members) for layer in layers]
-        return self._values(self.encoder.forward(observation), action, layers)
+        if members is None:
+            return self._values(self.encoder(observation), action)
+        return self._values(self.encoder(observation), action, lambda tensor: tensor.index_select(0, members))
 
     def frozen(self, observation: Observation, action: Tensor, first_only: bool = False) -> Tensor:
         """The same values, with a gradient for the action alone: a third less work."""
         with torch.no_grad():
-            features = self.encoder.forward(observation)
-        layers = [layer.detach()[0] if first_only else layer.detach() for layer in self.mlp.layers()]
-        return self._values(features, action, layers)
+            features = self.encoder(observation)
+        return self._values(features, action, lambda x: x.detach()[:1] if first_only else x.detach())
 
-    def _values(self, features: Tensor, action: Tensor, layers: list[Tensor]) -> Tensor:
+    def _values(self, features: Tensor, action: Tensor, *select: Callable[[Tensor], Tensor]) -> Tensor:
         pairs = torch.cat([features.expand(*action.shape[:-1], -1), action], dim=-1).flatten(0, -2)
-        return perceptron(pairs, layers, self.mlp.activation).reshape(-1, *action.shape[:-1])
+        return self.mlp(pairs, *select).reshape(-1, *action.shape[:-1])

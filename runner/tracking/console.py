@@ -91,6 +91,9 @@ class Console:
             )
             copies = format_number(summary["copies/policy_copies"])
             lines["copies"] = f"{copies} of the policy, {weights} of weights, {batches} of batches"
+        lines |= {
+            work: summary[f"graphs/{work}"] for work in ("update", "acting") if summary.get(f"graphs/{work}")
+        }
         lines["folder"] = str(self._run.folder)
         return lines
 

@@ -12,6 +12,10 @@ from collectors.graphs import EAGER_CALLS, MAX_GRAPHS, CaptureError, Graphs
 CPU = torch.device("cpu")
 
 
+def split_rows(whole, count):
+    return [(part, None) for part in whole[0].tensor_split(count)]
+
+
 @pytest.fixture(
     params=[("check", "cpu"), pytest.param(("on", "cuda"), marks=pytest.mark.cuda)], ids=lambda p: p[0]
 )
@@ -63,7 +67,7 @@ def test_parts_come_in_order_from_each_new_whole(graphs, eager):
     work = graphs.capture(lambda part: part[0].sum())
     for start in (0, 100, 200):
         whole = torch.arange(start, start + 6, device=graphs.device), None
-        assert [call(None).item() - 2 * start for call in work.on_parts(whole, 3)] == [1, 5, 9]
+        assert [call(None).item() - 2 * start for call in work.on_parts(whole, 3, split_rows)] == [1, 5, 9]
 
 
 def test_work_inside_captured_work_is_part_of_its_graph(graphs):

@@ -2,6 +2,7 @@ import logging
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 from runner.algorithms.blocks.descent import Descent
 from runner.command_line import main
@@ -14,9 +15,20 @@ def own_log_handlers(monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", list(logging.root.handlers))
 
 
+def through_the_cpu(function):
+    def call(*args):
+        (device,) = {tensor.device for tensor in tree_leaves(args)}
+        return tree_map(lambda tensor: tensor.to(device), function(*tree_map(torch.Tensor.cpu, args)))
+
+    return call
+
+
 @pytest.fixture
 def second_device(second_device, monkeypatch):
-    """Unless its graph is cut after each step, the lazy backend works the whole run out for every read."""
+    """Unless its graph is cut after each step, the lazy backend works the whole run out for every read.
+
+    It also lacks a view that torch's recurrent cells take, so they make a round trip to the CPU.
+    """
     step = Descent.forward
 
     def step_and_cut(*args, **kwargs):
@@ -26,15 +38,17 @@ def second_device(second_device, monkeypatch):
 
     if second_device.type == "lazy":
         monkeypatch.setattr(Descent, "forward", step_and_cut)
+        for name in ("lstm_cell", "gru_cell"):
+            monkeypatch.setattr(torch._VF, name, through_the_cpu(getattr(torch._VF, name)), raising=False)
     return second_device
 
 
 @pytest.fixture
 def noise_from_the_cpu(monkeypatch):
     """Each device has its own generator, and the lazy one draws anew whenever it works a tensor out again."""
-    randn, rand, randperm = torch.randn, torch.rand, torch.randperm
+    randn, rand = torch.randn, torch.rand
     monkeypatch.setattr(torch, "randn", lambda *shape, device="cpu": randn(*shape).to(device))
-    monkeypatch.setattr(torch, "randperm", lambda count, device="cpu": randperm(count).to(device))
+    monkeypatch.setattr(torch, "rand", lambda *shape, device="cpu": rand(*shape).to(device))
     monkeypatch.setattr(torch, "randn_like", lambda like: randn(like.shape).to(like.device))
     monkeypatch.setattr(torch, "rand_like", lambda like: rand(like.shape).to(like.device))
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Descent
+from runner.algorithms.blocks.on_policy import OnPolicy, OnPolicySettings
 from runner.algorithms.blocks.schedules import SCHEDULES
 from runner.algorithms.blocks.target import Target
 from runner.algorithms.ppo import PPO, PPOSettings
@@ -75,6 +76,21 @@ class PhasicPPO(PPO):
             self.fit_head.scale_rate(1 - progress)
             metrics |= self.fit_head(batch)
         return {**metrics, "train/head_steps": self.fit_head.steps.clone()}
+
+
+class CopiedPPO(OnPolicy):
+    """What is left of a copy of ppo.py: its settings, and a loss."""
+
+    @dataclass(frozen=True)
+    class Settings(OnPolicySettings):
+        epochs: int
+        minibatch_size: int
+        clip: float
+        clip_schedule: str
+
+    def loss(self, batch):
+        batch, log_prob, distribution, value = self.evaluate(batch)
+        return self.objective(batch, (log_prob - batch.log_prob).exp() * batch.advantage, distribution, value)
 
 
 class DelayedSAC(SAC):

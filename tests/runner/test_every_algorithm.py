@@ -50,7 +50,7 @@ def dataset(tmp_path_factory):
 @pytest.mark.parametrize("collector", ["single", "multisync"])
 @pytest.mark.parametrize("algo", ONLINE)
 def test_it_trains_on_a_second_device_with_one_copy_acting_on_the_cpu(train, second_device, algo, collector):
-    run = train(*tiny(algo), f"collector={collector}", f"device={second_device}")
+    run = train(*tiny(algo), f"collector={collector}", f"device={second_device}", "graphs=off")
     assert has_learned(run), run.err
     assert run.summary["copies/policy_copies"] == 1
 
@@ -59,7 +59,7 @@ def test_it_trains_on_a_second_device_with_one_copy_acting_on_the_cpu(train, sec
 @pytest.mark.parametrize("algo", OFFLINE)
 def test_it_trains_offline_on_a_second_device(train, second_device, dataset, algo):
     sizes = ("total_frames=2", "collector.frames_per_batch=1")
-    run = train(*tiny(algo), *sizes, f"dataset={dataset}", f"device={second_device}")
+    run = train(*tiny(algo), *sizes, f"dataset={dataset}", f"device={second_device}", "graphs=off")
     assert has_learned(run), run.err
 
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from runner.checkpoints import read_state
+from runner.update_metrics import UpdateMetrics
 from tests.runner.runs import DIAL, TINY_PPO
 
 STRATEGIES = {
@@ -17,6 +18,66 @@ def test_ppo_solves_cartpole(train, collector, weights):
     run = train(f"collector={collector}", f"weights={weights}", "eval.every_frames=0")
     assert run.summary["eval/return_mean"] >= 475
     assert run.summary["frames"] < 101_000
+
+
+@pytest.mark.parametrize(
+    ("args", "kind"),
+    [
+        (["graphs=check"], "recorded graph"),
+        pytest.param(["device=cuda"], "CUDA graph", marks=pytest.mark.cuda),
+    ],
+)
+def test_a_captured_update_solves_cartpole_and_says_that_it_was_captured(train, args, kind):
+    run = train("collector=multisync", *args, "eval.every_frames=0")
+    assert run.summary["eval/return_mean"] >= 475
+    assert run.err.startswith(f"Update: to be captured as {kind}s")
+    assert run.summary["graphs/update"] == f"captured as 1 {kind}"
+    assert run.summary["graphs/update"] in run.out
+
+
+def test_captured_acting_and_learning_give_the_eager_history_across_a_resume(train, resume):
+    args = (*TINY_PPO, "total_frames=384", "env=pendulum", "collector=multisync")
+    eager = train(*args, folder="eager")
+    captured = train(*args, "graphs=check", "collector.cudagraph_policy=true")
+    assert resume(captured, "total_frames=768").history() == resume(eager, "total_frames=768").history()
+    assert (
+        captured.summary["graphs/acting"]
+        == captured.summary["graphs/update"]
+        == "captured as 1 recorded graph"
+    )
+    assert (eager.summary["graphs/acting"], eager.summary["graphs/update"][:21]) == (
+        None,
+        "eager (it runs on cpu",
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_a_gpu_run_resumes_on_the_gpu_and_then_on_the_cpu(train, resume, algo):
+    run = train(
+        f"algo={algo}", "env=pendulum", "device=cuda", "total_frames=2048", "collector.frames_per_batch=256"
+    )
+    assert resume(run, "total_frames=4096").summary["graphs/update"].startswith("captured")
+    assert resume(run, "total_frames=4352", "device=cpu").summary["status"] == "finished"
+
+
+def test_an_update_that_cannot_be_captured_says_why_and_under_on_is_refused(train):
+    assert "Dial is not an OnPolicy or OffPolicy" in train(*DIAL, "graphs=check").summary["graphs/update"]
+    refused = train(*TINY_PPO, "graphs=on", folder="refused")
+    assert refused.status == 1
+    assert "CUDA graphs need a GPU" in refused.err
+    assert "Traceback" not in refused.err
+
+
+def test_metrics_on_a_device_are_read_once_a_row_and_still_name_the_frame_that_diverged(second_device):
+    metrics = UpdateMetrics()
+    for frames, loss in [(10, 1.0), (20, 2.0)]:
+        metrics.add(frames, {"loss/a": torch.tensor(loss).to(second_device), "train/b": frames})
+    assert metrics.take_means() == {"loss/a": 1.5, "train/b": 15}
+    for frames, loss in [(30, 1.0), (40, torch.inf), (50, torch.nan)]:
+        metrics.add(frames, {"loss/a": torch.tensor(loss).to(second_device)})
+    with pytest.raises(FloatingPointError, match="loss/a is inf at frame 40"):
+        metrics.take_means()
 
 
 @pytest.mark.parametrize("collector", ["single", "multisync"])

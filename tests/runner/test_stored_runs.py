@@ -15,7 +15,7 @@ from runner.config.saved import BUILT_IN, ORIGINAL_VALUES, read_config
 from runner.tracking.dotted_keys import flatten
 from runner.trained import load_run
 from tests.runner.fixtures import behaviour
-from tests.runner.runs import ROOT, Run
+from tests.runner.runs import ROOT, TINY_PPO, Run
 
 FIXTURES = Path(__file__).parent / "fixtures"
 STORED = sorted(FIXTURES.glob("format-*/*"))
@@ -97,6 +97,12 @@ def test_every_key_that_is_newer_than_format_1_has_its_original_value_stated(nam
     assert newer <= ORIGINAL_VALUES.keys()
     opened = flatten(read_config(run.folder))
     assert {key: opened[key] for key in newer} == {key: ORIGINAL_VALUES[key] for key in newer}
+
+
+def test_a_copy_of_an_algorithm_that_lacks_a_newer_key_runs_with_todays_file(train):
+    args = (*TINY_PPO, "algo._target_=tests.runner.released_subclasses.CopiedPPO")
+    assert train(*args).summary["status"] == "finished"
+    assert "unknown key algo.target_kl" in train(*args, "algo.target_kl=0.1", folder="other").err
 
 
 def test_the_documented_example_loads_a_policy():

@@ -62,6 +62,7 @@ CLUES = {
     "discrete": (Discrete(2, start=5), [5, 6]),
     "multi_discrete": (MultiDiscrete([2, 3]), [np.int64([0, 2]), np.int64([1, 2])]),
     "multi_binary": (MultiBinary(2), [np.int8([1, 0]), np.int8([1, 1])]),
+    "booleans": (Box(0, 1, (2,), bool), [np.array([True, False]), np.array([True, True])]),
     "image": (Box(0, 255, (3, 8, 10), np.uint8), [picture(0), picture(1)]),
     "image_channels_last": (
         Box(0, 255, (8, 10, 3), np.uint8),

@@ -1,1 +1,6 @@
-"""The parts that the algorithms share. Speed lives here, so that the losses can stay plain."""
+"""The parts that the algorithms share, so that each algorithm's own file is little more than its loss."""
+
+from runner.algorithms.blocks.off_policy import OffPolicy
+from runner.algorithms.blocks.on_policy import OnPolicy
+
+__all__ = ["OffPolicy", "OnPolicy"]

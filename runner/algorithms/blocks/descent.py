@@ -1,13 +1,15 @@
-"""One step of gradient descent on a loss: precision, compiling, clipping and the optimiser."""
+"""One step of gradient descent on a loss: precision, compiling, clipping and Adam."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from runner.algorithms.interface import Setup
 
@@ -15,17 +17,16 @@ Metrics = dict[str, Tensor]
 Loss = Callable[..., tuple[Tensor, Metrics]]
 
 COMPILE_MODES = ("off", "default", "reduce-overhead")
-PRECISIONS = ("float32", "bfloat16")
+PRECISIONS = ("float32", "tf32", "bfloat16")
 OPTIMIZERS = ("adam", "rmsprop")
 
 
 class Descent(nn.Module):
     """Calling it with the arguments of `loss` takes one step, and returns the metrics of `loss`.
 
-    Its buffers are the optimiser's state. Nothing in a step waits for the device.
+    Its buffers are the optimiser's state. Nothing in a step waits for the device, so a graph can hold it.
+    With `norm_metric`, the gradient's norm before clipping is among the metrics, under that name.
     """
-
-    steps: Tensor
 
     def __init__(
         self,
@@ -37,106 +38,138 @@ class Descent(nn.Module):
         max_grad_norm: float | None = None,
         optimizer: str = "adam",
         epsilon: float = 1e-8,
+        norm_metric: str | None = None,
     ) -> None:
         super().__init__()
         for name, allowed in (("compile", COMPILE_MODES), ("precision", PRECISIONS)):
             if getattr(setup, name) not in allowed:
                 raise ValueError(f"{name}={getattr(setup, name)} is unknown; use one of {', '.join(allowed)}")
-        self.trained = [parameter for parameter in parameters if parameter.requires_grad]
-        self.lr, self.max_grad_norm, self.epsilon = lr, max_grad_norm, epsilon
+        self.loss, self.lr, self.max_grad_norm, self.epsilon = loss, lr, max_grad_norm, epsilon
         # RMSprop is Adam without momentum and with a shorter memory.
         self.betas = (0.9, 0.999) if optimizer == "adam" else (0.0, 0.99)
-        self.fused = setup.device.type in ("cpu", "cuda") and setup.compile == "off"
-        self.graphed = setup.compile == "reduce-overhead" and setup.device.type == "cuda"
-        self.loss, self.device_type, self.autocast = loss, setup.device.type, setup.precision == "bfloat16"
-        self.step = _step if setup.compile == "off" else _compiled_step(setup.compile)
-        # Unless the kernel is fused, the rate is a tensor: a compiled step would be compiled for each number.
-        self.rate, self.rate_factor = torch.full((), lr, device=setup.device), 1.0
+        self.norm_metric, self.rate_factor = norm_metric, 1.0
+        self.rate = torch.full((), lr, device=setup.device)
+        self.device_type, self.autocast = setup.device.type, setup.precision == "bfloat16"
+        self._tf32 = setup.precision == "tf32" and self.device_type == "cuda"
+        self._compute_loss = _compute_loss if setup.compile == "off" else _compiled(_compute_loss)
+        # An algorithm puts its own here, which also looks after the parameters that a subclass has added.
+        self.backward: Callable[[Descent, Tensor], None] = _backward
 
-        self.register_buffer("steps", torch.zeros((), device=setup.device))
-        self.means = [torch.zeros_like(parameter) for parameter in self.trained]
-        self.squares = [torch.zeros_like(parameter) for parameter in self.trained]
-        for index, (mean, square) in enumerate(zip(self.means, self.squares, strict=True)):
-            self.register_buffer(f"mean{index}", mean)
-            self.register_buffer(f"square{index}", square)
-        if self.graphed:
-            for tensor in [self.rate, *self.buffers(), *self.trained]:
-                torch._dynamo.mark_static_address(tensor)
+        self.trained: list[Tensor] = []
+        self.means: list[Tensor] = []
+        self.squares: list[Tensor] = []
+        self.counts: list[Tensor] = []
+        for parameter in dict.fromkeys(parameters):
+            if parameter.requires_grad:
+                self.add(parameter)
 
-    def scale_rate(self, factor: float) -> None:
-        if factor != self.rate_factor:
+    def add(self, parameter: Tensor, name: str | None = None) -> None:
+        """Train one more parameter. Its moments are saved under `name`, or by default its position."""
+        name = str(len(self.trained)) if name is None else name
+        self.trained.append(parameter)
+        for kind, tensors, zeros in (
+            ("mean", self.means, torch.zeros_like(parameter)),
+            ("square", self.squares, torch.zeros_like(parameter)),
+            ("step", self.counts, torch.zeros((), device=parameter.device)),
+        ):
+            self.register_buffer(kind + name, zeros)
+            tensors.append(zeros)
+
+    @property
+    def steps(self) -> Tensor:
+        return torch.stack(self.counts).amax()
+
+    def scale_rate(self, factor: float | Tensor) -> None:
+        """Set the learning rate to `lr` times `factor`."""
+        if isinstance(factor, Tensor):
+            torch.mul(factor, self.lr, out=self.rate)
+        elif factor != self.rate_factor:
             self.rate_factor = factor
             self.rate.fill_(self.lr * factor)
 
     def forward(self, *inputs: Any, skip: Tensor | None = None) -> Metrics:
         """`skip` is a float scalar, 1 to leave everything as it is: the device decides, not the host."""
-        if not self.graphed:
-            return self.step(self, inputs, skip)
-        torch.compiler.cudagraph_mark_step_begin()
-        # A CUDA graph's next replay overwrites its outputs.
-        return {name: metric.clone() for name, metric in self.step(self, inputs, skip).items()}
+        self._zero_grad()
+        with _tensor_cores() if self._tf32 else nullcontext():
+            loss, metrics = self._compute_loss(self, inputs)
+            self.backward(self, loss)
+        metrics = {name: metric.detach() for name, metric in metrics.items()}
+        with torch.no_grad():
+            norm = self._step(skip)
+        self._zero_grad()  # a subclass's own optimiser may share these parameters
+        return metrics if self.norm_metric is None or norm is None else {**metrics, self.norm_metric: norm}
 
-    def _fused_adam(self, gradients: Sequence[Tensor], skip: Tensor | None) -> None:
-        """The kernel behind `Adam(fused=True)`, without the bookkeeping that costs more than it does."""
-        gradients, steps, excess = [gradient.contiguous() for gradient in gradients], self.steps, None
-        if self.max_grad_norm is not None:
-            flat = torch._utils._flatten_dense_tensors(gradients)
-            excess = flat.dot(flat).sqrt_().clamp_(min=self.max_grad_norm).div_(self.max_grad_norm)
-        steps.add_(1)
-        if skip is not None:
-            steps.sub_(skip)
-        torch._fused_adam_(
-            self.trained,
+    def _zero_grad(self) -> None:
+        for parameter in self.trained:
+            parameter.grad = None
+
+    def _step(self, skip: Tensor | None) -> Tensor | None:
+        """`clip_grad_norm_` and `Adam(fused=True).step()`, by the function that the class calls.
+
+        The class's own bookkeeping would make a small network's update a tenth slower.
+        """
+        states = zip(self.trained, self.means, self.squares, self.counts, strict=True)
+        reached = [(p, grad, *state) for p, *state in states if (grad := p.grad) is not None]
+        if not reached:
+            return None
+        parameters, gradients, means, squares, counts = map(list, zip(*reached, strict=True))
+        for gradient, mean, square in zip(gradients, means, squares, strict=True):
+            if mean.dim() > 3 and mean.stride() != gradient.stride():  # since made channels_last
+                mean.data, square.data = (torch.empty_like(gradient).copy_(old) for old in (mean, square))
+        norm = excess = None
+        if self.max_grad_norm is not None or self.norm_metric is not None:
+            norm = torch.linalg.vector_norm(torch.cat([gradient.flatten() for gradient in gradients]))
+            if self.max_grad_norm is not None:
+                excess = (norm / self.max_grad_norm).clamp_(min=1.0)
+        fused = self.device_type in ("cpu", "cuda")
+        if not fused:  # only the fused kernel clips and skips by itself
+            if skip is not None and skip.item():
+                return norm
+            gradients = gradients if excess is None else [gradient / excess for gradient in gradients]
+            excess = skip = None
+        adam(
+            parameters,
             gradients,
-            self.means,
-            self.squares,
+            means,
+            squares,
             [],
-            [steps] * len(gradients),
-            lr=self.lr * self.rate_factor,
+            counts,
+            fused=fused,
+            capturable=fused,
+            grad_scale=excess,  # the gradients are divided by it
+            found_inf=skip,
+            lr=self.rate if fused else self.rate.item(),
             beta1=self.betas[0],
             beta2=self.betas[1],
-            weight_decay=0.0,
             eps=self.epsilon,
+            weight_decay=0.0,
             amsgrad=False,
             maximize=False,
-            grad_scale=excess,
-            found_inf=skip,
         )
-
-    @torch.no_grad()
-    def _plain_adam(self, gradients: Sequence[Tensor], skip: Tensor | None) -> None:
-        """The same step, for the compiler to fuse or for a device that lacks the kernel."""
-        if self.max_grad_norm is not None:
-            norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-            scale = self.max_grad_norm / norm.clamp(min=self.max_grad_norm)
-            gradients = [gradient * scale for gradient in gradients]
-        taken, (beta1, beta2) = 1 if skip is None else 1 - skip, self.betas
-        steps = self.steps.add_(taken).clamp(min=1)
-        # Stacked, or the compiler would work the powers out again for every weight.
-        factors = torch.stack([taken * self.rate / (1 - beta1**steps), (1 - beta2**steps).rsqrt()])
-        states = zip(self.trained, gradients, self.means, self.squares, strict=True)
-        for parameter, gradient, mean, square in states:
-            mean += taken * (1 - beta1) * (gradient - mean)
-            square += taken * (1 - beta2) * (gradient.square() - square)
-            parameter -= factors[0] * mean / (square.sqrt() * factors[1] + self.epsilon)
+        return norm
 
 
-def _step(descent: Descent, inputs: Sequence[Any], skip: Tensor | None) -> Metrics:
-    if descent.autocast:
-        with torch.autocast(descent.device_type, torch.bfloat16):
-            loss, metrics = descent.loss(*inputs)
-    else:
-        loss, metrics = descent.loss(*inputs)
-    gradients = torch.autograd.grad(loss, descent.trained, materialize_grads=True)
-    if descent.fused:
-        descent._fused_adam(gradients, skip)
-    else:
-        descent._plain_adam(gradients, skip)
-    return {name: metric.detach() for name, metric in metrics.items()}
+def _compute_loss(descent: Descent, inputs: Sequence[Any]) -> tuple[Tensor, Metrics]:
+    if not descent.autocast:
+        return descent.loss(*inputs)
+    with torch.autocast(descent.device_type, torch.bfloat16, cache_enabled=False):  # a graph cannot cache
+        return descent.loss(*inputs)
 
 
-def _compiled_step(mode: str) -> Callable[..., Metrics]:
-    """The loss, its gradient and the optimiser as one graph."""
+def _backward(descent: Descent, loss: Tensor) -> None:
+    loss.backward(inputs=descent.trained)
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # The compiler keeps only a few graphs for each code object, so each optimiser gets a copy of the code.
-    compiled = torch.compile(FunctionType(_step.__code__.replace(), globals()), mode=mode, dynamic=False)
-    return torch._dynamo.config.patch(trace_autograd_ops=True)(compiled)
+    return torch.compile(FunctionType(function.__code__.replace(), globals()), dynamic=False)
+
+
+@contextmanager
+def _tensor_cores() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

@@ -20,10 +20,10 @@ class LagLimit:
         self.updates = torch.zeros(1, dtype=torch.int64, device=device)
         self.updates_at_version = torch.zeros(REMEMBERED_VERSIONS, dtype=torch.int64, device=device)
 
-    def fresh(self, versions: Tensor, current_version: int) -> Tensor:
+    def fresh(self, versions: Tensor, current_version: int | Tensor) -> Tensor:
         """Which steps of a batch to learn from, given their policy versions. Call it once for each batch."""
-        slot = current_version % REMEMBERED_VERSIONS
-        self.updates_at_version[slot : slot + 1] = self.updates
+        slot = (torch.zeros_like(self.updates) + current_version) % REMEMBERED_VERSIONS
+        self.updates_at_version.scatter_(0, slot, self.updates)
         then = self.updates_at_version.index_select(0, versions.flatten() % REMEMBERED_VERSIONS)
         fresh = self.updates - then <= self.max_lag
         self.updates += fresh.any().long()

@@ -6,6 +6,7 @@ import math
 import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import gymnasium as gym
@@ -13,14 +14,19 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from collectors.graphs import Captured, Graphs
+from collectors.recorder import forbid_in_graph
 from collectors.replay import ReplayBuffer
 from runner.algorithms.blocks import settings as rules
+from runner.algorithms.blocks.additions import Additions
+from runner.algorithms.blocks.capture import graphs_for
 from runner.algorithms.blocks.descent import Descent, Loss, Metrics
+from runner.algorithms.blocks.metrics import RunningMeans
 from runner.algorithms.blocks.schedules import SCHEDULES, progress
-from runner.algorithms.blocks.state import load_modules, save_modules, seeded
+from runner.algorithms.blocks.state import seeded
 from runner.algorithms.interface import Clock, Setup
+from runner.networks.mlp import ACTIVATIONS
 from runner.networks.nested import Observation, map_tensors, merge_time, split_rows
-from runner.networks.products import ACTIVATIONS
 from runner.networks.towers import Architecture
 
 TD_ERROR = "td_error"  # among a step's metrics, the `[members, batch]` errors that become priorities
@@ -87,11 +93,14 @@ class Transitions(NamedTuple):
         """The mean squared TD error of `[members, batch]` values, summed over the members."""
         error = q - torch.addcmul(self.reward, self.discount, next_value)
         loss = self.mean(error.square()) * len(q)
-        return loss, {"loss/critic": loss, TD_ERROR: error}
+        return loss, {"loss/critic": loss, "train/q_mean": q.detach().mean(), TD_ERROR: error}
 
 
 class OffPolicy:
-    """A subclass gives `build`, which makes `policy` and its other parts, and `learn`: one update."""
+    """A subclass gives `build`, which makes `policy` and its other parts, and `learn`: one update.
+
+    `learn` is captured if the class says `capturable = True`.
+    """
 
     Settings: ClassVar[type]
     offline: ClassVar[bool] = False
@@ -137,9 +146,32 @@ class OffPolicy:
     def descent(self, loss: Loss, parameters: Iterable[Tensor]) -> Descent:
         """An optimiser for `loss` that follows the configured rate and schedule."""
         settings = self.settings
-        descent = Descent(loss, parameters, self.setup, settings.lr, max_grad_norm=settings.max_grad_norm)
+        # The first has train/grad_norm, and one for `actor_loss` after it train/actor_grad_norm.
+        name = getattr(loss, "__name__", "other").removesuffix("_loss") + "_" if self.descents else ""
+        options: dict[str, Any] = {
+            "max_grad_norm": settings.max_grad_norm,
+            "norm_metric": f"train/{name}grad_norm",
+        }
+        descent = Descent(loss, parameters, self.setup, settings.lr, **options)
         self.descents.append(descent)
         return descent
+
+    def is_due(self, interval: int) -> bool:
+        """Whether this update is a multiple of `interval`. Each answer gets a graph of its own."""
+        if interval not in self._intervals:
+            self._intervals.add(interval)
+            self.update_graphs.forget()  # they were told apart without it
+        return self._updates % interval == 0
+
+    @property
+    def updates(self) -> int:
+        """So far, and inside `learn` counting the one under way."""
+        forbid_in_graph("it reads self.updates, which a graph would keep as it was; use self.is_due(n)")
+        return self._updates
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        self._updates = count
 
     def _updates_earned(self, frames: int) -> int:
         # The nudge keeps a product such as 0.29 * 100 from falling just short of a whole number.
@@ -155,25 +187,31 @@ class OffPolicy:
         for descent in self.descents:
             descent.scale_rate(SCHEDULES[self.settings.lr_schedule](so_far))
         self.replay.beta = self.settings.replay.beta + so_far * (1 - self.settings.replay.beta)
-        metrics: Metrics = {}
+        additions = self._additions
         for done in range(0, owed, self.minibatches_per_draw):
-            metrics |= self._learn_from_draw(min(owed - done, self.minibatches_per_draw))
+            self._learn_from_draw(min(owed - done, self.minibatches_per_draw))
+        additions.check_first_update()
         self.frames = clock.frames
+        metrics: dict[str, Any] = self._means.take()
+        if self.descents:
+            metrics.setdefault("train/lr", self.descents[0].lr * self.descents[0].rate_factor)
         return metrics
 
-    def _learn_from_draw(self, count: int) -> Metrics:
+    def _learn_from_draw(self, count: int) -> None:
         sample = self.replay.sample((count, self.settings.minibatch_size))
-        metrics: Metrics = {}
-        errors = []
-        for minibatch in split_rows(self.transitions(sample), count):
-            self.updates += 1
-            metrics |= self.learn(minibatch)
-            errors.append(metrics.pop(TD_ERROR))
+        for update in self._captured_update.on_parts(self.transitions(sample), count, split_rows):
+            self._updates += 1
+            self._means.count(*update(frozenset(n for n in self._intervals if self._updates % n == 0)))
         if self.prioritized:
             # The one wait for the device. A run that has diverged is stopped by its loss, not here.
-            priorities = torch.stack(errors).abs().mean(1).cpu().nan_to_num(0.0, 0.0)
-            self.replay.update_priority(sample["index"], priorities)
-        return metrics
+            self.replay.update_priority(sample["index"], self._errors[-count:].cpu().nan_to_num(0.0, 0.0))
+
+    def _update(self, minibatch: Transitions) -> Any:
+        metrics = dict(self.learn(minibatch))
+        errors = metrics.pop(TD_ERROR).detach().abs()
+        if self.prioritized:
+            self._errors.copy_(torch.cat([self._errors[1:], errors.mean(0).reshape(1, -1)]))
+        return self._means.add({"train/td_error": errors.mean(), **metrics})
 
     def transitions(self, sample: TensorDict) -> Transitions:
         """A `[minibatches, size]` sample as one long minibatch on the device."""
@@ -190,6 +228,9 @@ class OffPolicy:
             batch = map_tensors(lambda tensor: tensor.pin_memory().to(device, non_blocking=True), batch)
         elif device.type != "cpu":
             batch = map_tensors(lambda tensor: tensor.to(device), batch)
+        return self._captured_preparation(batch)
+
+    def _prepare(self, batch: Transitions) -> Transitions:
         normalizer = self.policy.normalizer
         normalizer.observe(batch.observation)
         return Transitions(
@@ -202,8 +243,40 @@ class OffPolicy:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"tensors": save_modules(self), "frames": self.frames, "updates": self.updates}
+        return {**self._additions.state_dict(), "frames": self.frames, "updates": self.updates}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        load_modules(self, state["tensors"])
+        if not self._additions.load_state_dict(state):
+            self.update_graphs.forget()
         self.frames, self.updates = state["frames"], state["updates"]
+
+    # These are made on first use, when a subclass has finished building.
+
+    @cached_property
+    def update_graphs(self) -> Graphs:
+        return graphs_for(self)
+
+    @cached_property
+    def _captured_preparation(self) -> Captured:
+        return self.update_graphs.capture(self._prepare)
+
+    @cached_property
+    def _captured_update(self) -> Captured:
+        return self.update_graphs.capture(self._update)
+
+    @cached_property
+    def _additions(self) -> Additions:
+        return Additions(self)
+
+    @cached_property
+    def _means(self) -> RunningMeans:
+        return RunningMeans(self.setup.device)
+
+    @cached_property
+    def _intervals(self) -> set[int]:
+        return set()
+
+    @cached_property
+    def _errors(self) -> Tensor:
+        """The absolute TD errors of the newest minibatches, oldest first."""
+        return torch.zeros(self.minibatches_per_draw, self.settings.minibatch_size, device=self.setup.device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -11,18 +12,21 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
+from collectors.graphs import Captured, Graphs
 from runner.algorithms.blocks import settings as rules
+from runner.algorithms.blocks.additions import Additions
+from runner.algorithms.blocks.capture import graphs_for, opts_in
 from runner.algorithms.blocks.descent import OPTIMIZERS, Descent, Loss, Metrics
 from runner.algorithms.blocks.lag_limit import LagLimit
+from runner.algorithms.blocks.metrics import copied
 from runner.algorithms.blocks.reward_scaler import RewardScaler
 from runner.algorithms.blocks.schedules import SCHEDULES, progress
-from runner.algorithms.blocks.state import load_modules, save_modules, seeded
+from runner.algorithms.blocks.state import seeded
 from runner.algorithms.interface import Clock, Setup
 from runner.estimators import ESTIMATORS, Steps
-from runner.networks.distributions import build_distribution
-from runner.networks.mlp import MLP
+from runner.networks.distributions import Gaussian, build_distribution
+from runner.networks.mlp import ACTIVATIONS, MLP
 from runner.networks.nested import Observation, map_tensors, merge_time
-from runner.networks.products import ACTIVATIONS
 from runner.networks.stochastic_policy import StochasticPolicy
 
 MAX_IMPORTANCE = 2.0
@@ -73,7 +77,10 @@ class Experience(NamedTuple):
 
 
 class OnPolicy:
-    """A subclass gives `loss`, and `learn` if it takes more than one step on each batch."""
+    """A subclass gives `loss`, and `learn` if it takes more than one step on each batch.
+
+    All that `update` calls, from `experience` to `learn`, is captured if the class says `capturable = True`.
+    """
 
     Settings: ClassVar[type] = OnPolicySettings
     offline: ClassVar[bool] = False
@@ -100,7 +107,9 @@ class OnPolicy:
         memory = self.policy.memory
         self.policy_state = None if memory is None else {"hidden": torch.zeros(memory.state_size)}
         self.scale_reward = (
-            RewardScaler(settings.gamma).to(setup.device) if settings.normalize_rewards else None
+            RewardScaler(settings.gamma, setup.num_envs).to(setup.device)
+            if settings.normalize_rewards
+            else None
         )
         self.lag_limit = LagLimit(settings.max_policy_lag, setup.device)
         self.descend = Descent(
@@ -111,20 +120,45 @@ class OnPolicy:
             max_grad_norm=settings.max_grad_norm,
             optimizer=settings.optimizer,
             epsilon=1e-5,
+            norm_metric="train/grad_norm",
         )
 
-    def learn(self, batch: Experience, progress: float, skip: Tensor) -> Metrics:
-        return self.descend(batch, skip=skip)
+    def learn(self, batch: Experience, progress: Any, skip: Tensor) -> Metrics:
+        """`progress` goes from 0 to 1. It is a float, or for a capturable class a tensor."""
+        metrics = self.descend(batch, skip=skip)
+        with torch.no_grad():
+            batch, log_prob, *_ = self.evaluate(batch)
+        return {"train/approx_kl": approx_kl(batch, log_prob), **metrics}
 
     def update(self, batch: TensorDict, clock: Clock) -> Metrics:
+        additions = self._additions
         so_far = progress(clock.frames - batch.numel(), self.setup.total_frames)
-        self.descend.scale_rate(SCHEDULES[self.settings.lr_schedule](so_far))
-        fresh = self.lag_limit.fresh(batch["collector", "policy_version"], clock.policy_version)
+        if self.settings.lr_schedule in SCHEDULES:
+            self.descend.scale_rate(SCHEDULES[self.settings.lr_schedule](so_far))
+        # A graph would keep the numbers that it was captured with.
+        self._policy_version.fill_(clock.policy_version)
+        self._progress.fill_(so_far)
+        work = self._captured_update if self.fits_one_graph(batch) else self._update
+        metrics = copied(work(batch, self._progress if opts_in(self) else so_far))
+        additions.check_first_update()
+        return metrics
+
+    def _update(self, batch: TensorDict, so_far: float | Tensor) -> Metrics:
+        fresh = self.lag_limit.fresh(batch["collector", "policy_version"], self._policy_version)
         experience = self.experience(batch, fresh)
         metrics = self.learn(experience, so_far, skip=(experience.weight.sum() == 0).float())
-        entropy = self.policy.distribution.entropy(merge_time(batch["distribution"]))
-        entropy = (entropy * experience.weight.flatten()).mean()
-        return {**metrics, "train/entropy": entropy, "train/stale_fraction": 1 - fresh.float().mean()}
+
+        distribution, acted = self.policy.distribution, merge_time(batch["distribution"])
+        weight = experience.weight.flatten()
+        diagnostics = {"train/explained_variance": self._explained_variance, "train/lr": self.descend.rate}
+        if isinstance(distribution, Gaussian):
+            diagnostics["train/action_std"] = distribution.log_std.detach().exp().mean()
+        entropy, stale = (distribution.entropy(acted) * weight).mean(), 1 - fresh.float().mean()
+        return {**diagnostics, **metrics, "train/entropy": entropy, "train/stale_fraction": stale}
+
+    def fits_one_graph(self, batch: TensorDict) -> bool:
+        """If not, `learn` captures its own parts."""
+        return True
 
     def evaluate(self, batch: Experience) -> tuple[Experience, Tensor, Tensor, Tensor]:
         """The batch as `[steps]`, and each step's log-probability, distribution and value as of now."""
@@ -137,7 +171,7 @@ class OnPolicy:
             features = memory.output(memory.unroll(self.policy.encoder(batch.observation), state, is_init))
         parameters = self.policy.distribution_for(features)
         log_prob = self.policy.distribution.log_prob(parameters, batch.sample)
-        return batch, log_prob, parameters, self.critic.forward(features).squeeze(1)
+        return batch, log_prob, parameters, self.critic(features).squeeze(1)
 
     def objective(
         self, batch: Experience, gain: Tensor, parameters: Tensor, value: Tensor
@@ -157,11 +191,12 @@ class OnPolicy:
         mask, is_init = batch.get(("collector", "mask"), None), batch["is_init"].reshape(shape)
         mask = None if mask is None else mask.reshape(shape)
 
-        observation = merge_time(batch["observation"])
-        policy.normalizer.observe(observation, None if mask is None else mask.flatten())
-        observation = policy.normalizer(observation)
+        raw = merge_time(batch["observation"])
+        observation = policy.normalizer(raw)
         features = policy.encoder(observation)
         next_features = policy.encoder(policy.normalizer(merge_time(after["observation"])))
+        # Only now, so that the batch is learned from as the policy saw it.
+        policy.normalizer.observe(raw, None if mask is None else mask.flatten())
         if policy.memory is not None:
             states = policy.memory.unroll(features, batch["hidden"][:, 0], is_init)
             features = policy.memory.output(states)
@@ -181,9 +216,10 @@ class OnPolicy:
 
         weight = (fresh if mask is None else fresh & mask).float().flatten()
         weight = weight / weight.mean().clamp(min=1e-8)
+        mean, variance = _moments(advantage, weight)  # an advantage is what the value leaves unexplained
+        self._explained_variance.copy_(1 - variance / _moments(target, weight)[1].clamp(min=1e-8))
         if settings.normalize_advantages:
-            advantage = advantage - (weight * advantage).mean()
-            advantage = advantage / ((weight * advantage.square()).mean().sqrt() + 1e-8)
+            advantage = (advantage - mean) / (variance.sqrt() + 1e-8)
 
         # The importance weight is 1 unless older weights chose the action (Hilton et al., 2022).
         sample = merge_time(batch["sample"])
@@ -198,7 +234,46 @@ class OnPolicy:
         return experience._replace(hidden=batch["hidden"][:, :1], is_init=is_init)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"tensors": save_modules(self)}
+        return self._additions.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        load_modules(self, state["tensors"])
+        if not self._additions.load_state_dict(state):
+            self.update_graphs.forget()
+
+    # These are made on first use, when a subclass has finished building.
+
+    @cached_property
+    def update_graphs(self) -> Graphs:
+        return graphs_for(self)
+
+    @cached_property
+    def _captured_update(self) -> Captured:
+        return self.update_graphs.capture(self._update)
+
+    @cached_property
+    def _additions(self) -> Additions:
+        return Additions(self)
+
+    @cached_property
+    def _progress(self) -> Tensor:
+        return torch.zeros((), device=self.setup.device)
+
+    @cached_property
+    def _policy_version(self) -> Tensor:
+        return torch.zeros((), dtype=torch.int64, device=self.setup.device)
+
+    @cached_property
+    def _explained_variance(self) -> Tensor:
+        return torch.full((), torch.nan, device=self.setup.device)
+
+
+@torch.no_grad()
+def approx_kl(batch: Experience, log_prob: Tensor) -> Tensor:
+    """Schulman's estimate of how far the policy has moved since the batch arrived."""
+    log_ratio = log_prob - batch.log_prob
+    return batch.mean(log_ratio.expm1() - log_ratio)
+
+
+def _moments(values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    mean = (weight * values).mean()
+    return mean, (weight * (values - mean).square()).mean()

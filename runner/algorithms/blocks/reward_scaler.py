@@ -1,4 +1,4 @@
-"""Reward normalisation: division by the running spread of the discounted return."""
+"""Reward normalisation: division by the running standard deviation of the discounted return."""
 
 from __future__ import annotations
 
@@ -8,25 +8,25 @@ from torch import Tensor, nn
 from runner.estimators import discounted_sum
 from runner.networks.normalizers import LIMIT, RunningMoments
 
-SLOTS = 65_521  # a prime, so that episode ids in steps of the env count spread over all of them
+SLOTS = 65_521  # with no count of envs; a prime, so that ids in steps of that count reach all of them
 
 
 class RewardScaler(nn.Module):
     so_far: Tensor
 
-    def __init__(self, gamma: float) -> None:
+    def __init__(self, gamma: float, num_envs: int | None = None) -> None:
         super().__init__()
         self.gamma, self.moments = gamma, RunningMoments()
-        # Returns of unfinished episodes, by id: a row of an asynchronous batch is not always the same env.
-        # They are not saved, because a resumed run starts new episodes.
-        self.register_buffer("so_far", torch.zeros(SLOTS), persistent=False)
+        # Returns of unfinished episodes, by env, which is the episode's id modulo `num_envs`: a row of an
+        # asynchronous batch is not always the same env. A resumed run starts new episodes, so none is saved.
+        self.register_buffer("so_far", torch.zeros(num_envs or SLOTS), persistent=False)
 
     def forward(self, reward: Tensor, is_init: Tensor, traj_ids: Tensor, mask: Tensor | None) -> Tensor:
         """Take in a batch and scale its rewards. Every argument is `[envs, time]`."""
         carried = (~is_init).float() * self.gamma
-        terms = reward.clone()
-        terms[:, 0] += carried[:, 0] * self.so_far.index_select(0, traj_ids[:, 0] % SLOTS)
+        terms, envs = reward.clone(), traj_ids[:, 0] % len(self.so_far)
+        terms[:, 0] += carried[:, 0] * self.so_far.index_select(0, envs)
         returns = discounted_sum(terms.flip(1), carried.flip(1)).flip(1)
-        self.so_far.scatter_(0, traj_ids[:, -1] % SLOTS, returns[:, -1])
+        self.so_far.scatter_(0, traj_ids[:, -1] % len(self.so_far), returns[:, -1])
         self.moments.observe(returns.flatten(), None if mask is None else mask.flatten())
         return (reward * self.moments.inverse_std).clamp(-LIMIT, LIMIT)

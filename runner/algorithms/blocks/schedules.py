@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
-SCHEDULES: dict[str, Callable[[float], float]] = {
-    "constant": lambda progress: 1.0,
+from torch import Tensor
+
+# Progress is a number, or in captured work a tensor, and the factor is of the same kind.
+SCHEDULES: dict[str, Callable[[Any], Any]] = {
+    "constant": lambda progress: progress**0,
     "linear": lambda progress: 1.0 - progress,
-    "cosine": lambda progress: 0.5 * (1.0 + math.cos(math.pi * progress)),
+    "cosine": lambda progress: 0.5 * (1.0 + _cos(math.pi * progress)),
 }
+
+
+def _cos(angle: Any) -> Any:
+    return angle.cos() if isinstance(angle, Tensor) else math.cos(angle)
 
 
 def progress(frames: int, total_frames: int) -> float:

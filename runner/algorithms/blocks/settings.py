@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import field, fields
+from dataclasses import MISSING, Field, field, fields
+from types import MappingProxyType
 from typing import Any
 
 
@@ -45,6 +47,25 @@ def layer_sizes() -> Any:
 
 def factory() -> Any:
     return rule("a _target_ that builds a torch.nn.Module", callable, optional=True)
+
+
+def with_default(setting: Any, default: Any) -> Any:
+    """For a setting that is newer than a release: users' own files and stored runs lack it."""
+    return field(default=default, kw_only=True, metadata=setting.metadata)
+
+
+def allow_own(subclass: type, name: str) -> None:
+    """Let a subclass of some settings keep a `name` that it declared before they had one, in any position."""
+    if name in inspect.get_annotations(subclass):
+        own = vars(subclass).get(name, MISSING)
+        own = own if isinstance(own, Field) else field(default=own)
+        own.kw_only, own.metadata = True, MappingProxyType({**own.metadata, "own": True})
+        setattr(subclass, name, own)
+
+
+def is_own(settings: Any, name: str) -> bool:
+    """Whether the setting is not ours to act on, as a subclass has its own meaning for it or lacks it."""
+    return all(setting.name != name or "own" in setting.metadata for setting in fields(settings))
 
 
 def check(settings: Any, node: str = "algo") -> None:

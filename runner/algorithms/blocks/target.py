@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 
 class Target(nn.Module):
@@ -20,11 +21,11 @@ class Target(nn.Module):
 
     @torch.no_grad()
     def forward(self, *inputs: Any) -> Tensor:
-        return self.copy.forward(*inputs)
+        return self.copy(*inputs)
 
     @torch.no_grad()
     def follow(self, tau: float) -> None:
         """Move the fraction `tau` of the way to the network."""
-        torch._foreach_lerp_(*self.weights, tau)  # type: ignore[arg-type]
+        get_ema_multi_avg_fn(decay=1 - tau)(*self.weights, None)
         for mine, theirs in self.statistics:
             mine.copy_(theirs)

@@ -21,11 +21,12 @@ ALL = ON_POLICY + OFF_POLICY + OFFLINE
 VECTOR = Box(-5.0, 5.0, (3,))
 
 
-def build(name, settings=None, observation_space=VECTOR, action_space=None, device="cpu", **setup):
-    """`settings` are merged over conf/algo/NAME.yaml; the other keywords go to `Setup`."""
+def build(name, settings=None, observation_space=VECTOR, action_space=None, device="cpu", cls=None, **setup):
+    """`settings` are merged over conf/algo/NAME.yaml; `cls` replaces its class; the rest go to `Setup`."""
     node = OmegaConf.merge(OmegaConf.load(CONF / "algo" / f"{name}.yaml").algo, settings or {})
     arguments = OmegaConf.to_container(node)
-    cls = get_class(arguments.pop("_target_"))
+    built_in = get_class(arguments.pop("_target_"))
+    cls = cls or built_in
     if action_space is None:
         action_space = Discrete(3) if name == "dqn" else Box(-1.0, 1.0, (2,))
     setup = Setup(observation_space, action_space, torch.device(device), **{"total_frames": 10_000, **setup})

@@ -60,7 +60,7 @@ def test_a_loaded_algorithm_goes_on_exactly_as_the_saved_one_with_other_envs(nam
 def test_a_state_that_does_not_fit_is_refused_whole():
     algorithm = small("sac")
     before = algorithm.state_dict()
-    with pytest.raises(ValueError, match=r"weight0 is \[9, 3\] in the checkpoint but \[8, 3\]"):
+    with pytest.raises(ValueError, match=r"linears.0.weight is \[9, 3\] in the checkpoint but \[8, 3\]"):
         algorithm.load_state_dict(small("sac", {"hidden": [9]}).state_dict())
     assert same_state(algorithm.state_dict(), before)
 
@@ -90,7 +90,7 @@ def test_an_early_state_acts_as_it_did_and_acting_leaves_the_statistics_alone(na
 @pytest.mark.parametrize(("name", "settings"), WITH_RECURRENT)
 def test_an_update_on_another_device_is_the_one_on_the_cpu(name, settings, second_device):
     here = small(name, settings | NORMALIZED)
-    there = small(name, settings | NORMALIZED, device=second_device, seed=0)
+    there = small(name, settings | NORMALIZED, device=second_device, graphs="off")
     batch, frames = rollout(there, time=4), 2 if here.offline else 16
     assert train(there, batch, frames) == pytest.approx(train(here, batch, frames), rel=1e-3, abs=1e-4)
     assert_close(there.state_dict(), here.state_dict(), rtol=1e-3, atol=1e-4)
@@ -125,14 +125,14 @@ def test_an_update_reads_no_value_back_to_the_host(name):
 @pytest.mark.parametrize("name", ALL)
 def test_an_update_never_waits_for_the_gpu(name, mode):
     torch.compiler.reset()
-    algorithm = small(name, NORMALIZED, device="cuda", compile=mode)
+    algorithm = small(name, NORMALIZED, device="cuda", compile=mode, graphs="on")
     batch = rollout(algorithm)
-    for frames in range(16, 96, 16):  # compiling and capturing do wait
+    for frames in range(16, 176, 16):  # compiling and capturing do wait
         feed(algorithm, batch, frames)
     batch = batch.cuda() if algorithm.replay is None else batch
     torch.cuda.set_sync_debug_mode("error")
     try:
-        metrics = algorithm.update(batch, Clock(96, 0))
+        metrics = algorithm.update(batch, Clock(176, 0))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(math.isfinite(value) for value in metrics.values())
@@ -215,6 +215,9 @@ def test_an_action_space_that_cannot_be_served_is_refused(name, space, message):
         ("ppo", "gamma=1.5"),
         ("ppo", "hidden=[64,0]"),
         ("ppo", "recurrent=rnn"),
+        ("ppo", "target_kl=0"),
+        ("a2c", "lr_schedule=adaptive"),
+        ("sac", "activation=swish"),
         ("a2c", "estimator=vtrace"),
         ("dqn", "epsilon_end=-1"),
         ("dqn", "replay.sampler=newest"),

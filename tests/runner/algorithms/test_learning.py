@@ -1,5 +1,7 @@
 """Each algorithm learns a tiny task through a real collector."""
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 
@@ -126,3 +128,21 @@ def test_ppo_learns_from_stale_batches():
 def test_the_same_seed_gives_the_same_weights_twice(kind, options):
     first, again = (train("ppo", continuous, 512, kind, seed=3, options=options) for _ in range(2))
     assert same_state(first.state_dict(), again.state_dict())
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn", "td3", "sac"])
+def test_exploration_differs_between_seeds_from_the_first_step_and_repeats_with_one(name):
+    algorithm = learner(name, Puzzle if name == "dqn" else continuous, 100, seed=0)
+
+    def env():  # it always looks the same, so actions differ by their noise alone
+        inner = Puzzle() if name == "dqn" else continuous()
+        return gym.wrappers.TransformObservation(inner, np.zeros_like, inner.observation_space)
+
+    def collector(seed):
+        return Collector(env, algorithm.policy, num_envs=8, frames_per_batch=32, seed=seed)
+
+    with collector(1) as one, collector(2) as other:
+        first = next(one)["action"]
+        assert (first != next(other)["action"]).float().mean() > 0.4
+        other.set_seed(1)
+        assert torch.equal(next(other)["action"], first)

@@ -12,6 +12,8 @@ from torchrl.modules import IndependentNormal, ProbabilisticActor, QValueActor, 
 
 from runner.algorithms.blocks.on_policy import Experience
 
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU, "silu": nn.SiLU}
+
 
 def plain(mlp, member=None):
     """An `nn.Sequential` with the weights of one of our MLPs, or of one member of an ensemble."""
@@ -21,7 +23,7 @@ def plain(mlp, member=None):
         with torch.random.fork_rng():
             linear = nn.Linear(weight.shape[1], weight.shape[0])
         linear.load_state_dict({"weight": weight, "bias": bias})
-        layers += [linear, nn.Tanh() if mlp.activation == "tanh" else nn.ReLU()]
+        layers += [linear, ACTIVATIONS[mlp.activation]()]
     return nn.Sequential(*layers[:-1])
 
 

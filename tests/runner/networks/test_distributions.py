@@ -1,5 +1,3 @@
-import pickle
-
 import numpy as np
 import pytest
 import torch
@@ -8,7 +6,6 @@ from torch import distributions as oracle
 from torch.testing import assert_close
 
 from runner.networks.distributions import build_distribution
-from runner.networks.noise import BLOCK_STEPS, Noise
 
 # Each space's independent parts, from the network's output.
 CASES = {
@@ -56,11 +53,3 @@ def test_samples_follow_the_distribution_and_the_deterministic_one_is_its_mode(n
 def test_actions_lie_in_the_space(name):
     space, _, distribution, _, sample = draw(name, 50)
     assert all(space.contains(action) for action in distribution.action(sample).numpy())
-
-
-def test_noise_never_repeats_across_blocks_shapes_or_copies():
-    noise = Noise(torch.randn_like)
-    draws = [noise(torch.empty(2 + step % 2, 2)) for step in range(2 * BLOCK_STEPS + 4)]
-    clone = pickle.loads(pickle.dumps(noise))
-    draws += [clone(torch.empty(2, 2)), noise(torch.empty(2, 2))]
-    assert len({tuple(draw[0].tolist()) for draw in draws}) == len(draws)

@@ -30,6 +30,19 @@ def test_an_image_gives_the_same_features_with_its_channels_first_or_last(shape)
     assert_close(first(images), last(images.permute(0, 2, 3, 1)), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_a_stack_of_colour_frames_is_one_image_with_all_their_channels(channels_last):
+    stacks = torch.randint(256, (2, 4, 3, 48, 48), dtype=torch.uint8)
+    given = stacks.permute(0, 1, 3, 4, 2) if channels_last else stacks
+    space = Box(0, 255, given.shape[1:], np.uint8)
+    (stacked, _), (flat, _) = build_encoder(space), build_encoder(Box(0, 255, (12, 48, 48), np.uint8))
+    flat.load_state_dict(stacked.state_dict())
+    assert_close(
+        stacked(build_normalizer(space, True)(given)), flat(stacks.flatten(1, 2)), rtol=1e-4, atol=1e-4
+    )
+    assert build_normalizer(space, True, network=nn.Identity)(given).dtype is torch.float32
+
+
 def test_an_unsupported_space_is_named():
     with pytest.raises(ValueError, match="observation space Text"):
         build_encoder(Dict(note=Text(5)))

@@ -6,19 +6,11 @@ from torch.testing import assert_close
 from runner.networks.memory import Memory
 
 
-@pytest.mark.parametrize(
-    ("kind", "cls", "order"), [("lstm", nn.LSTMCell, [0, 1, 3, 2]), ("gru", nn.GRUCell, [0, 1, 2])]
-)
-def test_the_cells_are_torchs(kind, cls, order):
+@pytest.mark.parametrize(("kind", "cls"), [("lstm", nn.LSTM), ("gru", nn.GRU)])
+def test_unrolling_is_torchs_recurrent_layer_run_on_each_episode(kind, cls):
     torch.manual_seed(0)
     ours, theirs = Memory(kind, 3, 5), cls(3, 5)
-    for layer, suffix in [(ours.from_input, "ih"), (ours.from_state, "hh")]:
-        gates = {
-            name: getattr(theirs, f"{name}_{suffix}").unflatten(0, (-1, 5)) for name in ("weight", "bias")
-        }
-        layer.load_state_dict({name: tensor[order].flatten(0, 1) for name, tensor in gates.items()})
-    features, state = torch.randn(4, 3), torch.randn(4, ours.state_size)
-    expected = (
-        torch.cat(theirs(features, state.chunk(2, 1)), 1) if kind == "lstm" else theirs(features, state)
-    )
-    assert_close(ours(features, state), expected)
+    theirs.load_state_dict({f"{name}_l0": tensor for name, tensor in ours.cell.state_dict().items()})
+    features, is_init = torch.randn(7, 3), torch.tensor([[1, 0, 0, 0, 1, 0, 0]]).bool()
+    states = ours.unroll(features, torch.randn(1, ours.state_size), is_init)
+    assert_close(ours.output(states), torch.cat([theirs(features[:4])[0], theirs(features[4:])[0]]))

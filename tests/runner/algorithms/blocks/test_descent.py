@@ -54,3 +54,43 @@ def test_a_target_moves_part_of_the_way_and_copies_statistics():
         network.running_mean.fill_(3.0)
     target.follow(0.25)
     assert (target.copy.weight, target.copy.running_mean) == (2.0, 3.0)
+
+
+class Sum(nn.Module):
+    """Autograd gives both parameters one and the same gradient tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Parameter(torch.randn(3, 4, 4)), nn.Parameter(torch.randn(3, 4, 4))
+
+    def forward(self, x):
+        return (self.a + self.b) * x
+
+
+@pytest.mark.parametrize("layout", ["shared gradient", "channels_last", "channels_last later"])
+def test_steps_are_torchs_whatever_the_layout_of_the_gradients(layout):
+    torch.manual_seed(0)
+    theirs = Sum() if layout == "shared gradient" else nn.Conv2d(3, 5, 2)
+    ours = copy.deepcopy(theirs)
+    if layout == "channels_last":
+        ours.to(memory_format=torch.channels_last)
+    descend = descent_for(ours, "cpu", max_grad_norm=0.5, epsilon=0.1)
+    oracle = torch.optim.Adam(theirs.parameters(), 0.01, eps=0.1, foreach=False)
+    for step, x in enumerate(torch.randn(4, 2, 3, 4, 4)):
+        if layout == "channels_last later" and step == 2:
+            ours.to(memory_format=torch.channels_last)
+        descend(x)
+        oracle.zero_grad()
+        theirs(x).square().sum().backward()
+        nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
+        oracle.step()
+    assert_close(list(ours.parameters()), list(theirs.parameters()))
+
+
+@pytest.mark.cuda
+def test_tf32_applies_to_the_step_alone():
+    seen, network = [], nn.Linear(3, 2).cuda()
+    network.register_forward_hook(lambda *_: seen.append(torch.get_float32_matmul_precision()))
+    setup = Setup(None, None, torch.device("cuda"), 1, precision="tf32")
+    Descent(lambda x: (network(x).sum(), {}), network.parameters(), setup, 0.01)(torch.ones(1, 3).cuda())
+    assert (seen, torch.get_float32_matmul_precision()) == (["high"], "highest")

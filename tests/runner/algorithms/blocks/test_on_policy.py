@@ -121,3 +121,23 @@ def test_each_epoch_uses_each_step_once():
     parts = [part.advantage for part in ppo.minibatches(batch)]
     assert [len(part) for part in parts] == [6, 5, 5]
     assert sorted(torch.cat(parts).tolist()) == list(range(16))
+
+
+def test_importance_weights_are_one_for_the_present_policy_although_its_normaliser_moves():
+    ppo = small("ppo", {**RAW, "normalize_observations": True, "estimator": "td0"})
+    set_value(ppo, 0.0)
+    with torch.no_grad():
+        ppo.policy.actor.weight1.mul_(100)
+    batch = rollout(ppo)
+    assert_close(experience(ppo, batch).advantage, batch["next", "reward"].flatten())
+    assert_close(ppo.policy.normalizer.mean, batch["observation"].mean((0, 1)))
+
+
+def test_each_of_thousands_of_envs_has_its_own_running_return():
+    envs = 4096
+    scaler = small("ppo", {"gamma": 0.5}, num_envs=envs).scale_reward
+    ids = (torch.randint(1000, (envs,)) * envs + torch.arange(envs))[:, None]
+    reward = torch.arange(envs).float()[:, None]
+    for starts in (True, False):
+        scaler(reward, torch.full((envs, 1), starts), ids, None)
+    assert_close(scaler.so_far, 1.5 * reward[:, 0])

@@ -2,19 +2,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from runner.networks import products
 from runner.networks.mlp import MLP
 from tests.runner.algorithms.torchrl_twins import plain
 
 
-@pytest.mark.parametrize("onednn", [set(), {torch.float32}], ids=["default", "onednn"])
 @pytest.mark.parametrize("members", [None, 3])
-@pytest.mark.parametrize("activation", ["relu", "tanh"])
+@pytest.mark.parametrize("activation", ["relu", "tanh", "elu", "gelu", "silu"])
 @pytest.mark.parametrize(("rows", "hidden"), [(1, []), (5, [7]), (128, [160, 144])])
-def test_outputs_and_gradients_are_those_of_plain_layers(
-    rows, hidden, activation, members, onednn, monkeypatch
-):
-    monkeypatch.setattr(products, "ONEDNN_DTYPES", onednn)
+def test_outputs_and_gradients_are_those_of_plain_layers(rows, hidden, activation, members):
     torch.manual_seed(0)
     mlp = MLP(4, hidden, 2, activation, members=members)
     twins = [plain(mlp)] if members is None else [plain(mlp, member) for member in range(members)]

@@ -1,0 +1,293 @@
+"""A graph never changes the result. Each test that takes `mode` runs on the recorder, and on a GPU if any."""
+
+import functools
+from typing import NamedTuple
+
+import pytest
+import torch
+from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
+from torch import nn
+from torch.testing import assert_close
+
+from collectors import Collector
+from collectors.graphs import CaptureError
+from runner.algorithms import ppo
+from runner.algorithms.interface import Clock
+from runner.algorithms.ppo import PPO
+from runner.algorithms.sac import SAC
+from tests.runner.algorithms.building import ALL, OFFLINE, ON_POLICY, feed, rollout, small
+from tests.runner.released_subclasses import DelayedSAC, PhasicPPO
+from tests.runner.tiny_envs import Puzzle
+
+BATCHES = 10
+MOVING = {"lr": 0.01, "lr_schedule": "cosine", "normalize_observations": True, "max_grad_norm": 0.5}
+OWN = {
+    "ppo": {"epochs": 2, "clip_schedule": "linear"},
+    "dqn": {"target_update_interval": 5},
+    "td3": {"policy_delay": 3},
+    "redq": {"policy_delay": 3, "critics": 3},
+    "cql": {"sampled_actions": 2},
+}
+
+
+class Mode(NamedTuple):
+    graphs: str
+    device: str
+
+
+@pytest.fixture(
+    params=[Mode("check", "cpu"), pytest.param(Mode("auto", "cuda"), marks=pytest.mark.cuda)], ids=str
+)
+def mode(request):
+    return request.param
+
+
+def make(name, settings=None, **keywords):
+    pace = {} if name in ON_POLICY + OFFLINE else {"updates_per_frame": 0.25}
+    settings = MOVING | pace | OWN.get(name, {}) | (settings or {})
+    return small(name, settings, total_frames=400, **keywords)
+
+
+def train(algorithm, first=0, count=BATCHES):
+    """Each batch's metrics. Versions lag now and then, and once a whole batch is too old."""
+    rows = []
+    for version in range(first, first + count):
+        torch.manual_seed(version)
+        batch = rollout(algorithm, version=0 if version == 8 else max(version - version % 2, 0))
+        rows.append(feed(algorithm, batch, (version + 1) * (4 if algorithm.offline else 16), version))
+    return rows
+
+
+def assert_same(mode, one, other):
+    """To the bit on the CPU. A GPU may choose other kernels for other addresses."""
+    tolerance = 0 if mode.device == "cpu" else 1e-4
+    assert_close(one, other, rtol=tolerance, atol=tolerance)
+
+
+def assert_captured_like_eager(mode, name, settings=None, train=train, **keywords):
+    eager, captured = (
+        make(name, settings, graphs=g, device=mode.device, **keywords) for g in ("off", mode.graphs)
+    )
+    assert_same(mode, train(captured), train(eager))
+    assert_same(mode, captured.state_dict(), eager.state_dict())
+    assert str(captured.update_graphs).startswith("captured")
+    return captured
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_schedules_targets_delayed_steps_and_a_resume_come_out_as_they_do_eagerly(mode, name):
+    def train_and_go_back(algorithm):
+        rows = train(algorithm, count=3)
+        early = algorithm.state_dict()
+        rows += train(algorithm, 3, 5)
+        graphs = [dict(function.cases) for function in algorithm.update_graphs.functions]
+        algorithm.load_state_dict(early)
+        assert graphs == [function.cases for function in algorithm.update_graphs.functions]
+        return rows + train(algorithm, 3, 7)
+
+    assert_captured_like_eager(mode, name, train=train_and_go_back)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "setup"),
+    [
+        ("ppo", {"recurrent": "lstm"}, {}),
+        ("a2c", {"recurrent": "gru"}, {}),
+        ("ppo", {"target_kl": 1e-3, "epochs": 4}, {}),
+        ("ppo", {"lr_schedule": "adaptive"}, {}),
+        ("ppo", {"estimator": "td_lambda", "minibatch_size": 5, "entropy_coef": 0.1}, {}),
+        ("ppo", {"activation": "gelu"}, {"action_space": Discrete(3)}),
+        ("ppo", {"activation": "elu"}, {"action_space": MultiDiscrete([2, 3])}),
+        ("reinforce", {"activation": "silu"}, {"action_space": MultiBinary(2)}),
+        ("dqn", {"replay": {"sampler": "prioritized"}, "dueling": True, "n_step": 2}, {}),
+        ("sac", {"replay": {"sampler": "prioritized"}, "updates_per_frame": 0.7}, {}),
+        ("ppo", {"recurrent": "lstm"}, {"precision": "bfloat16"}),
+        ("sac", {}, {"precision": "bfloat16"}),
+        ("td3", {}, {"precision": "tf32"}),
+    ],
+    ids=str,
+)
+def test_each_option_comes_out_as_it_does_eagerly(mode, name, settings, setup):
+    assert_captured_like_eager(mode, name, settings, **setup)
+
+
+@pytest.mark.parametrize("shows", ["image_stack", "nested"])
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_images_and_dicts_from_a_real_collector_come_out_as_they_do_eagerly(mode, name, shows):
+    env = functools.partial(Puzzle, shows=shows)
+
+    def train_on_env(algorithm):
+        torch.manual_seed(0)
+        with Collector(
+            env, None if algorithm.replay else algorithm.policy, num_envs=2, frames_per_batch=16, seed=0
+        ) as collector:
+            return [feed(algorithm, next(collector), 16 * (turn + 1), turn) for turn in range(6)]
+
+    spaces = {"observation_space": env().observation_space, "action_space": env().action_space}
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        assert_captured_like_eager(mode, name, {"lr": 1e-4}, train=train_on_env, **spaces)
+
+
+@pytest.mark.parametrize("settings", [{}, {"recurrent": "gru"}, {"target_kl": 1e-3}], ids=str)
+def test_an_update_too_large_for_one_graph_is_captured_in_runs_of_minibatches(mode, settings, monkeypatch):
+    monkeypatch.setattr(ppo, "MAX_GRAPH_STEPS", 2)
+    eager, captured = (
+        make("ppo", {"minibatch_size": 3, **settings}, graphs=g, device=mode.device)
+        for g in ("off", mode.graphs)
+    )
+    assert_close(train(captured), train(eager), rtol=1e-4, atol=1e-4)  # the means are summed in another order
+    assert_same(mode, captured.state_dict(), eager.state_dict())
+    assert str(captured.update_graphs).startswith("captured")
+    assert not captured._captured_update.cases
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_a_compiled_update_is_captured(mode, name, monkeypatch):
+    torch.compiler.reset()
+    if mode.device == "cpu":  # generating C++ takes long, and the recorder sees the operations before that
+        monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    with torch._inductor.config.patch(fallback_random=True):
+        eager = make(name, graphs="off", device=mode.device)
+        captured = make(name, graphs=mode.graphs, device=mode.device, compile="reduce-overhead")
+        assert_close(train(captured, count=6), train(eager, count=6), rtol=1e-2, atol=1e-3)
+    assert str(captured.update_graphs).startswith("captured")
+
+
+class WithHead(PPO):
+    capturable = True
+
+    def __init__(self, setup, settings):
+        super().__init__(setup, settings)
+        self.head = nn.Linear(3, 1).to(setup.device)
+        nn.init.ones_(self.head.weight), nn.init.zeros_(self.head.bias)
+
+    def learn(self, batch, progress, skip):
+        return super().learn(batch._replace(advantage=batch.advantage * (1 - progress)), progress, skip)
+
+    def loss(self, batch, clip):
+        loss, metrics = super().loss(batch, clip)
+        return loss + self.head(batch.observation).square().mean(), metrics
+
+
+class SlowTarget(SAC):
+    capturable = True
+
+    def learn(self, batch):
+        metrics = self.train_critics(batch)
+        if self.is_due(2):
+            metrics |= self.train_actor(batch)
+            if self.is_due(6):
+                self.target.follow(1.0)
+        return metrics
+
+
+@pytest.mark.parametrize(("name", "cls"), [("ppo", WithHead), ("sac", SlowTarget)])
+def test_a_subclass_that_opts_in_is_captured(mode, name, cls):
+    assert_captured_like_eager(mode, name, cls=cls)
+
+
+class Counting(PPO):
+    capturable = True
+    calls = 0
+
+    def loss(self, batch, clip):
+        self.calls += 1
+        return super().loss(batch, clip * (0.5 if self.calls > 1000 else 1))
+
+
+class Reading(PPO):
+    capturable = True
+
+    def loss(self, batch, clip):
+        return super().loss(batch, torch.full_like(clip, clip.item()))
+
+
+class Branching(SAC):
+    capturable = True
+
+    def learn(self, batch):
+        return super().learn(batch) if self.updates % 100 else self.train_critics(batch)
+
+
+class Annealing(SAC):
+    capturable = True
+
+    def update(self, batch, clock):
+        self.scale = 1 / clock.frames
+        return super().update(batch, clock)
+
+    def learn(self, batch):
+        return super().learn(batch._replace(reward=self.scale * batch.reward))
+
+
+MISTAKES = [
+    ("ppo", Counting, "it changes self.calls in Python"),
+    ("ppo", Reading, r"reads a value back to the host.*test_capture\.py"),
+    ("sac", Branching, r"reads self\.updates.*use self\.is_due\(n\)"),
+]
+
+
+@pytest.mark.parametrize(("name", "cls", "cause"), [*MISTAKES, ("sac", Annealing, "a Python number changes")])
+def test_check_catches_a_subclass_that_opts_in_wrongly(name, cls, cause):
+    with pytest.raises(CaptureError, match=cause):
+        train(make(name, cls=cls, graphs="check"))
+
+
+@pytest.mark.parametrize(("name", "cls", "cause"), MISTAKES)
+def test_auto_warns_once_and_goes_on_eagerly_to_the_same_weights(mode, name, cls, cause, monkeypatch):
+    eager, fallen = (make(name, cls=cls, graphs=g, device=mode.device) for g in ("off", mode.graphs))
+    graphs = fallen.update_graphs
+    monkeypatch.setattr(graphs, "strict", False)  # as under auto
+    with pytest.warns(UserWarning, match=cause) as warned:
+        assert_same(mode, train(fallen), train(eager))
+    assert len(warned) == 1
+    assert str(graphs).startswith("eager (")
+
+
+class Encoder(nn.Linear):
+    def __init__(self, space):
+        super().__init__(3, 3)
+
+
+class CapturableEncoder(Encoder):
+    capturable = True
+
+
+def test_a_network_that_opts_in_is_captured(mode):
+    assert_captured_like_eager(mode, "sac", {"network": {"_target_": f"{__name__}.CapturableEncoder"}})
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords", "culprit"),
+    [
+        ("ppo", {"cls": PhasicPPO}, "PhasicPPO"),
+        ("sac", {"cls": DelayedSAC}, "DelayedSAC"),
+        ("ppo", {"cls": type("Heir", (WithHead,), {})}, "Heir"),
+        ("dqn", {"settings": {"network": {"_target_": f"{__name__}.Encoder"}}}, "Encoder"),
+    ],
+)
+def test_a_class_that_has_not_opted_in_runs_eagerly_and_is_named(mode, name, keywords, culprit):
+    algorithm = make(name, graphs=mode.graphs, device=mode.device, **keywords)
+    train(algorithm)
+    assert (
+        str(algorithm.update_graphs) == f"eager ({culprit} does not say `capturable = True` in its own body)"
+    )
+
+
+def test_a_hook_keeps_the_update_eager_and_so_is_always_called(mode):
+    algorithm, calls = make("sac", graphs=mode.graphs, device=mode.device), []
+    algorithm.target.register_forward_hook(lambda *_: calls.append(1))
+    train(algorithm)
+    assert len(calls) == algorithm.updates == 4 * BATCHES
+    assert "target has a hook" in str(algorithm.update_graphs)
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_metrics_that_were_returned_are_not_overwritten_by_later_replays(mode, name):
+    algorithm = make(name, graphs=mode.graphs, device=mode.device)
+    train(algorithm, count=4)
+    batch = rollout(algorithm, version=4)
+    metrics = algorithm.update(batch if algorithm.replay else batch.to(mode.device), Clock(80, 4))
+    then = {key: float(value) for key, value in metrics.items()}
+    train(algorithm, 5, 2)
+    assert {key: float(value) for key, value in metrics.items()} == then
