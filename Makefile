@@ -3,7 +3,14 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 CONTAINED := scripts/on-loopback $(BIN)/python
 
-.PHONY: run test lint benchmarks gpu
+# The GPU's targets run with PY=python on a machine that has what they need, and otherwise install it.
+PY ?= $(BIN)/python
+GPU_READY := $(if $(filter $(BIN)/python,$(PY)),.venv/gpu.stamp)
+GPU_PARTS := gpu-collectors gpu-learner gpu-runs gpu-commands gpu-parts
+CUDA_TESTS = scripts/on-loopback $(PY) -m pytest -m cuda -rfE --tb=short \
+	$$(grep -rlE --include='test_*.py' 'mark\.cuda|second_device' $(1))
+
+.PHONY: run test lint benchmarks gpu gpu-found $(GPU_PARTS)
 
 run: .venv/base.stamp
 	$(BIN)/python -m runner $(ARGS)
@@ -20,10 +27,23 @@ lint: .venv/dev.stamp
 benchmarks: .venv/dev.stamp
 	$(CONTAINED) -m benchmarks $(ARGS)
 
-gpu: .venv/dev.stamp
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"
-	$(CONTAINED) -m pytest -m cuda
-	$(CONTAINED) -m benchmarks gpu
+gpu: gpu-found
+	$(MAKE) --keep-going --jobs=1 $(GPU_PARTS)
+
+gpu-found: $(GPU_READY)
+	$(PY) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"
+
+gpu-collectors: gpu-found
+	$(call CUDA_TESTS,tests/collectors)
+
+gpu-learner: gpu-found
+	$(call CUDA_TESTS,tests/runner/algorithms)
+
+gpu-runs: gpu-found
+	$(call CUDA_TESTS,--exclude-dir=algorithms tests/runner)
+
+gpu-commands gpu-parts: gpu-found
+	scripts/on-loopback $(PY) -m benchmarks $(subst -,_,$@)
 
 $(BIN)/python:
 	$(PYTHON) -c "import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit('onecopy needs Python 3.11 to 3.13; name one with PYTHON=')"
@@ -38,6 +58,10 @@ $(BIN)/python:
 	$(INSTALL) --editable .
 	touch $@
 
+.venv/gpu.stamp: .venv/torch.stamp pyproject.toml
+	$(INSTALL) --editable '.[gpu-checks]'
+	touch $@ .venv/base.stamp
+
 .venv/dev.stamp: .venv/torch.stamp pyproject.toml
 	$(INSTALL) --editable '.[dev]'
-	touch $@ .venv/base.stamp
+	touch $@ .venv/base.stamp .venv/gpu.stamp

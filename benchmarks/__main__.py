@@ -23,7 +23,7 @@ ON_ANY_MACHINE = [
     "release",
     "launches",
 ]
-NAMES = [*ON_ANY_MACHINE, "gpu"]
+NAMES = [*ON_ANY_MACHINE, "gpu_commands", "gpu_parts"]
 
 
 def measure(name: str, record: bool) -> None:
@@ -31,17 +31,20 @@ def measure(name: str, record: bool) -> None:
     import torch
 
     torch.set_num_threads(1)
-    results = []
-    for result in importlib.import_module(f"benchmarks.{name}").run():
-        print(page.row(result), flush=True)
+    module, results = importlib.import_module(f"benchmarks.{name}"), []
+    own_head = getattr(module, "HEAD", None)  # then it gives the rows of a table of its own, and no ratios
+    for result in module.run():
+        print(result if own_head else page.row(result), flush=True)
         results.append(result)
-    if record:
+    if record and own_head:
+        page.fill(page.PAGE, name, "\n".join([own_head, *results]))
+    elif record:
         page.record(name, results)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; by default all but gpu")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; by default all but the GPU's")
     parser.add_argument("--print-only", action="store_true", help="leave the docs as they are")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):

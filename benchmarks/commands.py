@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks.harness import Result, column, compare, family_megabytes, interleave
 from benchmarks.page import ROOT
@@ -20,8 +21,8 @@ TENFOLD = {
 }
 
 
-def command(overrides: str, watch_memory: bool = False, tree: Path = ROOT) -> dict[str, float]:
-    """The run's summary, with its `wall_seconds` and `peak_megabytes`. `tree` holds the code to run."""
+def command(overrides: str, watch_memory: bool = False, tree: Path = ROOT) -> dict[str, Any]:
+    """The run's summary, with its `rows`, `wall_seconds` and `peak_megabytes`. `tree` holds the code."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = ["device=cpu", *overrides.split(), f"hydra.run.dir={folder}"]
         began, peak = time.perf_counter(), 0.0
@@ -35,7 +36,8 @@ def command(overrides: str, watch_memory: bool = False, tree: Path = ROOT) -> di
         if process.returncode:
             raise RuntimeError(f"the run with {overrides} failed")
         summary = json.loads(Path(folder, "summary.json").read_text())
-    return summary | {"wall_seconds": seconds, "peak_megabytes": peak}
+        rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    return summary | {"rows": rows, "wall_seconds": seconds, "peak_megabytes": peak}
 
 
 def modes() -> Iterator[Result]:

@@ -58,7 +58,8 @@ def store(file: Path, name: str, value: Any) -> dict[str, Any]:
 def record(name: str, results: list[Result]) -> None:
     stored = store(STORE, name, [asdict(result) for result in results])
     fill(PAGE, name, "\n".join([HEAD, *map(row, results), "", f"Measured on {machine()}."]))
-    draw_chart({key: [Result(**fields) for fields in rows] for key, rows in stored.items()})
+    if name in CHARTED:
+        draw_chart({key: [Result(**fields) for fields in rows] for key, rows in stored.items()})
 
 
 def draw_chart(results: dict[str, list[Result]]) -> None:

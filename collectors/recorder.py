@@ -116,11 +116,16 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _involves_another_device(self, operation: Any, given: list[Tensor], results: list[Tensor]) -> bool:
-        """A host scalar that the work has just made is a constant; any other would be read only once."""
-        strangers = [tensor for tensor in given if tensor.device.type != self._device.type]
-        if any(tensor.dim() or _address(tensor) not in self._made for tensor in strangers):
+        """A host scalar that the work makes from constants is one; any other would be worked out once."""
+        kind = self._device.type
+        if any(x.device.type != kind and (x.dim() or _address(x) not in self._made) for x in given):
             return True
-        return bool(results) and all(tensor.device.type != self._device.type for tensor in results)
+        if not results or any(result.device.type == kind for result in results):
+            return False
+        varies = torch.Tag.nondeterministic_seeded in operation.tags or any(
+            x.device.type == kind for x in given
+        )
+        return varies or any(result.dim() for result in results)
 
     def _described(self, value: Any) -> Any:
         if isinstance(value, Tensor):

@@ -72,7 +72,7 @@ class Setup:
 @pytest.fixture(scope="package")
 def ray_cluster():
     """A running Ray. Its value is a list for idle actors."""
-    import ray
+    ray = pytest.importorskip("ray")
 
     ray.init("local", num_cpus=8, include_dashboard=False, logging_level="WARNING", log_to_driver=False)
     yield []

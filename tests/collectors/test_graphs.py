@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from collectors.graphs import EAGER_CALLS, MAX_GRAPHS, CaptureError, Graphs
+from collectors.recorder import Recorder
 
 CPU = torch.device("cpu")
 
@@ -117,6 +118,23 @@ def test_a_read_is_named_by_its_file_and_line(graphs):
     work(torch.ones(1, device=graphs.device))
     with pytest.raises(CaptureError, match=r"test_graphs\.py:\d+"):
         work(torch.ones(1, device=graphs.device))
+
+
+@pytest.mark.parametrize(
+    ("code", "sound"),
+    [
+        ("s.x[0] = 2.0; s.x.mul_(torch.scalar_tensor(3.0))", True),
+        ("s.x.mul_(s.on_host)", False),
+        ("s.on_host.add_(1)", False),
+        ("s.x.mul_(torch.rand(()))", False),
+        ("s.x.add_(torch.arange(2).to(s.x.device))", False),
+    ],
+)
+def test_the_dry_run_on_a_device_allows_the_host_nothing_but_constants(code, sound):
+    recorder, (state, work) = Recorder(torch.device("meta")), mistaken(code, "meta")
+    state.on_host = torch.ones(())
+    recorder.run(work)
+    assert recorder.fault is None if sound else "not on meta" in recorder.fault
 
 
 def test_check_finds_a_python_number_that_changes_only_after_the_capture():

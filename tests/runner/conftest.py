@@ -18,7 +18,8 @@ def own_log_handlers(monkeypatch):
 def through_the_cpu(function):
     def call(*args):
         (device,) = {tensor.device for tensor in tree_leaves(args)}
-        return tree_map(lambda tensor: tensor.to(device), function(*tree_map(torch.Tensor.cpu, args)))
+        with torch._C.DisableTorchFunction():  # the trip is the tests' own, and is not to be counted
+            return tree_map(lambda tensor: tensor.to(device), function(*tree_map(torch.Tensor.cpu, args)))
 
     return call
 

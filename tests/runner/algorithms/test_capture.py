@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from collectors import Collector
 from collectors.graphs import CaptureError
 from runner.algorithms import ppo
+from runner.algorithms.blocks import descent
 from runner.algorithms.interface import Clock
 from runner.algorithms.ppo import PPO
 from runner.algorithms.sac import SAC
@@ -151,6 +152,23 @@ def test_a_compiled_update_is_captured(mode, name, monkeypatch):
         captured = make(name, graphs=mode.graphs, device=mode.device, compile="reduce-overhead")
         assert_close(train(captured, count=6), train(eager, count=6), rtol=1e-2, atol=1e-3)
     assert str(captured.update_graphs).startswith("captured")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [(name, {}) for name in ALL]
+    + [("ppo", one) for one in ({"recurrent": "lstm"}, {"lr_schedule": "adaptive"}, {"target_kl": 0.1})],
+    ids=str,
+)
+def test_no_update_uses_a_tensor_on_the_host(name, settings, monkeypatch):
+    """On the CPU every tensor is one. The meta device tells them apart, but has no kernel for Adam."""
+    monkeypatch.setattr(descent, "adam", lambda *_, **__: None)
+    algorithm, batch = make(name, settings, graphs="check", device="meta"), rollout(make(name, settings))
+    for part in filter(lambda part: isinstance(part, descent.Descent), vars(algorithm).values()):
+        part.device_type = "cpu"
+    for turn in range(1, 5):
+        algorithm.update(batch if algorithm.replay else batch.to("meta"), Clock(16 * turn, turn))
+    assert str(algorithm.update_graphs).startswith("captured")
 
 
 class WithHead(PPO):

@@ -1,0 +1,47 @@
+"""On a GPU: steady frames per second of whole commands, with no W&B, evaluation or checkpoints."""
+
+import statistics
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks.commands import command
+from benchmarks.harness import Result, compare, interleave
+
+QUIET = "logger=none eval.episodes=0 checkpoint.keep=0"
+CARTPOLE = "collector=multisync total_frames=65536"
+# Each command, and its target on an H100 with 16 cores.
+TASKS = {
+    "SAC, HalfCheetah": ("algo=sac env=halfcheetah algo.init_random_frames=256 total_frames=8192", 1_200),
+    "PPO, 4,096 tensor Pendulums": (
+        "env=gym env.id=collectors.envs.tensor_pendulum:TensorPendulum-v0 env.backend=native "
+        "+env.kwargs.device={device} collector.num_envs=4096 collector.frames_per_batch=131072 "
+        "algo.epochs=4 algo.minibatch_size=32768 total_frames=5242880",
+        10_000_000,
+    ),
+    "PPO, Pong, 8 envs": ("env=atari total_frames=30720", 5_500),
+    "PPO, Pong, 128 envs, bfloat16": (
+        "env=atari collector.num_envs=128 collector.frames_per_batch=4096 algo.minibatch_size=1024 "
+        "precision=bfloat16 total_frames=81920",
+        16_000,
+    ),
+}
+
+
+def steady_rate(overrides: str) -> float:
+    """Over the second half of the run, by when all has been compiled and captured."""
+    rows = command(f"{QUIET} {overrides}")["rows"]
+    return statistics.median(row["perf/frames_per_second"] for row in rows[len(rows) // 2 :])
+
+
+def run(device: str = "cuda") -> Iterator[Result]:
+    contenders = {
+        f"device={name}": partial(steady_rate, f"{CARTPOLE} device={name}") for name in (device, "cpu")
+    }
+    figures = interleave(contenders, rounds=3, warm_up=False)
+    yield compare("PPO, CartPole, multisync", figures, f"device={device}", "device=cpu", "frames/s", 1.5)
+    for work, (text, target) in TASKS.items():
+        overrides = f"{text.format(device=device)} device={device}"
+        ours = steady_rate(overrides)
+        yield Result(work, "the target for an H100", "frames/s", ours, target, ours / target, 1.0)
+        best = steady_rate(f"{overrides} compile=reduce-overhead")
+        yield Result(f"{work}, compiled", "the default", "frames/s", best, ours, best / ours)

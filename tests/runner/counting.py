@@ -1,0 +1,91 @@
+"""What a command asks of its device, counted with no GPU. The tests and the `launches` benchmark share it."""
+
+import contextlib
+import io
+import tempfile
+from collections import Counter
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from collectors.recorder import Recorder
+from runner.algorithms.blocks import OffPolicy, OnPolicy
+from runner.algorithms.blocks.descent import Descent
+from runner.command_line import main
+from runner.loop import Training
+from tests.conftest import start_lazy_backend
+from tests.runner.conftest import through_the_cpu
+
+READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__", "__array__"}
+
+
+class Calls(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.counts["calls"] += not operation.is_view
+        return operation(*args, **(kwargs or {}))
+
+
+class Waits(TorchFunctionMode):
+    """Counts whatever takes a tensor on the device, and gives its values to the host at once."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if any(isinstance(given, torch.Tensor) and not given.is_cpu for given in args):
+            arrives = function.__name__ in READS or (isinstance(result, torch.Tensor) and result.is_cpu)
+            self.counts["waits"] += arrives and not (kwargs or {}).get("non_blocking")
+        return result
+
+
+def counted_calls_of(methods, overrides, counting):
+    """Runs the command, and gives the counts for each call of any of the `(class, name)` methods."""
+    calls = []
+
+    def counted(method):
+        def call(*args):
+            counting.counts = Counter()
+            with counting:
+                result = method(*args)
+            calls.append(counting.counts)
+            return result
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for cls, name in methods:
+            stack.enter_context(mock.patch.object(cls, name, counted(getattr(cls, name))))
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        quiet = ["logger=none", "eval.episodes=0", "checkpoint.keep=0", f"hydra.run.dir={folder}"]
+        assert main([*quiet, *overrides]) == 0
+    return calls
+
+
+def launches_per_batch(overrides, graphs):
+    """The graphs replayed and the other operations called in the update of a batch, once all is captured."""
+    counting, replay = Calls(), Recorder.replay
+
+    def one_launch(recorder):
+        counting.counts["graphs"] += 1
+        with _disable_current_modes():
+            replay(recorder)
+
+    with mock.patch.object(Recorder, "replay", one_launch):
+        updates = [(OnPolicy, "update"), (OffPolicy, "update")]
+        batches = counted_calls_of(updates, [*overrides, "device=cpu", f"graphs={graphs}"], counting)
+    # `check` goes on making a dry run now and then, which CUDA graphs do not.
+    return min(batches[-3:], key=lambda counts: counts["calls"])
+
+
+def waits_per_batch(overrides):
+    """The reads of the lazy device, from collecting a batch to publishing the weights."""
+    start_lazy_backend()
+
+    def step(descent, skip):
+        """The fused Adam waits for nothing, as `check` shows, but this device has only the kind that does."""
+        torch._lazy.mark_step()
+
+    cell = mock.patch.object(torch._VF, "lstm_cell", through_the_cpu(torch._VF.lstm_cell), create=True)
+    with mock.patch.object(Descent, "_step", step), cell:
+        return counted_calls_of([(Training, "_step")], [*overrides, "device=lazy"], Waits())[-1]["waits"]

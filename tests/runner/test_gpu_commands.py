@@ -1,0 +1,29 @@
+"""Every command in the docs that trains on a GPU. A resumed one is in test_loop.py."""
+
+import re
+import shlex
+
+import pytest
+
+from tests.runner.runs import ROOT
+
+PAGES = "\n".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+FOUND = re.findall(
+    r"^python -m runner (?!resume)(.*device=cuda[^#\n]*)", PAGES.replace("\\\n", ""), re.MULTILINE
+)
+COMMANDS = sorted({" ".join(shlex.split(line)) for line in FOUND})
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_it_is_a_valid_command(command, line):
+    assert "device: cuda" in command(*line.split(), "--cfg", "job").out
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("line", COMMANDS)
+def test_it_trains_as_cuda_graphs(train, line):
+    batch = re.search(r"frames_per_batch=(\d+)", line)
+    frames = 6 * int(batch[1]) if batch else 12_288  # enough for any preset to warm up and capture
+    run = train(*line.split(), f"total_frames={frames}", "eval.episodes=1", "eval.max_steps=50")
+    assert run.status == 0, run.err
+    assert re.fullmatch(r"captured as \d+ CUDA graphs?", run.summary["graphs/update"]), run.err
