@@ -6,7 +6,7 @@ import torch
 from torchrl.objectives.value import functional as torchrl
 
 from benchmarks.harness import Result, best, compare, interleave, rate
-from runner.estimators import Steps, gae
+from runner.algorithms.blocks.estimators import Steps, gae
 
 GAMMA, LAMBDA = 0.99, 0.95
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Result, compare, interleave
-from runner.command_line import main
+from runner.cli.main import main
 from runner.tracking.metrics_file import read_metrics
 
 # The default is a checkpoint a minute, which these runs would never reach, so each saves once half-way.

@@ -7,8 +7,8 @@ import torch
 from benchmarks.harness import Result, compare, interleave, rate
 from benchmarks.tasks import STEPS, Plain, Work, batches_of, vector_loop
 from collectors import Collector
-from collectors.devices import synchronize
 from collectors.envs.tensor_pendulum import TensorPendulum
+from collectors.runtime.devices import synchronize
 
 ENVS = 4096
 

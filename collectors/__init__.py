@@ -8,9 +8,9 @@ from collectors.workers.launch import start_worker_server
 
 if TYPE_CHECKING:
     from collectors.batches.trajectories import split_trajectories
+    from collectors.collector import Collector, MultiAsyncCollector, MultiSyncCollector, RayCollector
     from collectors.envs.recipe import EnvRecipe
-    from collectors.kinds import Collector, MultiAsyncCollector, MultiSyncCollector, RayCollector
-    from collectors.seeding import env_seed
+    from collectors.runtime.seeding import env_seed
 
 __all__ = [
     "Collector",
@@ -23,11 +23,15 @@ __all__ = [
     "split_trajectories",
     "start_worker_server",
 ]
-_HOMES = {"EnvRecipe": "envs.recipe", "env_seed": "seeding", "split_trajectories": "batches.trajectories"}
+_HOMES = {
+    "EnvRecipe": "envs.recipe",
+    "env_seed": "runtime.seeding",
+    "split_trajectories": "batches.trajectories",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `start_worker_server()` can run before this process imports torch.
     if name not in __all__:
         raise AttributeError(f"module 'collectors' has no attribute {name!r}")
-    return getattr(import_module(f"collectors.{_HOMES.get(name, 'kinds')}"), name)
+    return getattr(import_module(f"collectors.{_HOMES.get(name, 'collector')}"), name)

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten  # which knows TensorDicts
 
-from collectors.recorder import Recorder
+from collectors.runtime.recorder import Recorder
 
 MODES = ("auto", "on", "off", "check")
 EAGER_CALLS = 3

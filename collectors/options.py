@@ -12,10 +12,10 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import InteractionType
 
-from collectors.devices import DeviceLike
 from collectors.errors import SetupError
 from collectors.graphs import MODES as GRAPH_MODES
-from collectors.shared_memory import require_memory
+from collectors.runtime.devices import DeviceLike
+from collectors.runtime.shared_memory import require_memory
 
 if TYPE_CHECKING:
     from collectors.replay import ReplayBuffer

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from runner.cli.failures import run_command
 from runner.config.saved import read_config
-from runner.failures import run_command
 
 
 def main(argv: list[str]) -> int:
@@ -31,10 +31,10 @@ def _evaluate(args: argparse.Namespace) -> int:
     read_config(args.run_dir)  # a wrong folder is refused before torch is imported
     if args.video and sys.platform == "linux" and "DISPLAY" not in os.environ:
         os.environ.setdefault("MUJOCO_GL", "egl")  # read when MuJoCo is imported
-    from runner.evaluation import Evaluator
+    from runner.evaluation.evaluator import Evaluator
+    from runner.evaluation.loading import load_run
+    from runner.evaluation.video import record_video
     from runner.tracking.weights_and_biases import send_evaluation
-    from runner.trained import load_run
-    from runner.video import record_video
 
     run = load_run(args.run_dir, args.checkpoint, args.device)
     evaluator = dataclasses.replace(

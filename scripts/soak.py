@@ -19,8 +19,8 @@ import torch
 
 from collectors import MultiAsyncCollector, MultiSyncCollector
 from collectors.replay import ReplayBuffer
-from tests.collectors.envs import Counter
 from tests.collectors.policies import Constant
+from tests.collectors.tiny_envs import Counter
 
 LENGTH = 7
 ALLOWED_GROWTH_MB = 20

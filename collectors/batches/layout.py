@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from collectors.arrays import Array, Arrays
+from collectors.batches.arrays import Array, Arrays
 
 Key = tuple[str, ...]
 

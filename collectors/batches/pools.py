@@ -11,10 +11,10 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from collectors.arrays import Array, DeviceArrays
+from collectors.batches.arrays import Array, DeviceArrays
 from collectors.batches.layout import Key, Layout
-from collectors.counters import Counters
-from collectors.shared_memory import SharedBlock
+from collectors.runtime.counters import Counters
+from collectors.runtime.shared_memory import SharedBlock
 
 # A for loop holds the last batch while it asks for the next, and a transfer to a GPU may hold one more.
 MAX_LEASES = 3

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from collectors.arrays import Array
+from collectors.batches.arrays import Array
 from collectors.batches.layout import Key
 from collectors.batches.pools import Slot
-from collectors.counters import Counters
-from collectors.devices import canonical
+from collectors.runtime.counters import Counters
+from collectors.runtime.devices import canonical
 
 _MAX_PINNED_SLOTS = 64
 

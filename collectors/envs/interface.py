@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from collectors.arrays import Array, Arrays
+from collectors.batches.arrays import Array, Arrays
 from collectors.batches.layout import FLOAT32
 from collectors.envs.spaces import Leaves
 

@@ -16,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from collectors.errors import SetupError
-from collectors.imports import import_extra
+from collectors.runtime.imports import import_extra
 
 Seeds = Sequence[int | None]
 

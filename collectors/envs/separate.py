@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from collectors.arrays import Arrays, HostArrays
+from collectors.batches.arrays import Arrays, HostArrays
 from collectors.batches.layout import ACTION, OBSERVATION
 from collectors.envs.first_results import check_reset, check_step
 from collectors.envs.interface import Ends, no_attribute

@@ -14,7 +14,7 @@ from collectors.envs.separate import SeparateEnvs
 from collectors.envs.vector import VectorEnvs
 from collectors.errors import SetupError
 from collectors.options import divide
-from collectors.seeding import Seeds
+from collectors.runtime.seeding import Seeds
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from collectors.arrays import Array, Arrays, DeviceArrays, HostArrays
+from collectors.batches.arrays import Array, Arrays, DeviceArrays, HostArrays
 from collectors.batches.layout import ACTION, BOOL, OBSERVATION
-from collectors.devices import canonical
 from collectors.envs.interface import Ends, no_attribute
 from collectors.envs.spaces import Leaves
 from collectors.errors import SetupError
+from collectors.runtime.devices import canonical
 
 
 def _comes_from(env: Any, package: str) -> bool:

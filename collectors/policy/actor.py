@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from tensordict.nn import set_interaction_type
 
-from collectors.arrays import Array, Arrays, HostArrays
+from collectors.batches.arrays import Array, Arrays, HostArrays
 from collectors.batches.layout import Field, Key
-from collectors.devices import CPU
 from collectors.graphs import Graphs
 from collectors.policy.calling import is_trusted, wrap
 from collectors.policy.probing import check_outputs
 from collectors.policy.speedups import compiled, graphed, padded
-from collectors.seeding import PrivateRandom
+from collectors.runtime.devices import CPU
+from collectors.runtime.seeding import PrivateRandom
 
 Columns = Mapping[Key, Array]  # a batch's arrays, viewed as [time, envs, ...]
 Act = Callable[[int, list[Array]], list[Array]]  # (t, observation leaves) -> action leaves

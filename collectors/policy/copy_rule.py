@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from tensordict.nn import CudaGraphModule
 
-from collectors.counters import Counters
-from collectors.devices import CPU, DeviceLike, canonical
 from collectors.errors import PolicyError
 from collectors.policy.tensors import like, weights_of
+from collectors.runtime.counters import Counters
+from collectors.runtime.devices import CPU, DeviceLike, canonical
 
 
 class Decision(enum.Enum):

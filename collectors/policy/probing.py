@@ -12,7 +12,7 @@ import torch
 from collectors.batches.layout import BOOKKEEPING, FLOAT32, IS_INIT, Field, Key, successor
 from collectors.errors import PolicyError
 from collectors.policy.calling import Flat, has_keys
-from collectors.seeding import PrivateRandom
+from collectors.runtime.seeding import PrivateRandom
 
 if TYPE_CHECKING:
     from collectors.policy.actor import PolicyActor

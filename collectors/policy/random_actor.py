@@ -13,7 +13,7 @@ from gymnasium import spaces
 from collectors.batches.layout import Key, successor
 from collectors.envs.interface import Envs
 from collectors.policy.actor import Act, Columns
-from collectors.seeding import Seeds
+from collectors.runtime.seeding import Seeds
 
 
 def _draw(space: Any, rng: np.random.Generator, steps: int) -> np.ndarray:

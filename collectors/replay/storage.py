@@ -23,7 +23,7 @@ import numpy as np
 
 from collectors.replay.layout import REWARD, TERMINATED, TRUNCATED, Key, Layout
 from collectors.replay.steps import Steps
-from collectors.shared_memory import SharedBlock, format_bytes, require_memory
+from collectors.runtime.shared_memory import SharedBlock, format_bytes, require_memory
 
 # Counters at the start of the block. Positions in [OLDEST, HEAD) are live.
 HEAD, OLDEST, WRITING, FREE_TAILS, MADE_TAILS = range(5)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from collectors.counters import Counters
 from collectors.policy.copy_rule import Placed
 from collectors.policy.tensors import Weights
+from collectors.runtime.counters import Counters
 
 
 @dataclass(frozen=True)

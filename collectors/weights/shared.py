@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from collectors.devices import synchronize
 from collectors.policy.packing import pack, unpack
 from collectors.policy.tensors import Weights, send_weights, weights_of
-from collectors.shared_memory import SharedBlock
+from collectors.runtime.devices import synchronize
+from collectors.runtime.shared_memory import SharedBlock
 from collectors.weights.interface import Plan, Receiver
 from collectors.weights.sharing import SharedInPlace
 

@@ -11,7 +11,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from collectors.policy.tensors import Weights
-from collectors.shared_memory import Descriptor, SharedBlock, format_bytes
+from collectors.runtime.shared_memory import Descriptor, SharedBlock, format_bytes
 
 _SHM = Path("/dev/shm")
 _ALIGNMENT = 64

@@ -7,8 +7,8 @@ from typing import Any
 
 from collectors.policy.packing import pack, unpack
 from collectors.policy.tensors import Weights, point_at, weights_of
-from collectors.weights.board import Board
 from collectors.weights.interface import Plan, Receiver
+from collectors.weights.snapshot_store import Board
 
 
 @dataclass

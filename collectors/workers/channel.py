@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from collectors.shared_memory import Descriptor
+from collectors.runtime.shared_memory import Descriptor
 
 _HEADER = struct.Struct("=QQ")  # bytes, descriptors
 _NUDGE = _HEADER.pack(0, 0)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from collectors.shared_memory import SharedBlock
+from collectors.runtime.shared_memory import SharedBlock
 from collectors.workers.channel import Channel
 from collectors.workers.messages import Failure
 from collectors.workers.worker import Worker

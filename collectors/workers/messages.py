@@ -15,9 +15,9 @@ from collectors.envs.source import EnvSource
 from collectors.errors import PolicyError, SetupError, WorkerError
 from collectors.policy.actor import Brief
 from collectors.policy.tensors import Weights
-from collectors.seeding import Seeds
-from collectors.shared_memory import SharedBlock
-from collectors.stepping import StepRules
+from collectors.rollout import StepRules
+from collectors.runtime.seeding import Seeds
+from collectors.runtime.shared_memory import SharedBlock
 from collectors.weights.interface import Receiver
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """Imported by the fork server alone, so that workers start at once and share these modules' memory."""
 
-from collectors.imports import import_for_good
+from collectors.runtime.imports import import_for_good
 
 import_for_good(
     "gymnasium.envs.classic_control",

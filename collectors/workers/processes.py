@@ -14,12 +14,12 @@ from typing import Any, cast
 
 from collectors.batches.pools import Slot
 from collectors.errors import WorkerError
-from collectors.shared_memory import SharedBlock
+from collectors.runtime.shared_memory import SharedBlock
+from collectors.workers.backend import STARTUP_SECONDS, hang_message, unpicklable
 from collectors.workers.channel import Channel
 from collectors.workers.host import PULSE_STRIDE, host
 from collectors.workers.launch import START_METHODS, launch
 from collectors.workers.messages import Failure, Order
-from collectors.workers.team import STARTUP_SECONDS, hang_message, unpicklable
 
 _CHECK_MILLISECONDS = 100
 _CLOSE_SECONDS = 5.0

@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from collectors.arrays import Array
+from collectors.batches.arrays import Array
 from collectors.batches.layout import Key
 from collectors.batches.pools import slots_in
 from collectors.envs.interface import Envs
+from collectors.inference.central import ServedActor
 from collectors.policy.actor import Actor, PolicyActor
 from collectors.policy.copy_rule import build
 from collectors.policy.probing import probe
 from collectors.policy.random_actor import RandomActor
 from collectors.policy.tensors import unsaved_buffers, weights_of
-from collectors.seeding import Seeds
-from collectors.stepping import Stepper
-from collectors.weights.central import ServedActor
+from collectors.rollout import Stepper
+from collectors.runtime.seeding import Seeds
 from collectors.workers.messages import Assignment, Attachment, Built, Description, Failure, Order, Report
 
 

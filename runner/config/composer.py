@@ -23,11 +23,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from collectors.imports import import_extra
+from collectors.runtime.imports import import_extra
+from runner.config.dotted_keys import flatten
 from runner.config.saved import BUILT_IN
 from runner.config.typed import unknown_key
 from runner.config.user_folder import UserFolder
-from runner.tracking.dotted_keys import flatten
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
-from runner.tracking.dotted_keys import flatten
+from runner.config.dotted_keys import flatten
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the folder inside the package, and a checkout has it at the top.

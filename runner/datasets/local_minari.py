@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from collectors.imports import import_extra
 from collectors.replay.layout import IS_INIT, REWARD, TERMINATED, TRUNCATED, Arrays, Key
+from collectors.runtime.imports import import_extra
 from runner.datasets.spaces import batch_dtype, describe, leaves
 
 METADATA = "metadata.json"

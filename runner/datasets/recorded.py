@@ -16,7 +16,7 @@ import numpy as np
 
 from collectors.replay.layout import IS_INIT, TRAJ_IDS, Arrays, Layout
 from collectors.replay.steps import split
-from runner.run_folder import write_whole
+from runner.storage.run_folder import write_whole
 
 FORMAT_VERSION = 1
 MANIFEST = "dataset.json"

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.networks.migrations import FlatBox
 from runner.networks.nested import Observation, subspaces
+from runner.storage.migrations import FlatBox
 
 EncoderFactory = Callable[[gym.Space], nn.Module]
 

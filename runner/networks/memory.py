@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from runner.networks.migrations import upgrade_memory
 from runner.networks.mlp import in_float32
+from runner.storage.migrations import upgrade_memory
 
 
 class LSTMCell(nn.LSTMCell):

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from collectors.imports import import_extra
+from collectors.runtime.imports import import_extra
 from runner.report.comparison import compare
 from runner.report.runs import read_runs
 from runner.report.table import print_comparison

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from runner.tracking.dotted_keys import flatten
+from runner.config.dotted_keys import flatten
 from runner.tracking.metrics_file import read_metrics
 
 SIGNS_OF_A_RUN = ("config.yaml", "metrics.jsonl", "summary.json", ".hydra")

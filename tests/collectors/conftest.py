@@ -84,7 +84,7 @@ def recycled_actors(ray_cluster, monkeypatch):
     """Hands a healthy actor on to the next collector, since a new one takes seconds to import torch."""
     import ray
 
-    from collectors.ray import team
+    from collectors.ray import backend as team
 
     idle, start, kill = ray_cluster, team.start_actor, ray.kill
 

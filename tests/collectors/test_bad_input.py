@@ -11,8 +11,8 @@ from torch import nn
 
 from collectors import Collector, EnvRecipe, MultiAsyncCollector, MultiSyncCollector, RayCollector
 from collectors.workers import processes
-from tests.collectors.envs import Counter, vector_of_counters
 from tests.collectors.policies import Constant, echo
+from tests.collectors.tiny_envs import Counter, vector_of_counters
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from collectors.graphs import EAGER_CALLS, MAX_GRAPHS, CaptureError, Graphs
-from collectors.recorder import Recorder
+from collectors.runtime.recorder import Recorder
 
 CPU = torch.device("cpu")
 

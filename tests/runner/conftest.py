@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from runner.algorithms.blocks.descent import Descent
-from runner.command_line import main
+from runner.cli.main import main
 from tests.runner.runs import Run
 
 

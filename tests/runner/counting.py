@@ -10,11 +10,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from collectors.recorder import Recorder
+from collectors.runtime.recorder import Recorder
 from runner.algorithms.blocks import OffPolicy, OnPolicy
 from runner.algorithms.blocks.descent import Descent
-from runner.command_line import main
-from runner.loop import Training
+from runner.cli.main import main
+from runner.training.trainer import Training
 from tests.conftest import start_lazy_backend
 from tests.runner.conftest import through_the_cpu
 

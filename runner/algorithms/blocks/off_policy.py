@@ -15,8 +15,8 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from collectors.graphs import Captured, Graphs
-from collectors.recorder import forbid_in_graph
 from collectors.replay import ReplayBuffer
+from collectors.runtime.recorder import forbid_in_graph
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.additions import Additions
 from runner.algorithms.blocks.capture import graphs_for

@@ -17,13 +17,13 @@ from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.additions import Additions
 from runner.algorithms.blocks.capture import graphs_for, opts_in
 from runner.algorithms.blocks.descent import OPTIMIZERS, Descent, Loss, Metrics
+from runner.algorithms.blocks.estimators import ESTIMATORS, Steps
 from runner.algorithms.blocks.lag_limit import LagLimit
 from runner.algorithms.blocks.metrics import copied
 from runner.algorithms.blocks.reward_scaler import RewardScaler
 from runner.algorithms.blocks.schedules import SCHEDULES, progress
 from runner.algorithms.blocks.state import seeded
 from runner.algorithms.interface import Clock, Setup
-from runner.estimators import ESTIMATORS, Steps
 from runner.networks.distributions import Gaussian, build_distribution
 from runner.networks.mlp import ACTIVATIONS, MLP
 from runner.networks.nested import Observation, map_tensors, merge_time

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from runner.estimators import discounted_sum
+from runner.algorithms.blocks.estimators import discounted_sum
 from runner.networks.normalizers import LIMIT, RunningMoments
 
 SLOTS = 65_521  # with no count of envs; a prime, so that ids in steps of that count reach all of them

@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from runner.algorithms.blocks.descent import Descent
-from runner.networks import migrations
 from runner.networks.memory import Memory
 from runner.networks.mlp import MLP
+from runner.storage import migrations
 
 MAX_DEPTH = 5
 _OPAQUE = ("builtins", "collectors", "runner", "torch", "tensordict", "gymnasium", "logging")

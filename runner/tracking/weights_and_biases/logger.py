@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.tracking.dotted_keys import flatten
+from runner.config.dotted_keys import flatten
 from runner.tracking.interface import RunInfo
 from runner.tracking.metrics_file import rows_before_resume
 from runner.tracking.weights_and_biases.client import first_line, load_client, login_problem

@@ -1,0 +1,316 @@
+"""The four collectors. All take the keyword arguments of `collectors.options.Options`."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from time import monotonic
+from typing import Any, Self
+
+from tensordict import TensorDict
+
+from collectors.batches.layout import nest
+from collectors.batches.transfer import Transfer
+from collectors.builder import Assembly, Kind
+from collectors.options import MAX_BACKLOG, MAX_WORKERS, Options, require_count
+from collectors.policy.tensors import match_weights, weights_of
+from collectors.runtime.counters import Counters
+from collectors.runtime.seeding import Seeds
+from collectors.workers.backend import LocalTeam, Team
+from collectors.workers.processes import ProcessTeam
+from collectors.workers.supervisor import Crew, raise_any_failure
+
+STATE_FORMAT = 1
+_TIMEOUT = 300.0
+
+
+class BaseCollector:
+    """An iterator of `[envs, time]` TensorDicts.
+
+    Attributes:
+        policy: The policy that acts in this process; where only workers act, the one that they were given.
+        weights: The name of the weight strategy in use.
+        num_envs: Envs in all.
+    """
+
+    def __init__(
+        self, env: Any, policy: Any, options: Options, kind: Kind, team: Team, max_restarts: int = 0
+    ) -> None:
+        self._options, self._learner, self._seed = options, policy, options.seed
+        self._counters = Counters()
+        self._crew = Crew(team, max_restarts, self._counters)
+        self._parts: Assembly | None = None
+        self._transfer: Transfer | None = None
+        self._warned_of_no_weights = False
+        try:
+            self._parts = parts = Assembly(env, policy, options, kind, self._crew)
+        except BaseException:
+            self.shutdown()
+            raise
+        if parts.storing_device is not None:
+            self._transfer = Transfer(parts.storing_device, self._counters)
+        self.policy = team.worker.policy if isinstance(team, LocalTeam) else parts.placed[0].policy
+        self.weights, self.num_envs = parts.strategy_name, parts.num_envs
+        self.frames_per_batch, self.total_frames = options.frames_per_batch, options.total_frames
+
+    @property
+    def worker_pids(self) -> list[int]:
+        return [] if self._crew.team.in_process else list(self._crew.pids)
+
+    @property
+    def graphs(self) -> str | None:
+        """With `cudagraph_policy`, once the policy has acted: whether it was captured, and if not, why."""
+        return self._crew.graphs
+
+    def __len__(self) -> int:
+        if self.total_frames == -1:
+            raise TypeError("a collector with total_frames=-1 is endless, and has no length")
+        return self._batches_for(self.total_frames)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _batches_for(self, frames: int) -> int:
+        return -(-frames // self.frames_per_batch)
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        return self
+
+    def __next__(self) -> TensorDict:
+        options, counters = self._options, self._counters
+        left = math.inf if self.total_frames == -1 else self._batches_for(self.total_frames - counters.frames)
+        if left <= 0:
+            raise StopIteration
+        if options.update_at_each_batch:
+            self.update_policy_weights_()
+        parts, began = self._running(), monotonic()
+        try:
+            worker, slot = parts.schedule.next(
+                self._batches_for(options.init_random_frames - counters.frames), left
+            )
+        except BaseException as error:
+            self.shutdown()  # workers are part-way through something that nobody will finish
+            if isinstance(error, StopIteration):  # it would end the caller's loop without a word
+                raise RuntimeError("the env or the policy raised StopIteration") from error
+            raise
+        counters.wait_seconds += monotonic() - began
+        counters.frames += options.frames_per_batch
+        if options.replay_buffer is not None and not parts.workers_fill_replay:
+            options.replay_buffer.extend(slot.arrays, worker * parts.envs_per_worker)
+        arrays = parts.pool.hand_out(slot)
+        shape = parts.layout.envs, parts.layout.steps
+        batch = nest(arrays, shape)
+        if options.observer:
+            options.observer(batch)
+        if self._transfer and (moved := self._transfer(slot, arrays)) is not arrays:
+            batch = nest(moved, shape)
+        return options.postproc(batch) if options.postproc else batch
+
+    def next(self) -> TensorDict | None:
+        """The next batch, or None once `total_frames` have been collected."""
+        return next(self, None)
+
+    def update_policy_weights_(self, weights: Any = None) -> None:
+        """Publish the policy's parameters and buffers, or those of a module, TensorDict or state dict."""
+        parts = self._running()
+        has_policy = self._learner is not None or self._options.policy_factory is not None
+        if not parts.has_weights:
+            if has_policy and not self._warned_of_no_weights:
+                warnings.warn(
+                    "the policy has no parameters or buffers, so there is nothing to send", stacklevel=2
+                )
+                self._warned_of_no_weights = True
+            source = {}
+        elif weights is None and self._options.policy_factory is None:
+            source = weights_of(self._learner)
+        elif weights is None and self._learner is None:
+            raise ValueError("with policy_factory, name the source: update_policy_weights_(weights)")
+        else:
+            given = self._learner if weights is None else weights
+            source = match_weights(given, parts.strategy.published(), parts.optional_weights)
+        parts.strategy.publish(source, self._counters.policy_version + 1)
+        self._counters.policy_version += 1
+
+    def reset(self) -> None:
+        """Start a new episode in every env. Batches that were collected ahead are dropped."""
+        self._restart(None)
+
+    def set_seed(self, seed: int) -> int:
+        """Start over from `seed`, as a new collector with that seed would."""
+        require_count("seed", seed, least=0)
+        self._seed = seed
+        self._restart(Seeds(seed))
+        return seed
+
+    def _restart(self, seeds: Seeds | None, first_episode: int = 0) -> None:
+        with self._talking_to_workers() as parts:
+            parts.schedule.discard()
+            self._crew.restart_episodes(seeds, first_episode)
+            if seeds and parts.server:
+                parts.server.seed(seeds)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of each live env, or read an attribute, through any wrappers."""
+        return [value for values in self._on_envs("call", name, args, kwargs) for value in values]
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Set an attribute on each live env, or on the wrapper that has it."""
+        self._on_envs("set_attr", name, value)
+        self._crew.remember_attribute(name, value)
+
+    def _on_envs(self, method: str, *args: Any) -> list[Any]:
+        with self._talking_to_workers() as parts:
+            parts.schedule.settle()
+            answers = self._crew.ask_all("on_envs", method, *args)
+        raise_any_failure(answers)
+        return answers
+
+    def stats(self) -> dict[str, float]:
+        return asdict(self._counters)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Counters and random state, as plain values. Neither the policy's weights nor envs are in it."""
+        return {
+            "format_version": STATE_FORMAT,
+            "counters": self.stats(),
+            "seed": self._seed,
+            "unused_traj_id": self._crew.unused_episode * self.num_envs,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a state of any collector, with new episodes and the policy's present weights."""
+        if state.get("format_version") != STATE_FORMAT:
+            raise ValueError(
+                f"collector state has format {state.get('format_version')}, "
+                f"and this release reads {STATE_FORMAT}"
+            )
+        parts, counters = self._running(), Counters(**state["counters"])
+        self._seed = state["seed"]
+        self._restart(Seeds(self._seed, epoch=counters.frames), -(-state["unused_traj_id"] // self.num_envs))
+        weights = parts.strategy.published()
+        if weights and self._learner is not None:
+            weights = match_weights(self._learner, weights, parts.optional_weights)
+        parts.strategy.publish(weights, counters.policy_version)
+        vars(self._counters).update(vars(counters))
+
+    def _running(self) -> Assembly:
+        if self._parts is None:
+            raise RuntimeError(
+                "this collector has been shut down, by you or by an earlier error; make a new one"
+            )
+        return self._parts
+
+    @contextmanager
+    def _talking_to_workers(self) -> Iterator[Assembly]:
+        parts = self._running()
+        try:
+            yield parts
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def shutdown(self) -> None:
+        """Close the envs and end the workers. Batches already handed out stay valid."""
+        self._parts = None
+        if self._transfer:
+            self._transfer.close()
+        self._crew.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+
+class Collector(BaseCollector):
+    """Steps the envs in this process."""
+
+    def __init__(self, env: Any, policy: Any = None, **options: Any) -> None:
+        kind = Kind("Collector", ("shared", "snapshot", "copy"))
+        super().__init__(env, policy, Options.of(options), kind, LocalTeam())
+
+
+class MultiSyncCollector(BaseCollector):
+    """Worker processes fill each batch together, while the caller waits."""
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Any = None,
+        *,
+        num_workers: int | None = None,
+        timeout: float | None = _TIMEOUT,
+        max_restarts: int = 0,
+        start_method: str = "forkserver",
+        **options: Any,
+    ) -> None:
+        kind = Kind("MultiSyncCollector", ("shared", "snapshot", "central", "copy"))
+        team = ProcessTeam(_team_size(env, num_workers, timeout, max_restarts), timeout, start_method)
+        super().__init__(env, policy, Options.of(options), kind, team, max_restarts)
+
+
+class MultiAsyncCollector(BaseCollector):
+    """Worker processes keep collecting while the caller trains. Each batch holds one worker's envs."""
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Any = None,
+        *,
+        num_workers: int | None = None,
+        max_backlog: int = 2,
+        timeout: float | None = _TIMEOUT,
+        max_restarts: int = 0,
+        start_method: str = "forkserver",
+        **options: Any,
+    ) -> None:
+        require_count("max_backlog", max_backlog, most=MAX_BACKLOG)
+        kind = Kind("MultiAsyncCollector", ("snapshot", "shared", "copy"), max_backlog)
+        team = ProcessTeam(_team_size(env, num_workers, timeout, max_restarts), timeout, start_method)
+        super().__init__(env, policy, Options.of(options), kind, team, max_restarts)
+
+
+class RayCollector(BaseCollector):
+    """Ray actors collect, together if `sync` and otherwise each at its own pace.
+
+    With no `address` it uses the Ray that this process is connected to, or starts one on loopback.
+    `resources` is what each actor needs, such as `{"CPU": 1, "GPU": 0.25}`.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Any = None,
+        *,
+        num_workers: int | None = None,
+        sync: bool = True,
+        address: str | None = None,
+        resources: Mapping[str, float] | None = None,
+        max_backlog: int = 2,
+        timeout: float | None = _TIMEOUT,
+        max_restarts: int = 0,
+        **options: Any,
+    ) -> None:
+        require_count("max_backlog", max_backlog, most=MAX_BACKLOG)
+        from collectors.ray import ObjectStoreSnapshots, RayTeam
+
+        kind = Kind(
+            "RayCollector", ("snapshot",), None if sync else max_backlog, {"snapshot": ObjectStoreSnapshots}
+        )
+        team = RayTeam(_team_size(env, num_workers, timeout, max_restarts), timeout, address, resources)
+        super().__init__(env, policy, Options.of(options), kind, team, max_restarts)
+
+
+def _team_size(env: Any, num_workers: int | None, timeout: float | None, max_restarts: int) -> int:
+    """Check the arguments that every collector with workers has. A list of envs gets a worker for each."""
+    require_count("max_restarts", max_restarts, least=0)
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"timeout={timeout} must be above 0 seconds, or None for no limit")
+    if num_workers is None:
+        num_workers = len(env) if isinstance(env, list | tuple) and env else 2
+    require_count("num_workers", num_workers, most=MAX_WORKERS)
+    return num_workers

@@ -1,0 +1,94 @@
+"""`central`: workers run the stepping loop, but the learner's process chooses all their actions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from collectors.batches.layout import Key
+from collectors.errors import WorkerError
+from collectors.policy.actor import Act, Columns, PolicyActor
+from collectors.policy.tensors import weights_of
+from collectors.rollout import time_major
+from collectors.runtime.seeding import Seeds
+
+if TYPE_CHECKING:
+    from collectors.workers.supervisor import Crew
+
+# A call to a smaller policy, or to any on an accelerator, takes about as long for half the envs as for all.
+_OVERLAP_FROM_BYTES = 1_000_000
+
+
+class ServedActor:
+    """The worker's half. The loop has put the inputs in the shared batch, and the outputs arrive there."""
+
+    def __init__(self, action_keys: Sequence[Key], wait_for_action: Callable[[], None]) -> None:
+        self._action_keys, self._wait_for_action = action_keys, wait_for_action
+
+    @contextmanager
+    def rollout(self, columns: Columns) -> Iterator[Act]:
+        actions = [columns[key] for key in self._action_keys]
+
+        def act(t: int, observation: list[Any]) -> list[Any]:
+            self._wait_for_action()
+            return [column[t] for column in actions]
+
+        yield act
+
+
+class Server:
+    """The learner's half. It serves groups of workers in turn, so one steps while another is served."""
+
+    def __init__(self, actors: Sequence[PolicyActor], envs_per_worker: int) -> None:
+        self._actors, self._envs_per_worker = actors, envs_per_worker
+        size = sum(tensor.nbytes for tensor in weights_of(actors[0].policy).values())
+        overlaps = actors[0].device.type == "cpu" and size >= _OVERLAP_FROM_BYTES
+        self._largest_group = -(-len(actors) // 2) if overlaps else len(actors)
+
+    def seed(self, seeds: Seeds) -> None:
+        for index, actor in enumerate(dict.fromkeys(self._actors)):
+            actor.seed(seeds.policy(index))
+
+    def _groups(self, workers: set[int]) -> list[list[int]]:
+        groups: list[list[int]] = []
+        for worker in sorted(workers):
+            follows = worker - 1 in workers and self._actors[worker - 1] is self._actors[worker]
+            if follows and len(groups[-1]) < self._largest_group:
+                groups[-1].append(worker)
+            else:
+                groups.append([worker])
+        return groups
+
+    def serve(self, crew: Crew, batch: Mapping[Key, Any], workers: set[int]) -> set[int]:
+        """Answer `workers` for one rollout, and return those that had to be replaced on the way."""
+        turns = []
+        for group in self._groups(workers):
+            rows = slice(group[0] * self._envs_per_worker, (group[-1] + 1) * self._envs_per_worker)
+            columns, actor = (
+                time_major({key: array[rows] for key, array in batch.items()}),
+                self._actors[group[0]],
+            )
+            turns.append((group, actor.bind(columns), [columns[key] for key in actor.brief.observations]))
+        team, lost = crew.team, set()
+        with ExitStack() as stack:
+            for actor in dict.fromkeys(self._actors):
+                stack.enter_context(actor.acting())
+            for t in range(len(turns[0][2][0])):
+                for group, act, observed in turns:
+                    for worker in tuple(group):
+                        try:
+                            team.receive(worker)
+                        except WorkerError as error:
+                            crew.replace(error)
+                            group.remove(worker)
+                            lost.add(worker)
+                    began = monotonic()
+                    act(t, [column[t].copy() for column in observed])
+                    crew.counters.policy_seconds += monotonic() - began
+                    for worker in group:
+                        team.submit(worker, None)
+        if graphs := self._actors[0].graphs:
+            crew.graphs = str(graphs)
+        return lost

@@ -1,0 +1,161 @@
+"""The one stepping loop. Collectors differ only in where it runs and who waits for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import numpy as np
+import torch
+
+from collectors.batches import layout as keys
+from collectors.batches.arrays import Array
+from collectors.batches.layout import BOOL, INT64, Key, successor
+from collectors.envs.interface import Ends, Envs
+from collectors.errors import SetupError
+from collectors.policy.actor import Actor
+from collectors.policy.probing import field_of
+
+
+@dataclass(frozen=True)
+class StepRules:
+    state: dict[Key, torch.Tensor]  # the recurrent state that an episode starts from
+    info: dict[str, np.ndarray]  # entries to record, each with the value that stands for "missing"
+    episode_cap: int | None
+    reset_at_each_iter: bool
+
+
+def time_major(arrays: Mapping[Key, Array]) -> dict[Key, Array]:
+    return {key: array.swapaxes(0, 1) for key, array in arrays.items()}
+
+
+class Stepper:
+    """Carries episodes from one rollout to the next."""
+
+    def __init__(self, envs: Envs, rules: StepRules, first_env: int, total_envs: int, pulse: Any) -> None:
+        """The time of each step is written to `pulse[0]`, which is how a hang is told from slow work."""
+        self.envs, self._rules, self._total_envs, self._pulse = envs, rules, total_envs, pulse
+        self._first_env = first_env
+        self._state_dtypes = [field_of(value, 0).dtype for value in rules.state.values()]
+
+    def start(self, first_episode: int, seeds: list[int | None] | None = None) -> None:
+        """Reset every env. Env i's episodes get the ids `n * total_envs + i`, from n = `first_episode`."""
+        self._reset(seeds)
+        arrays, count = self.envs.arrays, self.envs.count
+        first_ids = first_episode * self._total_envs + self._first_env + np.arange(count)
+        self._traj_ids = arrays.copy(first_ids - self._total_envs, INT64)
+
+    def _reset(self, seeds: list[int | None] | None = None) -> None:
+        self.observation = self.envs.reset(seeds)
+        arrays, count = self.envs.arrays, self.envs.count  # a tensor env shows its device by its first reset
+        self._initial_state = [
+            arrays.copy(value.expand(count, *value.shape).contiguous().numpy(), dtype)
+            for value, dtype in zip(self._rules.state.values(), self._state_dtypes, strict=True)
+        ]
+        self._state = self._initial_state
+        self._starting = ~arrays.zeros(count, BOOL)  # envs whose next step is an episode's first, or None
+        self._resetting: Array = None  # envs whose next step is only a reset, or None
+        self._age = arrays.zeros(count, INT64)
+
+    def run(self, batch: Mapping[Key, Array], actor: Actor, version: Any) -> tuple[float, float]:
+        """Fill `[envs, time]` arrays, and return the seconds spent in the envs and in the policy.
+
+        `version` is a number, or an array of one whose value may change during the rollout.
+        """
+        envs, rules, pulse = self.envs, self._rules, self._pulse
+        columns = time_major(batch)
+        observed = list(enumerate(columns[key] for key in envs.observations.fields))
+        successors = list(enumerate(columns[successor(key)] for key in envs.observations.fields))
+        states = [(columns[key], columns[successor(key)]) for key in rules.state]
+        infos = [(name, missing, columns[(*keys.INFO, name)]) for name, missing in rules.info.items()]
+        rewards, terminated, truncated, is_init = (
+            columns[key][..., 0] for key in (keys.REWARD, keys.TERMINATED, keys.TRUNCATED, keys.IS_INIT)
+        )
+        mask, versions = columns.get(keys.MASK), columns[keys.POLICY_VERSION]
+        # Flags are cleared here, so that the many steps at which nothing happens need not write them.
+        terminated[:] = truncated[:] = is_init[:] = False
+        if mask is not None:
+            mask[:] = True
+        version_moves = not isinstance(version, int)
+        if not version_moves:
+            versions[:] = version
+
+        observation, state = self.observation, self._state
+        starting, resetting = self._starting, self._resetting
+        step, cap, spends_step = envs.step, rules.episode_cap, envs.spends_step_on_reset
+        policy_seconds = 0.0
+        with actor.rollout(columns) as act:
+            began = monotonic()
+            for t in range(len(rewards)):
+                for index, column in observed:
+                    column[t] = observation[index]
+                if starting is not None:
+                    is_init[t] = starting
+                if resetting is not None and mask is not None:
+                    mask[t] = ~resetting
+                if states:
+                    self._record_state(states, state, starting, t)
+                if version_moves:
+                    versions[t] = int(version[0])
+
+                pulse[0] = asked = monotonic()
+                action = act(t, observation)
+                policy_seconds += monotonic() - asked
+                observation, rewards[t], ends = step(action)
+
+                for index, column in successors:
+                    column[t] = observation[index]
+                for name, missing, column in infos:
+                    self._record_info(column[t], name, missing)
+                if states:
+                    state = [next_state[t] for _, next_state in states]
+                if cap:
+                    ends = self._apply_cap(ends, cap)
+                ended = None
+                if ends is not None:
+                    terminated[t], truncated[t] = ends
+                    ended = ends[0] | ends[1]
+                    observation = envs.restart(ended, observation)
+                starting, resetting = (resetting, ended) if spends_step else (ended, None)
+            env_seconds = monotonic() - began - policy_seconds
+
+        self.observation, self._starting, self._resetting = observation, starting, resetting
+        # Copied out of the slot, which is about to be the user's.
+        self._state = [
+            envs.arrays.copy(value, dtype) for value, dtype in zip(state, self._state_dtypes, strict=True)
+        ]
+        if rules.reset_at_each_iter:
+            truncated[-1] |= ~terminated[-1] if mask is None else ~terminated[-1] & mask[-1]
+            self._reset()
+        batch[keys.DONE][:] = batch[keys.TERMINATED] | batch[keys.TRUNCATED]
+        traj_ids = self._traj_ids + is_init.cumsum(0) * self._total_envs
+        columns[keys.TRAJ_IDS][:], self._traj_ids = traj_ids, traj_ids[-1]
+        return env_seconds, policy_seconds
+
+    def _record_info(self, row: Array, name: str, missing: np.ndarray) -> None:
+        try:
+            row[:] = self.envs.info(name, missing)
+        except (TypeError, ValueError):
+            raise SetupError(
+                f"the env's info[{name!r}] is not a {missing.dtype} of shape {missing.shape}; leave it out "
+                "of info_keys, or give a collector info_keys={name: a value of the right shape}"
+            ) from None
+
+    def _record_state(
+        self, states: list[tuple[Array, Array]], state: list[Array], starting: Array, t: int
+    ) -> None:
+        for (column, _), value, initial in zip(states, state, self._initial_state, strict=True):
+            column[t] = value if starting is None else self.envs.arrays.where(starting, initial, value)
+
+    def _apply_cap(self, ends: Ends | None, cap: int) -> Ends | None:
+        arrays = self.envs.arrays
+        self._age += 1
+        due = self._age >= cap
+        if ends is None and not arrays.any(due):
+            return None
+        terminated, truncated = ends or (arrays.zeros(len(due), BOOL),) * 2
+        truncated = truncated | (due & ~terminated)
+        self._age *= ~(terminated | truncated)
+        return terminated, truncated

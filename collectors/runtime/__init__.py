@@ -1,0 +1,1 @@
+"""What the collectors need of the process: devices, memory, files, seeds and imports."""

@@ -1,0 +1,1 @@
+"""The command line: arguments, Hydra jobs, sweeps, signals and exit codes."""

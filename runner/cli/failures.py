@@ -1,0 +1,61 @@
+"""Tells bad input, which deserves one short message, from a bug, which deserves its traceback."""
+
+import dis
+import logging
+import signal
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+_ROOT = Path(__file__).parents[2]
+OUR_CODE = (f"{_ROOT / 'runner'}/", f"{_ROOT / 'collectors'}/")
+LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<")
+REFUSALS = (ValueError, TypeError, ImportError, OSError, MemoryError, FloatingPointError, RuntimeError)
+
+
+def speaks_for_itself(error: BaseException) -> bool:
+    """Whether the message says it all: we raised it on purpose, or the system refused us a file."""
+    if not isinstance(error, REFUSALS) or _involves_user_code(error):
+        return False
+    innermost = error.__traceback__
+    while innermost is not None and innermost.tb_next is not None:
+        innermost = innermost.tb_next
+    if innermost is None or isinstance(error, OSError):
+        return True
+    code = innermost.tb_frame.f_code
+    deliberate = code.co_code[innermost.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    return deliberate and code.co_filename.startswith(OUR_CODE)
+
+
+def _involves_user_code(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    foreign = any(name.endswith(".py") and not name.startswith(OUR_CODE + LIBRARIES) for name in files)
+    return foreign or _involves_user_code(error.__cause__)
+
+
+def one_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    message = lines[0] if len(lines) == 1 else f"{lines[0]} ... {lines[-1].strip()}"
+    return message if speaks_for_itself(error) else f"{type(error).__name__}: {message}"
+
+
+def run_command(command: Callable[[], int]) -> int:
+    """The exit status of a command-line entry point, whose bad input ends in a line on standard error."""
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    try:
+        return command()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except SystemExit as stop:
+        if isinstance(stop.code, int):
+            return stop.code
+        raise
+    except Exception as error:
+        if not speaks_for_itself(error):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,1 @@
+"""Loading a trained policy, scoring it and filming it."""

@@ -1,0 +1,153 @@
+"""A run's checkpoints/: a folder for each of the newest few, and best.pt.
+
+A checkpoint appears under its name only once it is whole and on disk.
+"""
+
+import io
+import logging
+import os
+import pickle
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from collectors.replay import ReplayBuffer
+from runner.storage.run_folder import write_whole
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2  # runner/networks/migrations.py maps the tensors of format 1
+STATE, REPLAY, BEST = "state.pt", "replay", "best.pt"
+
+
+class DamagedCheckpoint(ValueError):
+    pass
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    """The content of a checkpoint's folder or file. Only tensors and plain containers are ever unpickled."""
+    file = path / STATE if path.is_dir() else path
+    try:
+        with zipfile.ZipFile(file) as archive:
+            if archive.testzip() is not None:  # torch stores checksums, but does not look at them
+                raise zipfile.BadZipFile("a checksum does not match")
+        state = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise DamagedCheckpoint(f"{file} holds more than tensors and plain values") from None
+    except (zipfile.BadZipFile, zlib.error, FileNotFoundError, RuntimeError, EOFError, ValueError) as error:
+        raise DamagedCheckpoint(f"{file} is damaged ({str(error).splitlines()[0]})") from None
+    if not isinstance(state, dict) or "format_version" not in state:
+        raise DamagedCheckpoint(f"{file} is not a checkpoint of this program")
+    if state["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"{file} has format version {state['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade onecopy"
+        )
+    return state
+
+
+class Checkpoints:
+    def __init__(self, run: Path, keep: int = 0) -> None:
+        self.folder, self.keep = run / "checkpoints", keep
+
+    def newest_first(self) -> list[Path]:
+        return sorted(self.folder.glob("frames-" + "[0-9]" * 12), reverse=True)
+
+    def load_newest(self, with_replay: bool) -> tuple[Path, dict[str, Any]] | None:
+        """The newest checkpoint that is whole; None if none was ever written."""
+        candidates = self.newest_first()
+        for path in candidates:
+            try:
+                state = read_state(path)
+                if with_replay and _checksums(path / REPLAY) != state["replay_checksums"]:
+                    raise DamagedCheckpoint(f"{path / REPLAY} is damaged (a checksum does not match)")
+            except DamagedCheckpoint as error:
+                log.warning("%s; falling back to the checkpoint before it", error)
+            else:
+                return path, state
+        if candidates:
+            raise ValueError(f"every checkpoint in {self.folder} is damaged; restore one, or start a new run")
+        return None
+
+    def set_aside_after(self, frames: int) -> None:
+        """Newer checkpoints than the one resumed from are damaged, and must not crowd out good ones."""
+        for path in self.newest_first():
+            if int(path.name.removeprefix("frames-")) > frames:
+                aside = path.with_name(f"damaged-{path.name}")
+                shutil.rmtree(aside, ignore_errors=True)
+                path.rename(aside)
+
+    def save(self, state: Mapping[str, Any], replay: ReplayBuffer | None) -> None:
+        final, partial = self.folder / f"frames-{state['frames']:012d}", self.folder / ".partial"
+        if final.exists():  # the same frames, since evaluated: only the state has changed
+            write_whole(final / STATE, _serialised(state, _checksums(final / REPLAY)))
+            return
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            partial.mkdir(parents=True)
+            if replay is not None:
+                replay.save(partial / REPLAY)
+            write_whole(partial / STATE, _serialised(state, _checksums(partial / REPLAY)))
+            for path in (*partial.rglob("*"), partial):
+                _sync(path)
+            partial.rename(final)
+            _sync(self.folder)
+            for old in self.newest_first()[self.keep :]:
+                shutil.rmtree(old.rename(partial))  # a kill must not leave half of it under its name
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def save_best(self, state: Mapping[str, Any]) -> None:
+        self.folder.mkdir(exist_ok=True)
+        write_whole(self.folder / BEST, _serialised(state, {}))
+
+    def best_return(self) -> float:
+        try:
+            return read_state(self.folder / BEST)["evaluation"]["eval/return_mean"]
+        except DamagedCheckpoint:
+            return float("-inf")
+
+
+def tensors_in(state: Any) -> Iterator[torch.Tensor]:
+    if isinstance(state, torch.Tensor):
+        yield state
+    elif isinstance(state, Mapping | list | tuple):
+        for item in state.values() if isinstance(state, Mapping) else state:
+            yield from tensors_in(item)
+
+
+def _serialised(state: Mapping[str, Any], replay_checksums: Mapping[str, int]) -> bytes:
+    # In memory, since torch reports a full disk as an obscure RuntimeError.
+    content = io.BytesIO()
+    torch.save({"format_version": FORMAT_VERSION, "replay_checksums": replay_checksums, **state}, content)
+    content.seek(0)
+    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(content):
+        raise TypeError(
+            f"the algorithm's state holds {', '.join(unsafe)}, which could not be loaded safely; "
+            "return only tensors and plain containers from state_dict()"
+        )
+    return content.getvalue()
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    sums = {}
+    for path in filter(Path.is_file, folder.rglob("*")):
+        checksum = 0
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                checksum = zlib.crc32(chunk, checksum)
+        sums[path.relative_to(folder).as_posix()] = checksum
+    return sums
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""`train()`: building a run, and the loop that drives it."""

@@ -1,0 +1,156 @@
+"""Where the loop's frames come from: a collector, or for an offline algorithm, a count of its updates."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from runner.datasets import DatasetWriter
+from runner.evaluation.episodes import EpisodeTally
+
+log = logging.getLogger(__name__)
+
+COPIES = ("policy_copies", "weight_bytes_copied", "batch_bytes_copied")
+COSTS = ("env_seconds", "policy_seconds", "wait_seconds", "worker_restarts")
+
+
+class Experience(Protocol):
+    policy_version: int
+
+    def take(self) -> tuple[int, TensorDict | None]:
+        """How many new frames there are, and their batch unless they are in the algorithm's replay."""
+
+    def publish_weights(self) -> None: ...
+
+    def metrics(self) -> dict[str, float]:
+        """What has happened since the last call."""
+
+    def counters(self) -> dict[str, float]:
+        """Totals over the whole run."""
+
+    def graphs(self) -> str | None:
+        """What has become of `collector.cudagraph_policy`, if it is set."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+def per_step(tensor: torch.Tensor) -> np.ndarray:
+    """An `[envs, time]` or `[envs, time, 1]` entry of a batch, as an `[envs, time]` array."""
+    return tensor.numpy(force=True).reshape(tensor.shape[:2])
+
+
+def finished_episodes(tally: EpisodeTally, batch: TensorDict, envs: np.ndarray) -> np.ndarray:
+    after, mask = batch.get("next"), batch.get("collector").get("mask", None)
+    flags = per_step(batch.get("is_init")), per_step(after.get("done"))
+    return tally.add(envs, per_step(after.get("reward")), *flags, None if mask is None else per_step(mask))
+
+
+class Collected:
+    def __init__(
+        self,
+        open_collector: Callable[[Callable[[TensorDict], None]], Any],
+        num_envs: int,
+        info_keys: tuple[str, ...],
+        fills_replay: bool,
+        recorder: DatasetWriter | None,
+    ) -> None:
+        self.policy_version = 0
+        self._recorder = recorder
+        self._collector, self._num_envs = open_collector(self._observe), num_envs
+        self._info_keys, self._fills_replay = info_keys, fills_replay
+        self._unseen_info = set(info_keys)
+        self._tally = EpisodeTally(num_envs)
+        self._episodes: list[np.ndarray] = []
+        self._batch_means: dict[str, list[float]] = defaultdict(list)
+
+    def take(self) -> tuple[int, TensorDict | None]:
+        batch = self._collector.next()
+        return batch.numel(), None if self._fills_replay else batch
+
+    def _observe(self, batch: TensorDict) -> None:
+        """Called before the batch goes to the learner's device, from where reading it would mean waiting."""
+        origin = batch.get("collector")
+        envs = per_step(origin.get("traj_ids"))[:, 0] % self._num_envs
+        if len(ended := finished_episodes(self._tally, batch, envs)):
+            self._episodes.append(ended)
+        versions = per_step(origin.get("policy_version"))
+        self._batch_means["train/policy_lag"].append(self.policy_version - versions.sum() / versions.size)
+        for key in self._info_keys:
+            self._note_info(key, batch["next", "info", key].numpy(force=True), episode_ended=len(ended) > 0)
+        if self._recorder is not None:
+            self._recorder.write(batch.cpu())
+
+    def _note_info(self, key: str, values: np.ndarray, episode_ended: bool) -> None:
+        """A step whose `info` lacks the key holds NaN."""
+        if len(present := values[~np.isnan(values)]):
+            self._batch_means[f"train/info/{key}"].append(present.mean())
+            self._unseen_info.discard(key)
+        elif episode_ended and key in self._unseen_info:
+            log.warning("env.info_keys has %r, which a whole episode never reported; check its name", key)
+            self._unseen_info.discard(key)
+
+    def publish_weights(self) -> None:
+        self._collector.update_policy_weights_()
+        self.policy_version += 1
+
+    def metrics(self) -> dict[str, float]:
+        row = {name: float(sum(means) / len(means)) for name, means in self._batch_means.items()}
+        if self._episodes:
+            episodes = np.concatenate(self._episodes)
+            row["train/return_mean"], row["train/length_mean"] = episodes.mean(axis=0).tolist()
+            row["train/episodes"] = len(episodes)
+        self._episodes.clear()
+        self._batch_means.clear()
+        return row
+
+    def counters(self) -> dict[str, float]:
+        stats = self._collector.stats()
+        return {f"copies/{name}": stats[name] for name in COPIES} | {f"perf/{n}": stats[n] for n in COSTS}
+
+    def graphs(self) -> str | None:
+        return self._collector.graphs
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._recorder is not None:
+            self._recorder.flush()  # a resumed run goes on writing from the checkpoint's frames
+        return self._collector.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._collector.load_state_dict(state)
+        self.policy_version = self._collector.stats()["policy_version"]
+
+
+class Offline:
+    """The replay already holds the dataset, and a frame stands for one update."""
+
+    policy_version = 0
+
+    def __init__(self, updates_per_call: int) -> None:
+        self._updates_per_call = updates_per_call
+
+    def take(self) -> tuple[int, None]:
+        return self._updates_per_call, None
+
+    def publish_weights(self) -> None:
+        """No policy is acting."""
+
+    def metrics(self) -> dict[str, float]:
+        return {}
+
+    def counters(self) -> dict[str, float]:
+        return {f"copies/{name}": 0 for name in COPIES}
+
+    def graphs(self) -> None:
+        """No policy is acting."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The loop's own frame count is all the state there is."""

@@ -1,0 +1,55 @@
+import pytest
+import torch
+from torch.testing import assert_close
+from torchrl.objectives.value import functional as torchrl
+
+from runner.algorithms.blocks.estimators import ESTIMATORS, Steps
+
+
+def random_steps(envs, time):
+    generator = torch.Generator().manual_seed(envs * time)
+    terminated, truncated = torch.rand(2, envs, time, generator=generator) < 0.1
+    return Steps(*torch.randn(3, envs, time, generator=generator), terminated, terminated | truncated)
+
+
+def torchrl_target(name, steps, gamma, lmbda):
+    reward, value, next_value, terminated, done = (field[..., None] for field in steps)
+    flags = {"done": done, "terminated": terminated}
+    if name == "gae":
+        return torchrl.generalized_advantage_estimate(gamma, lmbda, value, next_value, reward, **flags)[1]
+    if name == "td_lambda":
+        return torchrl.td_lambda_return_estimate(gamma, lmbda, next_value, reward, **flags)
+    return getattr(torchrl, f"{name}_return_estimate")(gamma, next_value, reward, **flags)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 2), (4, 3), (2, 64), (5, 77)])
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_estimators_agree_with_torchrl(name, shape):
+    steps = random_steps(*shape)
+    untouched = [field.clone() for field in steps]
+    advantage, target = ESTIMATORS[name](steps, 0.97, 0.9)
+    expected = torchrl_target(name, steps, 0.97, 0.9)[..., 0]
+    assert_close(target, expected)
+    assert_close(advantage, expected - steps.value)
+    assert_close(list(steps), untouched)
+
+
+@pytest.mark.parametrize(("terminated", "expected"), [(False, 5.0), (True, 1.0)])
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_a_truncation_bootstraps_a_termination_does_not_and_nothing_leaks(name, terminated, expected):
+    steps = Steps(
+        reward=torch.tensor([[1.0, 1000.0]]),
+        value=torch.tensor([[2.0, 300.0]]),
+        next_value=torch.tensor([[8.0, 500.0]]),
+        terminated=torch.tensor([[terminated, False]]),
+        done=torch.tensor([[True, False]]),
+    )
+    advantage, target = ESTIMATORS[name](steps, 0.5, 0.9)
+    assert (target[0, 0], advantage[0, 0]) == (expected, expected - 2)
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_estimators_give_the_same_on_another_device(name, second_device):
+    steps = random_steps(3, 11)
+    there = ESTIMATORS[name](Steps(*[field.to(second_device) for field in steps]), 0.97, 0.9)
+    assert_close([field.cpu() for field in there], list(ESTIMATORS[name](steps, 0.97, 0.9)))

@@ -1,0 +1,92 @@
+import signal
+
+import pytest
+import yaml
+
+from runner.storage import run_folder
+from tests.runner.runs import DIAL, Run, start, wait_for
+
+
+def test_a_failed_or_refused_job_is_recorded_and_the_rest_go_on(train):
+    sweep = train("-m", *DIAL, "algo.mishap_at=20", "algo.mishap=bug,exit,null", "collector.num_envs=3,2")
+    jobs = [sweep.job(number) for number in range(6)]
+    assert sweep.status == 1
+    assert [job.summary["status"] for job in jobs] == ["failed"] * 5 + ["finished"]
+    assert "num_envs=3" in jobs[0].summary["error"]
+    assert ['raise ValueError("a bug in my algorithm")' in job.log for job in jobs] == [False, True] + [
+        False
+    ] * 4
+    assert jobs[5].summary["name"] == jobs[5].config["name"] == "algo.mishap=null,collector.num_envs=2"
+    assert "1 of 6 jobs finished" in sweep.out
+
+
+def test_a_sweep_folder_is_not_overwritten_but_its_jobs_resume(train, resume):
+    sweep = train("-m", *DIAL, "seed=0,1")
+    before, again = sweep.files(), train("-m", *DIAL, "seed=2,3")
+    assert (sweep.status, again.status, sweep.files()) == (0, 1, before)
+    assert "name one of the runs in it" in resume(sweep).err
+    assert (
+        resume(sweep.job(1), "total_frames=300").summary.items() >= {"name": "seed=1", "frames": 300}.items()
+    )
+
+
+def test_ctrl_c_ends_the_whole_sweep(train):
+    sweep = train("-m", *DIAL, "algo.mishap=SIGINT", "algo.mishap_at=20", "seed=0,1")
+    assert (sweep.status, sweep.job(0).checkpoints) == (130, [20])
+    assert not sweep.job(1).folder.exists()
+
+
+def test_optuna_maximises_the_evaluation_return_past_failed_trials(train):
+    grid = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1")
+    sweep = train("-m", *DIAL, *grid, "+env.kwargs.pay=1,5,inf,2")
+    results = yaml.safe_load((sweep.folder / "optimization_results.yaml").read_text())
+    assert (results["best_params"], results["best_value"]) == ({"+env.kwargs.pay": 5}, 3 * (5 + 20))
+    assert "3 of 4 jobs finished" in sweep.out
+
+
+def test_two_joblib_jobs_with_two_workers_each_both_finish(tmp_path):
+    args = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "collector=multisync", "seed=0,1")
+    process = start("-m", *DIAL, *args, "logger=none", "hydra.sweep.dir=sweep", cwd=tmp_path)
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    assert [Run(tmp_path / "sweep").job(n).summary["eval/return_mean"] for n in (0, 1)] == [63, 63]
+
+
+def test_joblib_jobs_save_when_the_sweep_is_stopped(tmp_path):
+    args = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "seed=0,1,2", "total_frames=1e9")
+    process = start("-m", *DIAL, *args, "logger=none", "hydra.sweep.dir=sweep", cwd=tmp_path)
+    jobs = [Run(tmp_path / "sweep").job(number) for number in range(3)]
+    wait_for(lambda: all(run_folder.holds_run(job.folder) for job in jobs[:2]), process)
+    process.send_signal(signal.SIGTERM)
+    output = process.communicate()[0]
+    assert process.returncode == 143, output
+    assert all(job.checkpoints == [job.summary["frames"]] for job in jobs[:2])
+    assert not run_folder.holds_run(jobs[2].folder)
+
+
+def test_submitit_runs_jobs_locally(tmp_path):
+    args = ("hydra/launcher=submitit_local", "seed=-1,0")
+    process = start("-m", *DIAL, *args, "logger=none", "hydra.sweep.dir=sweep", cwd=tmp_path)
+    output = process.communicate()[0]
+    assert process.returncode == 1, output
+    assert [Run(tmp_path / "sweep").job(n).summary["status"] for n in (0, 1)] == ["failed", "finished"]
+
+
+@pytest.mark.parametrize(
+    ("experiment", "narrowed", "jobs"),
+    [
+        ("collectors", "seed=0 weights=copy", 3),
+        ("strategies", "seed=0", 4),
+        ("continuous_control", "seed=0", 3),
+        ("tune_ppo", "hydra.sweeper.n_trials=2", 2),
+    ],
+)
+def test_each_experiment_runs(train, experiment, narrowed, jobs):
+    sweep = train(f"experiment={experiment}", *narrowed.split(), "total_frames=1", "eval.episodes=1")
+    assert sweep.status == 0, sweep.err
+    assert len({sweep.job(number).summary["name"] for number in range(jobs)}) == jobs
+
+
+def test_the_fastest_cartpole_experiment_solves_it_on_the_median_seed(train):
+    runs = [train("experiment=fastest_cartpole", f"seed={seed}", folder=f"run{seed}") for seed in range(3)]
+    assert sorted(run.summary["eval/return_mean"] for run in runs)[1] >= 475

@@ -1,0 +1,112 @@
+"""Run folders that earlier releases wrote. fixtures/make.sh made them."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from torch.testing import assert_close
+
+from collectors.replay import ReplayBuffer
+from runner import evaluate, load_policy
+from runner.config.dotted_keys import flatten
+from runner.config.saved import BUILT_IN, ORIGINAL_VALUES, read_config
+from runner.evaluation.loading import load_run
+from tests.runner.fixtures import behaviour
+from tests.runner.runs import ROOT, TINY_PPO, Run
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+STORED = sorted(FIXTURES.glob("format-*/*"))
+
+
+def stored(name, tmp_path):
+    return Run(shutil.copytree(FIXTURES / "format-1" / name, tmp_path / "stored"))
+
+
+@pytest.fixture(params=STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+def run(request, tmp_path):
+    return Run(shutil.copytree(request.param, tmp_path / "stored"))
+
+
+def test_it_scores_what_it_scored_then(run, capfd):
+    assert evaluate.main([str(run.folder)]) == 0
+    score = float(re.search(r"return (\S+)", capfd.readouterr().out)[1])
+    assert score == pytest.approx(run.summary["eval/return_mean"], rel=0.01)
+
+
+def test_it_acts_as_it_did_and_its_optimisers_take_the_same_next_steps(run):
+    then = torch.load(run.folder / "behaviour.pt")
+    algorithm = load_run(run.folder, "last", "cpu").algorithm
+    assert_close(behaviour.outputs(algorithm, then["inputs"]), then["outputs"])
+    learned = behaviour.outputs_after_learning(algorithm, then["inputs"])
+    assert_close(learned, then["outputs_after_learning"], rtol=1e-5, atol=1e-5)
+
+
+def test_it_resumes_with_its_history_and_replay(run, resume):
+    history, total = run.rows, 2 * run.summary["frames"]
+    had_replay = any(run.folder.glob("checkpoints/*/replay"))
+    assert resume(run, f"total_frames={total}").status == 0
+    assert run.rows[: len(history)] == history
+    assert run.column("frames") == [row["frames"] for row in history] + [
+        total // 2 + row["frames"] for row in history
+    ]
+    if had_replay:
+        assert len(ReplayBuffer.load(max(run.folder.glob("checkpoints/*/replay")))) == total
+
+
+@pytest.mark.parametrize(
+    ("name", "metric", "expected"),
+    [
+        ("penalty-ppo", "train/beta", [2, 4, 8, 16]),  # the KL is always above its target
+        ("penalty-ppo", "train/losses", [5, 10, 15, 20]),
+        ("phasic-ppo", "train/head_steps", [0, 1, 1, 2]),
+        ("delayed-sac", "train/history", [16, 16, 32]),  # the class does not save it
+    ],
+)
+def test_a_released_subclass_keeps_its_python_state(name, metric, expected, tmp_path, resume):
+    run = stored(name, tmp_path)
+    assert resume(run, "total_frames=256").status == 0
+    assert run.column(metric) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "path"), [("ppo", ["algo", "clip"]), ("sac", ["algo", "replay", "beta"]), ("ppo", ["eval"])]
+)
+def test_a_config_that_lacks_a_key_opens_and_the_key_can_be_set(name, path, tmp_path, resume):
+    run = stored(name, tmp_path)
+    config = node = run.config
+    for key in path[:-1]:
+        node = node[key]
+    del node[path[-1]]
+    (run.folder / "config.yaml").write_text(yaml.safe_dump(config))
+    assert load_policy(run.folder).module is not None
+    override = "eval.episodes=1" if path == ["eval"] else f"{'.'.join(path)}=0.125"
+    assert resume(run, f"total_frames={run.summary['frames'] + 1}", override).status == 0
+    key, value = override.split("=")
+    assert flatten(run.config)[key] == float(value)
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac", "a2c-gru", "dqn-cnn", "td3-dict", "redq", "reinforce-dict"])
+def test_every_key_that_is_newer_than_format_1_has_its_original_value_stated(name, tmp_path):
+    run = stored(name, tmp_path)
+    today = flatten(yaml.safe_load((BUILT_IN / "config.yaml").read_text()))
+    today |= flatten(yaml.safe_load((BUILT_IN / f"algo/{run.config['choices']['algo']}.yaml").read_text()))
+    newer = today.keys() - flatten(run.config).keys() - {"defaults", "env.kwargs"}
+    assert newer <= ORIGINAL_VALUES.keys()
+    opened = flatten(read_config(run.folder))
+    assert {key: opened[key] for key in newer} == {key: ORIGINAL_VALUES[key] for key in newer}
+
+
+def test_a_copy_of_an_algorithm_that_lacks_a_newer_key_runs_with_todays_file(train):
+    args = (*TINY_PPO, "algo._target_=tests.runner.released_subclasses.CopiedPPO")
+    assert train(*args).summary["status"] == "finished"
+    assert "unknown key algo.target_kl" in train(*args, "algo.target_kl=0.1", folder="other").err
+
+
+def test_the_documented_example_loads_a_policy():
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/runs.md").read_text(), re.DOTALL)[1]
+    names = {"RUN_DIR": FIXTURES / "format-1/ppo"}
+    exec(example, names)
+    assert names["total"] >= 8  # the pole cannot fall sooner
