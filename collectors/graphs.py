@@ -1,8 +1,8 @@
 """Repeated work, captured once as a CUDA graph and then replayed.
 
 Work is a function of tensors that reads no value back and keeps its state in tensors, written in place. Its
-first calls are real, eager steps: one to warm up, and two dry runs that look for what a graph would get
-wrong. The next is captured. With graphs off, the same function is simply called.
+first calls are real, eager steps: two dry runs that look for what a graph would get wrong, between two
+warm-ups. The next is captured. With graphs off, the same function is simply called.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import gc
 import itertools
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten  # w
 from collectors.runtime.recorder import Recorder
 
 MODES = ("auto", "on", "off", "check")
-EAGER_CALLS = 3
+EAGER_CALLS = 4
 MAX_GRAPHS = 64  # for one function; further shapes and phases run eagerly
 
 Work = Callable[[], Any]
@@ -37,8 +37,8 @@ class Graphs:
     """Whether one owner's functions are captured. They all are, or from the first failure on, none.
 
     `mode` is `auto` (on for CUDA; a failure is a warning), `on` (a failure is an error), `off`, or `check`,
-    which replays recorded operations on any device, by a CUDA graph's rules. `python_state` gives values that
-    the work must not change, as a replay runs no Python.
+    which replays recorded operations on any device, by a CUDA graph's rules. `python_state` gives the Python
+    values that the work could read or change, as a replay would not.
     """
 
     def __init__(
@@ -55,6 +55,7 @@ class Graphs:
         self.strict = mode in ("on", "check")
         self.functions: list[Captured] = []
         self.in_work = False
+        self.state_at_call: Mapping[str, Any] = {}
         if mode in ("auto", "on") and device.type != "cuda":
             self.run_eagerly(f"it runs on {device.type}, and CUDA graphs need a GPU")
 
@@ -150,6 +151,7 @@ class Captured:
         """The inputs, copied to their fixed place; None if this call is to be eager."""
         if not self._graphs.ready_to_replay:
             return None
+        self._graphs.state_at_call = self._graphs.python_state()
         leaves, spec = tree_flatten(inputs)
         signature = count, [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves]
         for fixed in self._inputs:
@@ -183,6 +185,10 @@ def _copy(targets: list[Any], sources: list[Any]) -> None:
         torch._foreach_copy_([targets[index] for index in chosen], [sources[index] for index in chosen])
 
 
+def _changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> set[str]:
+    return {name for name in {**before, **after} if before.get(name) != after.get(name)}
+
+
 class Graph:
     """One function, at one shape of its inputs and in one phase."""
 
@@ -191,20 +197,46 @@ class Graph:
         self._graphs, self._calls = graphs, 0
         self._outputs: Any = None
         self._last_dry_run: Recorder | None = None
+        self._state, self._tried = graphs.state_at_call, set[str]()
 
     def step(self, work: Work) -> Any:
         """Does the work exactly once, by whichever means is due."""
+        self._calls += 1
+        if self._calls in (1, EAGER_CALLS):  # dry runs pass the compiler by, and it must not meet a capture
+            with self._own_stream():
+                return work()
+        if self._calls < EAGER_CALLS or self._in_doubt():
+            with self._own_stream():
+                return self._dry_run(work, Recorder(self._graphs.device))
+        if self.replay is None:
+            return self._capture(work)
+        self.replay()
+        return self._outputs
+
+    def _capture(self, work: Work) -> Any:
         raise NotImplementedError
+
+    def _own_stream(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _in_doubt(self) -> bool:
+        """When a Python value first changes between calls, a dry run shows whether the work reads it."""
+        if self._state is self._graphs.state_at_call:
+            return False
+        untried = _changed(self._state, self._graphs.state_at_call) - self._tried
+        self._state, self._tried = self._graphs.state_at_call, self._tried | untried
+        return bool(untried)
 
     def _dry_run(self, work: Work, recorder: Recorder) -> Any:
         before = self._graphs.python_state()
         outputs = recorder.run(work)
-        after = self._graphs.python_state()
         fault = recorder.fault
-        if changed := [name for name in {**before, **after} if before.get(name) != after.get(name)]:
-            fault = fault or f"it changes {changed[0]} in Python, which a replay does not run; use a tensor"
         if self._last_dry_run:
             fault = fault or recorder.difference_from(self._last_dry_run)
+        else:
+            self._state = self._graphs.state_at_call
+        if changed := _changed(before, self._graphs.python_state()):
+            fault = fault or f"it changes {min(changed)} in Python; write a tensor in place instead"
         self._last_dry_run = recorder
         if fault:
             self._graphs.fail(fault)
@@ -216,33 +248,23 @@ class CudaGraph(Graph):
         super().__init__(graphs)
         self._stream = torch.cuda.Stream(graphs.device)  # its own, and so its own cuBLAS workspace
 
-    def step(self, work: Work) -> Any:
-        self._calls += 1
-        if self._calls <= EAGER_CALLS:
-            with self._on_own_stream():
-                return work() if self._calls == 1 else self._dry_run(work, Recorder(self._graphs.device))
-        self.replay = self.replay or self._capture(work)
-        if self.replay is None:
-            return work()
-        self.replay()
-        return self._outputs
-
-    def _capture(self, work: Work) -> Work | None:
-        self._last_dry_run = None
+    def _capture(self, work: Work) -> Any:
         gc.collect()  # or an earlier run's graphs might be destroyed in mid-capture, which CUDA forbids
         generator = torch.cuda.default_generators[self._stream.device.index]
         graph, random_state = torch.cuda.CUDAGraph(), generator.clone_state()
         try:
-            with self._on_own_stream(), torch.cuda.graph(graph, stream=self._stream):
+            with self._own_stream(), torch.cuda.graph(graph, stream=self._stream):
                 self._outputs = work()
         except RuntimeError as error:
             generator.graphsafe_set_state(random_state)  # a failed capture leaves the one in use unusable
-            self._graphs.fail(str(error.__context__ or error).splitlines()[0])
-            return None
-        return graph.replay
+            self._graphs.fail(str(error.__context__ or error).partition("\n")[0])
+            return work()
+        self.replay = graph.replay
+        graph.replay()
+        return self._outputs
 
     @contextmanager
-    def _on_own_stream(self) -> Iterator[None]:
+    def _own_stream(self) -> Iterator[None]:
         caller = torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(caller)
         with torch.cuda.stream(self._stream):
@@ -251,18 +273,13 @@ class CudaGraph(Graph):
 
 
 class RecordedGraph(Graph):
-    """`graphs=check`. Calls 8, 16, 32, ... are dry runs again, to find Python state that changes late."""
+    """`graphs=check`."""
 
-    def step(self, work: Work) -> Any:
-        self._calls += 1
-        calls, device = self._calls, self._graphs.device
-        if calls == 1:
-            return work()
-        if calls == EAGER_CALLS + 1:
-            recorder = Recorder(device, for_replay=True)
-            self._outputs, self.replay = self._dry_run(work, recorder), recorder.replay
-        elif self.replay is None or calls.bit_count() == 1:
-            return self._dry_run(work, Recorder(device))
-        else:
-            self.replay()
+    def _capture(self, work: Work) -> Any:
+        recorder = Recorder(self._graphs.device, for_replay=True)
+        self._outputs, self.replay = self._dry_run(work, recorder), recorder.replay
         return self._outputs
+
+    def _in_doubt(self) -> bool:
+        """Calls 8, 16, 32, ... are dry runs too, for Python values that `python_state` does not show."""
+        return super()._in_doubt() or self._calls.bit_count() == 1

@@ -51,6 +51,7 @@ class Recorder(TorchDispatchMode):
         self.trace: list[tuple[Any, ...]] = []
         self._device, self._for_replay = device, for_replay
         self._calls: list[Call] = []
+        self._host_scalar: Tensor | None = None
         self._made: set[int] = set()  # addresses of memory that the work itself allocated
 
     def run(self, work: Callable[[], Any]) -> Any:
@@ -96,8 +97,11 @@ class Recorder(TorchDispatchMode):
             if args[0].dim() or not args[0].is_cpu:
                 self.note("it makes a tensor from host data")
             self._made.add(_address(args[0]))
+            self._host_scalar = args[0]
             self.trace.append((operation, repr(args[0].flatten()[:1].tolist())))
             return operation(*args)
+        if operation is aten.copy_.default and args[1] is self._host_scalar:
+            self.note("it copies a number from the host, as x[0] = 1 does; use x[0].fill_(1)")
         if _reads_back(operation, args):
             self.note(f"{operation} reads a value back to the host, as .item() or a boolean index does")
         self.trace.append((operation, self._described(args), self._described(list(kwargs.values()))))

@@ -56,17 +56,17 @@ class PPO(OnPolicy):
         clip = settings.clip * SCHEDULES[settings.clip_schedule](progress)
         clip = clip if isinstance(clip, Tensor) else torch.full((), clip, device=self.setup.device)
         if adaptive:
-            self.descend.scale_rate(self._rate_factor)
+            self.descend.scale_rate(self.__rate_factor)
 
         epochs, taken = [], []
         for _ in range(settings.epochs):
-            epochs.append(self._epoch(self.minibatches(batch), clip, skip))
+            epochs.append(self.__epoch(self.minibatches(batch), clip, skip))
             if target_kl and not adaptive:  # a graph cannot break, so its later steps change nothing
                 taken.append(1 - skip)
-                skip = skip.maximum(self._kl_in(epochs[-1]) > target_kl)
+                skip = skip.maximum(self.__kl_in(epochs[-1]) > target_kl)
         metrics = mean_of(epochs, taken or None)
         if adaptive:
-            self._adapt_rate(self._kl_in(metrics), target_kl or ADAPTIVE_KL, skip)
+            self.__adapt_rate(self.__kl_in(metrics), target_kl or ADAPTIVE_KL, skip)
         return metrics
 
     def minibatches(self, batch: Experience) -> Sequence[Experience]:
@@ -77,16 +77,16 @@ class PPO(OnPolicy):
             return [batch]
         return split_rows(pick(batch, torch.rand(rows, device=self.setup.device).argsort()), count)
 
-    def _steps(self, minibatches: Sequence[Experience], clip: Tensor, skip: Tensor) -> Metrics:
+    def __steps(self, minibatches: Sequence[Experience], clip: Tensor, skip: Tensor) -> Metrics:
         return mean_of([self.descend(minibatch, clip, skip=skip) for minibatch in minibatches])
 
-    def _adapt_rate(self, kl: Tensor, target: float, skip: Tensor) -> None:
+    def __adapt_rate(self, kl: Tensor, target: float, skip: Tensor) -> None:
         """The next update's rate falls after a KL of over twice the target, and rises after under half."""
         change = torch.where(kl > 2 * target, 1 / 1.5, torch.where(kl < target / 2, 1.5, 1.0))
         low, high = (rate / self.settings.lr for rate in ADAPTIVE_RATES)
-        self._rate_factor.mul_(change.masked_fill(skip > 0, 1.0)).clamp_(min(low, 1.0), max(high, 1.0))
+        self.__rate_factor.mul_(change.masked_fill(skip > 0, 1.0)).clamp_(min(low, 1.0), max(high, 1.0))
 
-    def _kl_in(self, metrics: Metrics) -> Tensor:
+    def __kl_in(self, metrics: Metrics) -> Tensor:
         if "train/approx_kl" not in metrics:
             raise ValueError(
                 f"algo.target_kl and algo.lr_schedule=adaptive need train/approx_kl among the metrics of "
@@ -95,34 +95,34 @@ class PPO(OnPolicy):
         return metrics["train/approx_kl"]
 
     @cached_property
-    def _rate_factor(self) -> Tensor:
+    def __rate_factor(self) -> Tensor:
         return torch.ones((), device=self.setup.device)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "rate_factor": self._rate_factor.item()}
+        return {**super().state_dict(), "rate_factor": self.__rate_factor.item()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._rate_factor.fill_(state.get("rate_factor", 1.0))
+        self.__rate_factor.fill_(state.get("rate_factor", 1.0))
 
     # An update that is too large for one graph has a graph for each run of minibatches.
 
     def fits_one_graph(self, batch: TensorDict) -> bool:
         rows = len(batch) if self.policy.memory else batch.numel()
         minibatches = max(1, min(rows, batch.numel() // self.settings.minibatch_size))
-        return self.settings.epochs * minibatches <= self._steps_per_graph(batch.numel() // rows)
+        return self.settings.epochs * minibatches <= self.__steps_per_graph(batch.numel() // rows)
 
-    def _steps_per_graph(self, time: int) -> int:
+    def __steps_per_graph(self, time: int) -> int:
         return max(1, MAX_GRAPH_STEPS // (1 + time // 8))  # a recurrent cell adds kernels at each time step
 
-    def _epoch(self, minibatches: Sequence[Experience], clip: Tensor, skip: Tensor) -> Metrics:
+    def __epoch(self, minibatches: Sequence[Experience], clip: Tensor, skip: Tensor) -> Metrics:
         if not self.update_graphs.ready_to_replay:
-            return self._steps(minibatches, clip, skip)
-        size = self._steps_per_graph(minibatches[0].weight[0].numel())
+            return self.__steps(minibatches, clip, skip)
+        size = self.__steps_per_graph(minibatches[0].weight[0].numel())
         runs = [minibatches[start : start + size] for start in range(0, len(minibatches), size)]
-        means = [copied(self._captured_steps(run, clip, skip)) for run in runs]
+        means = [copied(self.__captured_steps(run, clip, skip)) for run in runs]
         return mean_of(means, [torch.full_like(skip, len(run)) for run in runs] if len(runs) > 1 else None)
 
     @cached_property
-    def _captured_steps(self) -> Captured:
-        return self.update_graphs.capture(self._steps)
+    def __captured_steps(self) -> Captured:
+        return self.update_graphs.capture(self.__steps)

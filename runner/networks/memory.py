@@ -12,19 +12,18 @@ from runner.networks.mlp import in_float32
 from runner.storage.migrations import upgrade_memory
 
 
-class LSTMCell(nn.LSTMCell):
-    """Torch's, with its equations written out for `torch.func.vmap`, which has no rule for the kernel."""
-
-    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Tensor]:
-        try:
-            return super().forward(input, hx)
-        except RuntimeError as error:
-            if "Batching rule" not in str(error):
-                raise
-        gates = linear(input, self.weight_ih, self.bias_ih) + linear(hx[0], self.weight_hh, self.bias_hh)
-        write, keep, candidate, read = gates.chunk(4, dim=1)
-        cell = keep.sigmoid() * hx[1] + write.sigmoid() * candidate.tanh()
-        return read.sigmoid() * cell.tanh(), cell
+def _by_equations(cell: Any, x: Tensor, state: Any) -> Any:
+    """What torch's cells do, for `vmap` and the compiler, which lack rules for some of their kernels."""
+    lstm = isinstance(cell, nn.LSTMCell)
+    seen = linear(x, cell.weight_ih, cell.bias_ih)
+    recalled = linear(state[0] if lstm else state, cell.weight_hh, cell.bias_hh)
+    if lstm:
+        write, keep, candidate, read = (seen + recalled).chunk(4, dim=1)
+        memory = keep.sigmoid() * state[1] + write.sigmoid() * candidate.tanh()
+        return read.sigmoid() * memory.tanh(), memory
+    reset, keep, _ = (seen + recalled).sigmoid().chunk(3, dim=1)
+    candidate = (seen.chunk(3, dim=1)[2] + reset * recalled.chunk(3, dim=1)[2]).tanh()
+    return candidate + keep * (state - candidate)
 
 
 class Memory(nn.Module):
@@ -32,7 +31,7 @@ class Memory(nn.Module):
         super().__init__()
         self.lstm, self.size = kind == "lstm", size
         self.state_size = 2 * size if self.lstm else size
-        self.cell = (LSTMCell if self.lstm else nn.GRUCell)(inputs, size)
+        self.cell = (nn.LSTMCell if self.lstm else nn.GRUCell)(inputs, size)
         for name, parameter in self.cell.named_parameters():
             (nn.init.orthogonal_ if name.startswith("weight") else nn.init.zeros_)(parameter)
         self.register_load_state_dict_pre_hook(upgrade_memory)
@@ -42,9 +41,18 @@ class Memory(nn.Module):
         # In float32, as rounding would add up over an episode.
         if self.lstm:
             return torch.cat(
-                in_float32(self.cell, features, (state[:, : self.size], state[:, self.size :])), dim=1
+                in_float32(self._step, features, (state[:, : self.size], state[:, self.size :])), dim=1
             )
-        return in_float32(self.cell, features, state)
+        return in_float32(self._step, features, state)
+
+    def _step(self, x: Tensor, state: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            try:
+                return self.cell(x, state)
+            except RuntimeError as error:
+                if "Batching rule" not in str(error):
+                    raise
+        return _by_equations(self.cell, x, state)
 
     def output(self, state: Tensor) -> Tensor:
         return state[:, : self.size]

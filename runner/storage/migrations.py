@@ -40,10 +40,7 @@ def upgrade_memory(memory: Any, state: State, prefix: str, *_: Any) -> None:
 
 
 def upgrade_descent(descent: Any, state: State, prefix: str, cells: Iterable[nn.Module]) -> None:
-    """Format 1 had one count of steps for all parameters."""
-    if (steps := state.pop(f"{prefix}steps", None)) is None:
-        return
-    state.update({f"{prefix}step{index}": steps for index in range(len(descent.trained))})
+    """Its moments follow the parameters of those `cells` that were saved in the old form."""
     places = {parameter: index for index, parameter in enumerate(descent.trained)}
     for cell in cells:
         now = [places[tensor] for name in CELL_NAMES if (tensor := getattr(cell, name)) in places]

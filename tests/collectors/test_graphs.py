@@ -87,12 +87,13 @@ def test_shapes_beyond_the_limit_run_eagerly(graphs):
 MISTAKES = {
     "s.x = s.x + 1": "bound anew",
     "s.n += 1; s.x.add_(s.n)": "a Python number changes",
-    "s.n += 1; s.x[0] = s.n": "differ from one call to the next",
+    "s.n += 1; s.x[:1] = s.n": "differ from one call to the next",
     "s.n += 1; s.x[s.n % 2].add_(1)": "a Python number changes",
     "s.n += 1; s.n % 2 and s.x.add_(1)": "a Python branch",
     "s.x.add_(s.x.sum().item())": "reads a value back",
     "s.x.any() and s.x.add_(1)": "reads a value back",
     "s.x.add_(s.x[s.x > 1].sum())": "boolean index",
+    "s.x[0] = 2.0": r"use x\[0\].fill_",
     "s.x.nonzero()": "reads a value back",
     "s.x.cpu().numpy()": "Tensor.cpu reads",
     "s.x.tolist()": "Tensor.tolist reads",
@@ -123,7 +124,7 @@ def test_a_read_is_named_by_its_file_and_line(graphs):
 @pytest.mark.parametrize(
     ("code", "sound"),
     [
-        ("s.x[0] = 2.0; s.x.mul_(torch.scalar_tensor(3.0))", True),
+        ("s.x[:1] = 2.0; s.x.mul_(torch.scalar_tensor(3.0))", True),
         ("s.x.mul_(s.on_host)", False),
         ("s.on_host.add_(1)", False),
         ("s.x.mul_(torch.rand(()))", False),

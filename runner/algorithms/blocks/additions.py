@@ -25,8 +25,12 @@ class Additions:
     def __init__(self, algorithm: object) -> None:
         self._algorithm, self._title = algorithm, type(algorithm).__name__
         self._examined: set[Descent] = set()
-        self._survey()
-        self._initial = {parameter: parameter.detach().clone() for parameter in self._unowned}
+        self._initial: dict[Tensor, Tensor] | None = None
+
+    def connect(self) -> None:
+        if self._initial is None:
+            self._survey()
+            self._initial = {parameter: parameter.detach().clone() for parameter in self._unowned}
 
     def _survey(self) -> None:
         self._parts = find_parts(self._algorithm)
@@ -53,11 +57,12 @@ class Additions:
         if not (reached := [parameter for parameter in candidates if parameter.grad is not None]):
             return
         self._survey()  # the subclass may have made an optimiser since
+        if names := [self._unowned[parameter] for parameter in reached if parameter in self._unowned]:
+            log.warning("%s also trains %s; freeze any that must not learn.", _name_of(descent), names)
         for parameter in reached:
             if parameter in self._owned:
                 parameter.grad = None
             elif parameter in self._unowned:
-                log.info("%s.%s is trained by %s", self._title, self._unowned[parameter], _name_of(descent))
                 self._adopt(descent, parameter)
             else:
                 raise ValueError(
@@ -72,7 +77,7 @@ class Additions:
 
     def check_first_update(self) -> None:
         """Refuse a parameter that the subclass's own `backward()` has reached, and nothing has moved."""
-        initial, self._initial = self._initial, {}
+        initial, self._initial = self._initial or {}, {}
         if initial:
             self._survey()
         for parameter, before in initial.items():

@@ -28,6 +28,8 @@ class Descent(nn.Module):
     With `norm_metric`, the gradient's norm before clipping is among the metrics, under that name.
     """
 
+    steps: Tensor
+
     def __init__(
         self,
         loss: Loss,
@@ -44,10 +46,11 @@ class Descent(nn.Module):
         for name, allowed in (("compile", COMPILE_MODES), ("precision", PRECISIONS)):
             if getattr(setup, name) not in allowed:
                 raise ValueError(f"{name}={getattr(setup, name)} is unknown; use one of {', '.join(allowed)}")
-        self.loss, self.lr, self.max_grad_norm, self.epsilon = loss, lr, max_grad_norm, epsilon
+        self.loss, self._lr, self.max_grad_norm, self.epsilon = loss, lr, max_grad_norm, epsilon
         # RMSprop is Adam without momentum and with a shorter memory.
         self.betas = (0.9, 0.999) if optimizer == "adam" else (0.0, 0.99)
-        self.norm_metric, self.rate_factor = norm_metric, 1.0
+        self.norm_metric = norm_metric
+        self.rate_factor: Any = 1.0
         self.rate = torch.full((), lr, device=setup.device)
         self.device_type, self.autocast = setup.device.type, setup.precision == "bfloat16"
         self._tf32 = setup.precision == "tf32" and self.device_type == "cuda"
@@ -55,35 +58,37 @@ class Descent(nn.Module):
         # An algorithm puts its own here, which also looks after the parameters that a subclass has added.
         self.backward: Callable[[Descent, Tensor], None] = _backward
 
-        self.trained: list[Tensor] = []
-        self.means: list[Tensor] = []
-        self.squares: list[Tensor] = []
-        self.counts: list[Tensor] = []
-        for parameter in dict.fromkeys(parameters):
-            if parameter.requires_grad:
-                self.add(parameter)
+        self.trained = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
+        self.means = [self._zeros(f"mean{index}", like) for index, like in enumerate(self.trained)]
+        self.squares = [self._zeros(f"square{index}", like) for index, like in enumerate(self.trained)]
+        self._zeros("steps", self.rate)
+        # Adam wants a count for each parameter. These are filled from `steps`.
+        self._copies_of_steps = torch.zeros(len(self.trained), device=setup.device)
+        self._counts = [self._copies_of_steps[index] for index in range(len(self.trained))]
 
-    def add(self, parameter: Tensor, name: str | None = None) -> None:
-        """Train one more parameter. Its moments are saved under `name`, or by default its position."""
-        name = str(len(self.trained)) if name is None else name
+    def _zeros(self, name: str, like: Tensor) -> Tensor:
+        self.register_buffer(name, torch.zeros_like(like))
+        return self.get_buffer(name)
+
+    def add(self, parameter: Tensor, name: str) -> None:
+        """Train one more parameter from now on. Its state is saved under `name`."""
         self.trained.append(parameter)
-        for kind, tensors, zeros in (
-            ("mean", self.means, torch.zeros_like(parameter)),
-            ("square", self.squares, torch.zeros_like(parameter)),
-            ("step", self.counts, torch.zeros((), device=parameter.device)),
-        ):
-            self.register_buffer(kind + name, zeros)
-            tensors.append(zeros)
+        self.means.append(self._zeros(f"mean{name}", parameter))
+        self.squares.append(self._zeros(f"square{name}", parameter))
+        self._counts.append(self._zeros(f"steps{name}", self.steps))
 
     @property
-    def steps(self) -> Tensor:
-        return torch.stack(self.counts).amax()
+    def lr(self) -> float:
+        return self._lr
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        self._lr = lr
+        self.rate.fill_(lr * self.rate_factor)
 
     def scale_rate(self, factor: float | Tensor) -> None:
         """Set the learning rate to `lr` times `factor`."""
-        if isinstance(factor, Tensor):
-            torch.mul(factor, self.lr, out=self.rate)
-        elif factor != self.rate_factor:
+        if isinstance(factor, Tensor) or factor != self.rate_factor:
             self.rate_factor = factor
             self.rate.fill_(self.lr * factor)
 
@@ -108,7 +113,7 @@ class Descent(nn.Module):
 
         The class's own bookkeeping would make a small network's update a tenth slower.
         """
-        states = zip(self.trained, self.means, self.squares, self.counts, strict=True)
+        states = zip(self.trained, self.means, self.squares, self._counts, strict=True)
         reached = [(p, grad, *state) for p, *state in states if (grad := p.grad) is not None]
         if not reached:
             return None
@@ -127,6 +132,8 @@ class Descent(nn.Module):
                 return norm
             gradients = gradients if excess is None else [gradient / excess for gradient in gradients]
             excess = skip = None
+        self._copies_of_steps.copy_(self.steps.expand_as(self._copies_of_steps))
+        self.steps.add_(1 if skip is None else 1 - skip)
         adam(
             parameters,
             gradients,

@@ -158,20 +158,20 @@ class OffPolicy:
 
     def is_due(self, interval: int) -> bool:
         """Whether this update is a multiple of `interval`. Each answer gets a graph of its own."""
-        if interval not in self._intervals:
-            self._intervals.add(interval)
+        if interval not in self.__intervals:
+            self.__intervals.add(interval)
             self.update_graphs.forget()  # they were told apart without it
-        return self._updates % interval == 0
+        return self.__updates % interval == 0
 
     @property
     def updates(self) -> int:
         """So far, and inside `learn` counting the one under way."""
         forbid_in_graph("it reads self.updates, which a graph would keep as it was; use self.is_due(n)")
-        return self._updates
+        return self.__updates
 
     @updates.setter
     def updates(self, count: int) -> None:
-        self._updates = count
+        self.__updates = count
 
     def _updates_earned(self, frames: int) -> int:
         # The nudge keeps a product such as 0.29 * 100 from falling just short of a whole number.
@@ -187,31 +187,31 @@ class OffPolicy:
         for descent in self.descents:
             descent.scale_rate(SCHEDULES[self.settings.lr_schedule](so_far))
         self.replay.beta = self.settings.replay.beta + so_far * (1 - self.settings.replay.beta)
-        additions = self._additions
+        self.__additions.connect()
         for done in range(0, owed, self.minibatches_per_draw):
             self._learn_from_draw(min(owed - done, self.minibatches_per_draw))
-        additions.check_first_update()
+        self.__additions.check_first_update()
         self.frames = clock.frames
-        metrics: dict[str, Any] = self._means.take()
+        metrics: dict[str, Any] = self.__means.take()
         if self.descents:
-            metrics.setdefault("train/lr", self.descents[0].lr * self.descents[0].rate_factor)
+            metrics.setdefault("train/lr", self.descents[0].rate.clone())
         return metrics
 
     def _learn_from_draw(self, count: int) -> None:
         sample = self.replay.sample((count, self.settings.minibatch_size))
-        for update in self._captured_update.on_parts(self.transitions(sample), count, split_rows):
-            self._updates += 1
-            self._means.count(*update(frozenset(n for n in self._intervals if self._updates % n == 0)))
+        for update in self.__captured_update.on_parts(self.transitions(sample), count, split_rows):
+            self.__updates += 1
+            self.__means.count(*update(frozenset(n for n in self.__intervals if self.__updates % n == 0)))
         if self.prioritized:
             # The one wait for the device. A run that has diverged is stopped by its loss, not here.
-            self.replay.update_priority(sample["index"], self._errors[-count:].cpu().nan_to_num(0.0, 0.0))
+            self.replay.update_priority(sample["index"], self.__errors[-count:].cpu().nan_to_num(0.0, 0.0))
 
-    def _update(self, minibatch: Transitions) -> Any:
+    def __update(self, minibatch: Transitions) -> Any:
         metrics = dict(self.learn(minibatch))
         errors = metrics.pop(TD_ERROR).detach().abs()
         if self.prioritized:
-            self._errors.copy_(torch.cat([self._errors[1:], errors.mean(0).reshape(1, -1)]))
-        return self._means.add({"train/td_error": errors.mean(), **metrics})
+            self.__errors.copy_(torch.cat([self.__errors[1:], errors.mean(0).reshape(1, -1)]))
+        return self.__means.add({"train/td_error": errors.mean(), **metrics})
 
     def transitions(self, sample: TensorDict) -> Transitions:
         """A `[minibatches, size]` sample as one long minibatch on the device."""
@@ -228,9 +228,9 @@ class OffPolicy:
             batch = map_tensors(lambda tensor: tensor.pin_memory().to(device, non_blocking=True), batch)
         elif device.type != "cpu":
             batch = map_tensors(lambda tensor: tensor.to(device), batch)
-        return self._captured_preparation(batch)
+        return self.__captured_preparation(batch)
 
-    def _prepare(self, batch: Transitions) -> Transitions:
+    def __prepare(self, batch: Transitions) -> Transitions:
         normalizer = self.policy.normalizer
         normalizer.observe(batch.observation)
         return Transitions(
@@ -243,40 +243,42 @@ class OffPolicy:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self._additions.state_dict(), "frames": self.frames, "updates": self.updates}
+        return {**self.__additions.state_dict(), "frames": self.frames, "updates": self.updates}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not self._additions.load_state_dict(state):
+        if not self.__additions.load_state_dict(state):
             self.update_graphs.forget()
         self.frames, self.updates = state["frames"], state["updates"]
 
-    # These are made on first use, when a subclass has finished building.
+    # These are made on first use, when a subclass has finished building. Two underscores keep a name apart
+    # from those of a subclass.
 
     @cached_property
     def update_graphs(self) -> Graphs:
+        self.__additions.connect()  # here, for a subclass with an `update` of its own
         return graphs_for(self)
 
     @cached_property
-    def _captured_preparation(self) -> Captured:
-        return self.update_graphs.capture(self._prepare)
+    def __captured_preparation(self) -> Captured:
+        return self.update_graphs.capture(self.__prepare)
 
     @cached_property
-    def _captured_update(self) -> Captured:
-        return self.update_graphs.capture(self._update)
+    def __captured_update(self) -> Captured:
+        return self.update_graphs.capture(self.__update)
 
     @cached_property
-    def _additions(self) -> Additions:
+    def __additions(self) -> Additions:
         return Additions(self)
 
     @cached_property
-    def _means(self) -> RunningMeans:
+    def __means(self) -> RunningMeans:
         return RunningMeans(self.setup.device)
 
     @cached_property
-    def _intervals(self) -> set[int]:
+    def __intervals(self) -> set[int]:
         return set()
 
     @cached_property
-    def _errors(self) -> Tensor:
+    def __errors(self) -> Tensor:
         """The absolute TD errors of the newest minibatches, oldest first."""
         return torch.zeros(self.minibatches_per_draw, self.settings.minibatch_size, device=self.setup.device)

@@ -131,26 +131,26 @@ class OnPolicy:
         return {"train/approx_kl": approx_kl(batch, log_prob), **metrics}
 
     def update(self, batch: TensorDict, clock: Clock) -> Metrics:
-        additions = self._additions
+        self.__additions.connect()
         so_far = progress(clock.frames - batch.numel(), self.setup.total_frames)
         if self.settings.lr_schedule in SCHEDULES:
             self.descend.scale_rate(SCHEDULES[self.settings.lr_schedule](so_far))
         # A graph would keep the numbers that it was captured with.
-        self._policy_version.fill_(clock.policy_version)
-        self._progress.fill_(so_far)
-        work = self._captured_update if self.fits_one_graph(batch) else self._update
-        metrics = copied(work(batch, self._progress if opts_in(self) else so_far))
-        additions.check_first_update()
+        self.__policy_version.fill_(clock.policy_version)
+        self.__progress.fill_(so_far)
+        work = self.__captured_update if self.fits_one_graph(batch) else self.__update
+        metrics = copied(work(batch, self.__progress if opts_in(self) else so_far))
+        self.__additions.check_first_update()
         return metrics
 
-    def _update(self, batch: TensorDict, so_far: float | Tensor) -> Metrics:
-        fresh = self.lag_limit.fresh(batch["collector", "policy_version"], self._policy_version)
+    def __update(self, batch: TensorDict, so_far: float | Tensor) -> Metrics:
+        fresh = self.lag_limit.fresh(batch["collector", "policy_version"], self.__policy_version)
         experience = self.experience(batch, fresh)
         metrics = self.learn(experience, so_far, skip=(experience.weight.sum() == 0).float())
 
         distribution, acted = self.policy.distribution, merge_time(batch["distribution"])
         weight = experience.weight.flatten()
-        diagnostics = {"train/explained_variance": self._explained_variance, "train/lr": self.descend.rate}
+        diagnostics = {"train/explained_variance": self.__explained_variance, "train/lr": self.descend.rate}
         if isinstance(distribution, Gaussian):
             diagnostics["train/action_std"] = distribution.log_std.detach().exp().mean()
         entropy, stale = (distribution.entropy(acted) * weight).mean(), 1 - fresh.float().mean()
@@ -217,7 +217,7 @@ class OnPolicy:
         weight = (fresh if mask is None else fresh & mask).float().flatten()
         weight = weight / weight.mean().clamp(min=1e-8)
         mean, variance = _moments(advantage, weight)  # an advantage is what the value leaves unexplained
-        self._explained_variance.copy_(1 - variance / _moments(target, weight)[1].clamp(min=1e-8))
+        self.__explained_variance.copy_(1 - variance / _moments(target, weight)[1].clamp(min=1e-8))
         if settings.normalize_advantages:
             advantage = (advantage - mean) / (variance.sqrt() + 1e-8)
 
@@ -234,36 +234,38 @@ class OnPolicy:
         return experience._replace(hidden=batch["hidden"][:, :1], is_init=is_init)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._additions.state_dict()
+        return self.__additions.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not self._additions.load_state_dict(state):
+        if not self.__additions.load_state_dict(state):
             self.update_graphs.forget()
 
-    # These are made on first use, when a subclass has finished building.
+    # These are made on first use, when a subclass has finished building. Two underscores keep a name apart
+    # from those of a subclass.
 
     @cached_property
     def update_graphs(self) -> Graphs:
+        self.__additions.connect()  # here, for a subclass with an `update` of its own
         return graphs_for(self)
 
     @cached_property
-    def _captured_update(self) -> Captured:
-        return self.update_graphs.capture(self._update)
+    def __captured_update(self) -> Captured:
+        return self.update_graphs.capture(self.__update)
 
     @cached_property
-    def _additions(self) -> Additions:
+    def __additions(self) -> Additions:
         return Additions(self)
 
     @cached_property
-    def _progress(self) -> Tensor:
+    def __progress(self) -> Tensor:
         return torch.zeros((), device=self.setup.device)
 
     @cached_property
-    def _policy_version(self) -> Tensor:
+    def __policy_version(self) -> Tensor:
         return torch.zeros((), dtype=torch.int64, device=self.setup.device)
 
     @cached_property
-    def _explained_variance(self) -> Tensor:
+    def __explained_variance(self) -> Tensor:
         return torch.full((), torch.nan, device=self.setup.device)
 
 

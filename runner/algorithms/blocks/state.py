@@ -67,7 +67,9 @@ def _upgraded(owner: object, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
     state, modules = dict(saved), {}
     for name, module in _modules(owner).items():
         modules.update(module.named_modules(prefix=name, remove_duplicate=False))
-    cells = {module.cell for module in modules.values() if isinstance(module, Memory)}
+    cells = {
+        m.cell for name, m in modules.items() if isinstance(m, Memory) and f"{name}.cell.bias_ih" not in state
+    }
     for name, module in modules.items():
         if isinstance(module, MLP):
             migrations.upgrade_mlp(module, state, f"{name}.")

@@ -122,7 +122,7 @@ def test_images_and_dicts_from_a_real_collector_come_out_as_they_do_eagerly(mode
         with Collector(
             env, None if algorithm.replay else algorithm.policy, num_envs=2, frames_per_batch=16, seed=0
         ) as collector:
-            return [feed(algorithm, next(collector), 16 * (turn + 1), turn) for turn in range(6)]
+            return [feed(algorithm, next(collector), 16 * (turn + 1), turn) for turn in range(7)]
 
     spaces = {"observation_space": env().observation_space, "action_space": env().action_space}
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
@@ -139,7 +139,7 @@ def test_an_update_too_large_for_one_graph_is_captured_in_runs_of_minibatches(mo
     assert_close(train(captured), train(eager), rtol=1e-4, atol=1e-4)  # the means are summed in another order
     assert_same(mode, captured.state_dict(), eager.state_dict())
     assert str(captured.update_graphs).startswith("captured")
-    assert not captured._captured_update.cases
+    assert not captured.fits_one_graph(rollout(captured))
 
 
 @pytest.mark.parametrize("name", ["ppo", "sac"])
@@ -166,7 +166,7 @@ def test_no_update_uses_a_tensor_on_the_host(name, settings, monkeypatch):
     algorithm, batch = make(name, settings, graphs="check", device="meta"), rollout(make(name, settings))
     for part in filter(lambda part: isinstance(part, descent.Descent), vars(algorithm).values()):
         part.device_type = "cpu"
-    for turn in range(1, 5):
+    for turn in range(1, 7):
         algorithm.update(batch if algorithm.replay else batch.to("meta"), Clock(16 * turn, turn))
     assert str(algorithm.update_graphs).startswith("captured")
 
@@ -238,14 +238,24 @@ class Annealing(SAC):
         return super().learn(batch._replace(reward=self.scale * batch.reward))
 
 
+class Rebinding(Annealing):
+    capturable = True
+
+    def update(self, batch, clock):
+        self.scale = torch.full((), 1 / clock.frames, device=self.setup.device)
+        return SAC.update(self, batch, clock)
+
+
 MISTAKES = [
     ("ppo", Counting, "it changes self.calls in Python"),
     ("ppo", Reading, r"reads a value back to the host.*test_capture\.py"),
     ("sac", Branching, r"reads self\.updates.*use self\.is_due\(n\)"),
+    ("sac", Annealing, "a Python number changes"),
+    ("sac", Rebinding, "a tensor is bound anew"),
 ]
 
 
-@pytest.mark.parametrize(("name", "cls", "cause"), [*MISTAKES, ("sac", Annealing, "a Python number changes")])
+@pytest.mark.parametrize(("name", "cls", "cause"), MISTAKES)
 def test_check_catches_a_subclass_that_opts_in_wrongly(name, cls, cause):
     with pytest.raises(CaptureError, match=cause):
         train(make(name, cls=cls, graphs="check"))
@@ -253,7 +263,8 @@ def test_check_catches_a_subclass_that_opts_in_wrongly(name, cls, cause):
 
 @pytest.mark.parametrize(("name", "cls", "cause"), MISTAKES)
 def test_auto_warns_once_and_goes_on_eagerly_to_the_same_weights(mode, name, cls, cause, monkeypatch):
-    eager, fallen = (make(name, cls=cls, graphs=g, device=mode.device) for g in ("off", mode.graphs))
+    pace = {"updates_per_frame": 0.375} if name == "sac" else {}  # the first batch is enough to capture
+    eager, fallen = (make(name, pace, cls=cls, graphs=g, device=mode.device) for g in ("off", mode.graphs))
     graphs = fallen.update_graphs
     monkeypatch.setattr(graphs, "strict", False)  # as under auto
     with pytest.warns(UserWarning, match=cause) as warned:

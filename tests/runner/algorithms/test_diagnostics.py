@@ -89,7 +89,7 @@ def test_q_mean_td_error_and_the_rate(name):
     batch["next", "reward"].fill_(3.5)
     metrics = feed(algorithm, batch)
     assert (metrics["train/q_mean"], metrics["train/td_error"]) == pytest.approx((3.0, 0.5))
-    assert metrics["train/lr"] == 1e-9
+    assert metrics["train/lr"] == pytest.approx(1e-9, rel=1e-6, abs=0)
     if name in ("ddpg", "td3", "sac", "redq"):  # only each member's last bias has a slope, of 2 * 0.5
         assert metrics["train/grad_norm"] == pytest.approx(math.sqrt(len(critics.mlp.bias0)))
 

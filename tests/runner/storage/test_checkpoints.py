@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from runner.storage.checkpoints import Checkpoints, read_state
+from runner.storage.checkpoints import FORMAT_VERSION, Checkpoints, read_state
 
 
 @contextlib.contextmanager
@@ -51,6 +51,6 @@ def test_a_state_that_could_not_be_loaded_is_refused_when_saved(tmp_path):
 def test_a_later_format_is_refused_rather_than_skipped(tmp_path):
     checkpoints = Checkpoints(tmp_path, keep=2)
     checkpoints.save({"frames": 1}, None)
-    checkpoints.save({"frames": 2, "format_version": 2}, None)
+    checkpoints.save({"frames": 2, "format_version": FORMAT_VERSION + 1}, None)
     with pytest.raises(ValueError, match="upgrade"):
         checkpoints.load_newest(with_replay=False)

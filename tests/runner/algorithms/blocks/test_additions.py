@@ -146,3 +146,15 @@ def test_a_state_from_before_an_addition_was_saved_leaves_it_as_it_was_built():
     algorithm = small("ppo", cls=cls)
     algorithm.load_state_dict({"tensors": small("ppo").state_dict()["tensors"]})
     assert get(algorithm.added).tolist() == [5, 5]
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_a_subclasss_private_names_are_its_own(name):
+    plain, crowded = small(name), small(name)
+    names = "steps progress updates update epoch errors means prepare additions intervals rate_factor"
+    vars(crowded).update({f"_{word}": 0 for word in names.split()})
+    batch = rollout(plain)
+    for algorithm in (plain, crowded):
+        torch.manual_seed(0)
+        feed(algorithm, batch)
+    assert_close(crowded.state_dict(), plain.state_dict())

@@ -94,3 +94,15 @@ def test_tf32_applies_to_the_step_alone():
     setup = Setup(None, None, torch.device("cuda"), 1, precision="tf32")
     Descent(lambda x: (network(x).sum(), {}), network.parameters(), setup, 0.01)(torch.ones(1, 3).cuda())
     assert (seen, torch.get_float32_matmul_precision()) == (["high"], "highest")
+
+
+def test_setting_the_rate_and_zeroing_the_state_take_effect():
+    network = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(network.weight)
+    descend = descent_for(network, "cpu")
+    descend(torch.ones(1, 1))
+    descend.lr = 0.5
+    for tensor in (descend.steps, *descend.means, *descend.squares):
+        tensor.zero_()
+    descend(torch.ones(1, 1))  # a first step of Adam is as long as the rate
+    assert network.weight.item() == pytest.approx(1 - 0.01 - 0.5)
