@@ -1,4 +1,4 @@
-"""`Collector` beside the bare loop and TorchRL, in one process."""
+"""`Collector` versus the bare loop and TorchRL, in one process."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""GAE beside the faster of TorchRL's two functions for it."""
+"""GAE versus the faster of TorchRL's two functions for it."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ import torch
 from torchrl.objectives.value import functional as torchrl
 
 from benchmarks.harness import Result, best, compare, interleave, rate
-from runner.algorithms.blocks.estimators import Steps, gae
+from runner.algorithms.blocks.estimators import Trajectories, gae
 
 GAMMA, LAMBDA = 0.99, 0.95
 
@@ -14,7 +14,7 @@ GAMMA, LAMBDA = 0.99, 0.95
 def measure(envs: int, time: int) -> Result:
     torch.manual_seed(0)
     terminated, truncated = torch.rand(2, envs, time) < 0.005
-    steps = Steps(*torch.randn(3, envs, time), terminated, terminated | truncated)
+    steps = Trajectories(*torch.randn(3, envs, time), terminated, terminated | truncated)
     reward, value, next_value, terminated, done = (field[..., None] for field in steps)
     arguments = torch.tensor(GAMMA), torch.tensor(LAMBDA), value, next_value, reward, done, terminated
     estimates = {

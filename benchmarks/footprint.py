@@ -1,4 +1,4 @@
-"""Start-up time and memory with four workers beside TorchRL, and how soon a killed worker is named."""
+"""Start-up time and memory with four workers versus TorchRL, and how soon a killed worker is named."""
 
 import json
 import statistics

@@ -16,7 +16,7 @@ Rounds = Mapping[str, list[float]]
 @dataclass(frozen=True)
 class Result:
     work: str
-    beside: str
+    versus: str
     unit: str
     ours: float
     theirs: float

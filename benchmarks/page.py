@@ -13,7 +13,7 @@ from benchmarks.harness import Result
 
 ROOT = Path(__file__).parents[1]
 STORE, PAGE = ROOT / "benchmarks/results/speed.json", ROOT / "docs/benchmarks.md"
-HEAD = "| Work | Beside | Ours | Theirs | Ratio | Target |\n|---|---|--:|--:|--:|---|"
+HEAD = "| Work | Versus | Ours | Theirs | Ratio | Target |\n|---|---|--:|--:|--:|---|"
 CHARTED = {"collection": "Collect ", "workers": "Collect ", "training": "", "updates": ""}
 PEERS = {"TorchRL": "#4477aa", "Stable-Baselines3": "#ee7733"}
 
@@ -26,7 +26,7 @@ def row(result: Result) -> str:
     target = "" if result.target is None else f"{'≤' if result.at_most else '≥'} {result.target:.3g}"
     ours, theirs = (f"{_number(value)} {result.unit}" for value in (result.ours, result.theirs))
     digits = 3 if round(result.ratio, 2) == round(result.target or 0, 2) else 2  # a close call
-    cells = result.work, result.beside, ours, theirs, f"{result.ratio:.{digits}f}", target
+    cells = result.work, result.versus, ours, theirs, f"{result.ratio:.{digits}f}", target
     return f"| {' | '.join(cells)}{'' if result.met else ', **missed**'} |"
 
 
@@ -70,13 +70,13 @@ def draw_chart(results: dict[str, list[Result]]) -> None:
         for name, prefix in CHARTED.items()
         for result in results.get(name, [])
         for peer in PEERS
-        if result.beside.startswith(peer) and not result.at_most
+        if result.versus.startswith(peer) and not result.at_most
     ]
     figure = Figure(figsize=(9, 1.2 + 0.24 * len(bars)), layout="constrained")
     axes = figure.subplots()
     for peer, colour in PEERS.items():
         ratios = {place: result.ratio for place, (_, result, other) in enumerate(bars) if other == peer}
-        axes.barh(list(ratios), list(ratios.values()), color=colour, label=f"beside {peer}")
+        axes.barh(list(ratios), list(ratios.values()), color=colour, label=f"versus {peer}")
         for place, ratio in ratios.items():
             axes.text(0.83, place, f"{ratio:.2f}", color="white", fontsize=8, va="center")
     targets = {place: result.target for place, (_, result, _) in enumerate(bars) if result.target}

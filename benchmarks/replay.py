@@ -1,4 +1,4 @@
-"""Replay beside TorchRL: writing, sampling, memory for images, and ten times the size."""
+"""Replay versus TorchRL: writing, sampling, memory for images, and ten times the size."""
 
 import ctypes
 import functools

@@ -1,7 +1,7 @@
 """Trains with the presets through `python -m runner`, and writes the tables in docs/algorithms.md.
 
     python -m benchmarks.returns                  # each algorithm on a small task, three seeds
-    python -m benchmarks.returns published        # long runs, beside published returns
+    python -m benchmarks.returns published        # long runs, versus published returns
     python -m benchmarks.returns sac cql --seeds 0
 
 Each row is stored as soon as its seeds are done.
@@ -121,9 +121,9 @@ def table(results: dict[str, dict[str, Any]]) -> str:
     lines = ["| Task | Frames | Each seed | Median | Target or published | Training time |", "|---" * 6 + "|"]
     for result in (results[name] for name in ROWS if name in results):
         digits = 2 if abs(result["median"]) < 10 else 0
-        beside = result["published"] or result["target"] + ("" if result["met"] else ", missed")
+        reference = result["published"] or result["target"] + ("" if result["met"] else ", missed")
         each = ", ".join(f"{value:.{digits}f}" for value in result["returns"])
-        cells = result["task"], f"{result['frames']:,}", each, f"{result['median']:.{digits}f}", beside
+        cells = result["task"], f"{result['frames']:,}", each, f"{result['median']:.{digits}f}", reference
         lines.append(f"| {' | '.join(cells)} | {result['train_seconds']:.0f} s |")
     return "\n".join(lines)
 

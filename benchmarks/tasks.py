@@ -23,7 +23,7 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
 
 
 class Plain(nn.Module):
-    """A 64-64 perceptron. `ballast_mb` adds weights that it holds but does not use."""
+    """A 64-64 MLP. `ballast_mb` adds weights that it holds but does not use."""
 
     def __init__(self, env_id: str, ballast_mb: int = 0) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""An env of batched tensor arithmetic, collected where it lives, beside its bare loop."""
+"""An env of batched tensor arithmetic, collected where it lives, versus its bare loop."""
 
 from collections.abc import Callable, Iterator
 

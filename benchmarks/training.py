@@ -1,4 +1,4 @@
-"""Steady-state training beside Stable-Baselines3, with the same envs, networks, updates and threads.
+"""Steady-state training versus Stable-Baselines3, with the same envs, networks, updates and threads.
 
 The settings are RL Baselines3 Zoo's, but that SAC and TD3 take their one update per frame 64 at a time on
 both sides. Each contender trains on for a short stretch in each round.
@@ -40,7 +40,7 @@ class Row:
     ours: dict[str, Any]
     theirs: dict[str, Any]
     targets: tuple[float, float] = (1.5, 2.5)  # eager in float32, and in our best mode
-    wide: bool = False  # its products are large enough for bfloat16 to apply
+    wide: bool = False  # its layers are large enough for bfloat16 to apply
 
 
 RAW = {"normalize_observations": False, "normalize_rewards": False}

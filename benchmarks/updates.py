@@ -1,4 +1,4 @@
-"""One eager update of each algorithm, beside TorchRL's loss, backward pass, optimiser step and target update.
+"""One eager update of each algorithm, versus TorchRL's loss, backward pass, optimiser step and target update.
 
 Both sides have the networks and minibatch size of conf/algo, and the same weights and batch. TorchRL's losses
 train the actor and move the targets at every update, so ours do too.

@@ -1,4 +1,4 @@
-"""One compiled update of each algorithm beside TorchRL's compiled loss, and how long each takes to compile.
+"""One compiled update of each algorithm versus TorchRL's compiled loss, and how long each takes to compile.
 
 Compile times depend on what torch's cache holds; set TORCHINDUCTOR_CACHE_DIR to an empty folder for cold
 ones.

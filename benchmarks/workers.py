@@ -1,4 +1,4 @@
-"""Collectors with two workers beside two bare loops, TorchRL and Gymnasium, and Ray beside processes."""
+"""Collectors with two workers versus two bare loops, TorchRL and Gymnasium, and Ray versus processes."""
 
 import multiprocessing
 import time
@@ -64,8 +64,8 @@ def sixteen_envs() -> Iterator[Result]:
         figures = interleave(contenders | gymnasium_vectors(stack), ROUNDS)
     targets = {"two bare loops at once": 0.9, best(figures, "TorchRL"): 3, "AsyncVectorEnv": 1.5}
     for kind in ("sync", "async"):
-        for beside, target in targets.items():
-            yield compare(f"{CHEETAH}, {ENVS} envs, {kind}", figures, kind, beside, "frames/s", target)
+        for versus, target in targets.items():
+            yield compare(f"{CHEETAH}, {ENVS} envs, {kind}", figures, kind, versus, "frames/s", target)
 
 
 def one_env_each(title: str, env_id: str, kind: str, target: float) -> Result:

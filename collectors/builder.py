@@ -11,53 +11,57 @@ from tensordict.nn import CudaGraphModule
 
 from collectors.batches import layout as keys
 from collectors.batches.arrays import HostArrays
-from collectors.batches.layout import BOOKKEEPING, BOOL, Field, Key, Layout, as_key, nest, successor
+from collectors.batches.layout import BOOKKEEPING, BOOL, BatchLayout, Field, Key, as_key, nest, successor
 from collectors.batches.pools import DevicePool, Pool, PrivatePool, SharedPool
 from collectors.envs.interface import info_defaults
 from collectors.envs.source import EnvSource
 from collectors.errors import PolicyError, SetupError
-from collectors.inference.central import Server
+from collectors.inference.central import InferenceServer
 from collectors.options import Options, divide
-from collectors.policy.actor import Brief, PolicyActor
+from collectors.policy.actor import PolicyActor, PolicySpec
 from collectors.policy.calling import is_trusted
-from collectors.policy.copy_rule import Placed, build, place
+from collectors.policy.copy_rule import PlacedPolicy, build, place
 from collectors.policy.probing import field_of, probe
 from collectors.policy.tensors import match_weights, unsaved_buffers, weights_of
-from collectors.rollout import StepRules
+from collectors.rollout import RolloutSettings
 from collectors.runtime.devices import CPU, resolve_device
 from collectors.runtime.seeding import Seeds
 from collectors.runtime.shared_memory import require_memory
 from collectors.weights.choice import STRATEGIES, choose, require_allowed
-from collectors.weights.interface import Plan, Strategy
-from collectors.workers.messages import Assignment, Attachment, Description
-from collectors.workers.schedulers import FirstCome, Lockstep, Schedule
-from collectors.workers.supervisor import Crew
+from collectors.weights.interface import WeightPlan, WeightStrategy
+from collectors.workers.messages import RolloutSpec, WorkerInfo, WorkerSpec
+from collectors.workers.schedulers import AsyncScheduler, Scheduler, SyncScheduler
+from collectors.workers.supervisor import WorkerSupervisor
 
 
 @dataclass(frozen=True)
-class Kind:
+class CollectorSpec:
     """What sets one collector class apart, besides where its workers run."""
 
     name: str
     allowed: Sequence[str]  # weight strategies; `auto` is usually the first
     backlog: int | None = None  # None for a synchronous collector
-    strategies: Mapping[str, Callable[[Plan], Strategy]] = field(default_factory=lambda: STRATEGIES)
+    strategies: Mapping[str, Callable[[WeightPlan], WeightStrategy]] = field(
+        default_factory=lambda: STRATEGIES
+    )
 
 
 class Assembly:
     """The parts of a running collector. Cheap checks come first, so that most mistakes start no process."""
 
-    def __init__(self, env: Any, policy: Any, options: Options, kind: Kind, crew: Crew) -> None:
-        self._options, self._kind, self._crew = options, kind, crew
-        team = crew.team
+    def __init__(
+        self, env: Any, policy: Any, options: Options, spec: CollectorSpec, supervisor: WorkerSupervisor
+    ) -> None:
+        self._options, self._spec, self._supervisor = options, spec, supervisor
+        backend = supervisor.backend
         factory = options.policy_factory
-        acts_here = options.weights in (("auto", "shared") if team.in_process else ("central",))
+        acts_here = options.weights in (("auto", "shared") if backend.in_process else ("central",))
         self._workers_build = factory is not None and not acts_here
         self._allowed = self._allowed_strategies(policy)
         self._devices = self._policy_devices()
         storing_device = options.device if options.storing_device is None else options.storing_device
         self.storing_device = None if storing_device is None else resolve_device(storing_device)
-        source = EnvSource.of(env, options.num_envs, team.size, team.in_process)
+        source = EnvSource.of(env, options.num_envs, backend.size, backend.in_process)
         if source.per_worker is not None:
             self._batch_size(source.per_worker)
         if policy is not None and not callable(policy):
@@ -66,32 +70,32 @@ class Assembly:
         state = {
             as_key(k): torch.as_tensor(v).detach().cpu() for k, v in (options.policy_state or {}).items()
         }
-        self._rules = StepRules(
+        self._rules = RolloutSettings(
             state, info_defaults(options.info_keys), options.episode_cap, options.reset_at_each_iter
         )
         self._envs = self._open_envs(source)
         self.envs_per_worker = self._envs[0].envs
-        self.num_envs = self.envs_per_worker * team.size
+        self.num_envs = self.envs_per_worker * backend.size
         outputs = self._place_policy(policy)
         self._make_pool(outputs)
         self._attach([*outputs, *map(successor, state)])
 
     def _allowed_strategies(self, policy: Any) -> list[str]:
-        allowed, setup = list(self._kind.allowed), self._kind.name
+        allowed, setup = list(self._spec.allowed), self._spec.name
         if self._workers_build:  # the learner's storage is not the policy that acts, so it cannot be shared
             allowed, setup = [name for name in allowed if name != "shared"], f"{setup} with policy_factory"
         elif isinstance(policy, CudaGraphModule):
-            itself = "shared" if self._crew.team.in_process else "central"
+            itself = "shared" if self._supervisor.backend.in_process else "central"
             allowed, setup = [name for name in allowed if name == itself], f"{setup} with a CudaGraphModule"
             if not allowed:
                 raise PolicyError(
-                    f"a CudaGraphModule is never copied, so {self._kind.name} needs policy_factory"
+                    f"a CudaGraphModule is never copied, so {self._spec.name} needs policy_factory"
                 )
         require_allowed(self._options.weights, allowed, setup)
         return allowed
 
     def _policy_devices(self) -> list[torch.device | None]:
-        options, workers = self._options, self._crew.team.size
+        options, workers = self._options, self._supervisor.backend.size
         given = options.device if options.policy_device is None else options.policy_device
         names = (
             list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given] * workers
@@ -101,14 +105,14 @@ class Assembly:
         return [None if name is None else resolve_device(name) for name in names]
 
     def _batch_size(self, envs_per_worker: int) -> tuple[int, int]:
-        together = self._kind.backlog is None
-        envs = envs_per_worker * (self._crew.team.size if together else 1)
+        together = self._spec.backlog is None
+        envs = envs_per_worker * (self._supervisor.backend.size if together else 1)
         by_name = "num_envs" if together else "envs per worker"
         return envs, divide("frames_per_batch", self._options.frames_per_batch, by_name, envs)
 
-    def _open_envs(self, source: EnvSource) -> list[Description]:
-        options, rules, workers = self._options, self._rules, self._crew.team.size
-        brief = Brief(
+    def _open_envs(self, source: EnvSource) -> list[WorkerInfo]:
+        options, rules, workers = self._options, self._rules, self._supervisor.backend.size
+        policy_spec = PolicySpec(
             rules.state,
             options.trust_policy,
             options.exploration,
@@ -116,13 +120,15 @@ class Assembly:
             options.graphs,
         )
         factory = options.policy_factory if self._workers_build else None
-        described = self._crew.open(
+        described = self._supervisor.open(
             [
-                Assignment(worker, workers, source, rules, brief, Seeds(options.seed), 0, factory, device)
+                WorkerSpec(
+                    worker, workers, source, rules, policy_spec, Seeds(options.seed), 0, factory, device
+                )
                 for worker, device in enumerate(self._devices)
             ]
         )
-        shapes = [(d.envs, d.brief.observations, d.brief.actions, d.masked) for d in described]
+        shapes = [(d.envs, d.policy_spec.observations, d.policy_spec.actions, d.masked) for d in described]
         for worker, shape in enumerate(shapes):
             if shape != shapes[0]:
                 raise SetupError(f"worker {worker}'s envs differ from worker 0's: {shape} and {shapes[0]}")
@@ -135,10 +141,10 @@ class Assembly:
 
     def _place_policy(self, policy: Any) -> dict[Key, Field]:
         """Apply the copy rule, try the policy, and set the strategy up. Returns its other outputs."""
-        options, first, counters = self._options, self._envs[0], self._crew.counters
-        self._actors: dict[Placed, PolicyActor] = {}
+        options, first, counters = self._options, self._envs[0], self._supervisor.counters
+        self._actors: dict[PlacedPolicy, PolicyActor] = {}
         if first.built is not None:
-            self.placed = [Placed(None, d.built.device) for d in self._envs if d.built]
+            self.placed = [PlacedPolicy(None, d.built.device) for d in self._envs if d.built]
             outputs, weights, self.optional_weights = (
                 first.built.outputs,
                 first.built.weights,
@@ -156,7 +162,7 @@ class Assembly:
             # The trial call, and a rollout for a replaced worker, are for one worker's envs alone.
             rows = self.num_envs if isinstance(acting.policy, CudaGraphModule) else None
             self._actors = {
-                p: PolicyActor(p.policy, p.device, first.brief, rows)
+                p: PolicyActor(p.policy, p.device, first.policy_spec, rows)
                 for p in self.placed
                 if p.policy is not None
             }
@@ -177,10 +183,14 @@ class Assembly:
                 "weights=central would take a tensor env's every step through the host; use shared"
             )
         self.has_weights = bool(weights)
-        plan = Plan(
-            self.placed, weights, self._crew.team.in_process, self._kind.backlog is not None, counters
+        plan = WeightPlan(
+            self.placed,
+            weights,
+            self._supervisor.backend.in_process,
+            self._spec.backlog is not None,
+            counters,
         )
-        self.strategy = self._kind.strategies[self.strategy_name](plan)
+        self.strategy = self._spec.strategies[self.strategy_name](plan)
         if options.policy_factory:  # every build starts from the same weights: the learner's, if there is one
             self.strategy.publish(
                 weights if policy is None else match_weights(policy, weights, self.optional_weights), 0
@@ -188,32 +198,32 @@ class Assembly:
         return outputs
 
     def _make_pool(self, outputs: dict[Key, Field]) -> None:
-        first, rules, team, options = self._envs[0], self._rules, self._crew.team, self._options
+        first, rules, backend, options = self._envs[0], self._rules, self._supervisor.backend, self._options
         stepped = {
-            **first.brief.observations,
+            **first.policy_spec.observations,
             **{key: field_of(value, 0) for key, value in rules.state.items()},
         }
         fields = {
             **stepped,
-            **first.brief.actions,
+            **first.policy_spec.actions,
             **outputs,
             **{successor(key): value for key, value in stepped.items()},
             **{(*keys.INFO, name): Field(value.shape, value.dtype) for name, value in rules.info.items()},
             **BOOKKEEPING,
             **({keys.MASK: Field((), BOOL)} if first.masked else {}),
         }
-        self.layout = Layout(fields, *self._batch_size(first.envs))
-        in_flight = 1 if self._kind.backlog is None else team.size * self._kind.backlog + 1
+        self.layout = BatchLayout(fields, *self._batch_size(first.envs))
+        in_flight = 1 if self._spec.backlog is None else backend.size * self._spec.backlog + 1
         require_memory(
             self.layout.nbytes * (in_flight + 1),
             f"{in_flight + 1} batches of frames_per_batch={options.frames_per_batch:,}",
             "use a smaller frames_per_batch",
         )
         self.pool: Pool
-        if team.maps_slots:
-            self.pool = SharedPool(self.layout, in_flight, self._crew.counters)
+        if backend.maps_slots:
+            self.pool = SharedPool(self.layout, in_flight, self._supervisor.counters)
         elif (
-            team.in_process
+            backend.in_process
             and first.env_device is not None
             and first.env_device != CPU
             and options.replay_buffer is None
@@ -223,21 +233,21 @@ class Assembly:
             self.pool = PrivatePool(self.layout)
         if options.replay_buffer is not None:
             options.replay_buffer.allocate(
-                nest(Layout(fields, 1, 1).zeros(HostArrays()), (1, 1)), self.num_envs
+                nest(BatchLayout(fields, 1, 1).zeros(HostArrays()), (1, 1)), self.num_envs
             )
 
     def _attach(self, outputs: list[Key]) -> None:
-        crew, backlog, count = self._crew, self._kind.backlog, self.envs_per_worker
+        supervisor, backlog, count = self._supervisor, self._spec.backlog, self.envs_per_worker
         self.server = None
         if self.strategy_name == "central" and self._actors:
             for actor in self._actors.values():
                 actor.prepare(outputs, HostArrays())
-            self.server = Server([self._actors[placed] for placed in self.placed], count)
+            self.server = InferenceServer([self._actors[placed] for placed in self.placed], count)
             self.server.seed(Seeds(self._options.seed))
-        self.workers_fill_replay = crew.team.in_process or crew.team.maps_slots
-        crew.attach(
+        self.workers_fill_replay = supervisor.backend.in_process or supervisor.backend.maps_slots
+        supervisor.attach(
             [
-                Attachment(
+                RolloutSpec(
                     layout=self.layout,
                     outputs=outputs,
                     slots=self.pool.block if isinstance(self.pool, SharedPool) else None,
@@ -250,8 +260,8 @@ class Assembly:
                 for worker, placed in enumerate(self.placed)
             ]
         )
-        self.schedule: Schedule = (
-            Lockstep(crew, self.pool, self.strategy, self.server)
+        self.scheduler: Scheduler = (
+            SyncScheduler(supervisor, self.pool, self.strategy, self.server)
             if backlog is None
-            else FirstCome(crew, self.pool, self.strategy, backlog)
+            else AsyncScheduler(supervisor, self.pool, self.strategy, backlog)
         )

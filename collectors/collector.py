@@ -14,14 +14,14 @@ from tensordict import TensorDict
 
 from collectors.batches.layout import nest
 from collectors.batches.transfer import Transfer
-from collectors.builder import Assembly, Kind
+from collectors.builder import Assembly, CollectorSpec
 from collectors.options import MAX_BACKLOG, MAX_WORKERS, Options, require_count
 from collectors.policy.tensors import match_weights, weights_of
 from collectors.runtime.counters import Counters
 from collectors.runtime.seeding import Seeds
-from collectors.workers.backend import LocalTeam, Team
-from collectors.workers.processes import ProcessTeam
-from collectors.workers.supervisor import Crew, raise_any_failure
+from collectors.workers.backend import LocalBackend, WorkerBackend
+from collectors.workers.processes import ProcessBackend
+from collectors.workers.supervisor import WorkerSupervisor, raise_any_failure
 
 STATE_FORMAT = 1
 _TIMEOUT = 300.0
@@ -37,33 +37,39 @@ class BaseCollector:
     """
 
     def __init__(
-        self, env: Any, policy: Any, options: Options, kind: Kind, team: Team, max_restarts: int = 0
+        self,
+        env: Any,
+        policy: Any,
+        options: Options,
+        spec: CollectorSpec,
+        backend: WorkerBackend,
+        max_restarts: int = 0,
     ) -> None:
         self._options, self._learner, self._seed = options, policy, options.seed
         self._counters = Counters()
-        self._crew = Crew(team, max_restarts, self._counters)
+        self._supervisor = WorkerSupervisor(backend, max_restarts, self._counters)
         self._parts: Assembly | None = None
         self._transfer: Transfer | None = None
         self._warned_of_no_weights = False
         try:
-            self._parts = parts = Assembly(env, policy, options, kind, self._crew)
+            self._parts = parts = Assembly(env, policy, options, spec, self._supervisor)
         except BaseException:
             self.shutdown()
             raise
         if parts.storing_device is not None:
             self._transfer = Transfer(parts.storing_device, self._counters)
-        self.policy = team.worker.policy if isinstance(team, LocalTeam) else parts.placed[0].policy
+        self.policy = backend.worker.policy if isinstance(backend, LocalBackend) else parts.placed[0].policy
         self.weights, self.num_envs = parts.strategy_name, parts.num_envs
         self.frames_per_batch, self.total_frames = options.frames_per_batch, options.total_frames
 
     @property
     def worker_pids(self) -> list[int]:
-        return [] if self._crew.team.in_process else list(self._crew.pids)
+        return [] if self._supervisor.backend.in_process else list(self._supervisor.pids)
 
     @property
     def graphs(self) -> str | None:
         """With `cudagraph_policy`, once the policy has acted: whether it was captured, and if not, why."""
-        return self._crew.graphs
+        return self._supervisor.graphs
 
     def __len__(self) -> int:
         if self.total_frames == -1:
@@ -88,7 +94,7 @@ class BaseCollector:
             self.update_policy_weights_()
         parts, began = self._running(), monotonic()
         try:
-            worker, slot = parts.schedule.next(
+            worker, slot = parts.scheduler.next(
                 self._batches_for(options.init_random_frames - counters.frames), left
             )
         except BaseException as error:
@@ -147,8 +153,8 @@ class BaseCollector:
 
     def _restart(self, seeds: Seeds | None, first_episode: int = 0) -> None:
         with self._talking_to_workers() as parts:
-            parts.schedule.discard()
-            self._crew.restart_episodes(seeds, first_episode)
+            parts.scheduler.discard()
+            self._supervisor.restart_episodes(seeds, first_episode)
             if seeds and parts.server:
                 parts.server.seed(seeds)
 
@@ -159,12 +165,12 @@ class BaseCollector:
     def set_attr(self, name: str, value: Any) -> None:
         """Set an attribute on each live env, or on the wrapper that has it."""
         self._on_envs("set_attr", name, value)
-        self._crew.remember_attribute(name, value)
+        self._supervisor.remember_attribute(name, value)
 
     def _on_envs(self, method: str, *args: Any) -> list[Any]:
         with self._talking_to_workers() as parts:
-            parts.schedule.settle()
-            answers = self._crew.ask_all("on_envs", method, *args)
+            parts.scheduler.settle()
+            answers = self._supervisor.ask_all("on_envs", method, *args)
         raise_any_failure(answers)
         return answers
 
@@ -177,11 +183,11 @@ class BaseCollector:
             "format_version": STATE_FORMAT,
             "counters": self.stats(),
             "seed": self._seed,
-            "unused_traj_id": self._crew.unused_episode * self.num_envs,
+            "unused_traj_id": self._supervisor.unused_episode * self.num_envs,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state of any collector, with new episodes and the policy's present weights."""
+        """Resume from a state of any collector, with new episodes and the policy's present weights."""
         if state.get("format_version") != STATE_FORMAT:
             raise ValueError(
                 f"collector state has format {state.get('format_version')}, "
@@ -217,7 +223,7 @@ class BaseCollector:
         self._parts = None
         if self._transfer:
             self._transfer.close()
-        self._crew.close()
+        self._supervisor.close()
 
     def __enter__(self) -> Self:
         return self
@@ -230,8 +236,8 @@ class Collector(BaseCollector):
     """Steps the envs in this process."""
 
     def __init__(self, env: Any, policy: Any = None, **options: Any) -> None:
-        kind = Kind("Collector", ("shared", "snapshot", "copy"))
-        super().__init__(env, policy, Options.of(options), kind, LocalTeam())
+        spec = CollectorSpec("Collector", ("shared", "snapshot", "copy"))
+        super().__init__(env, policy, Options.of(options), spec, LocalBackend())
 
 
 class MultiSyncCollector(BaseCollector):
@@ -248,9 +254,11 @@ class MultiSyncCollector(BaseCollector):
         start_method: str = "forkserver",
         **options: Any,
     ) -> None:
-        kind = Kind("MultiSyncCollector", ("shared", "snapshot", "central", "copy"))
-        team = ProcessTeam(_team_size(env, num_workers, timeout, max_restarts), timeout, start_method)
-        super().__init__(env, policy, Options.of(options), kind, team, max_restarts)
+        spec = CollectorSpec("MultiSyncCollector", ("shared", "snapshot", "central", "copy"))
+        backend = ProcessBackend(
+            _worker_count(env, num_workers, timeout, max_restarts), timeout, start_method
+        )
+        super().__init__(env, policy, Options.of(options), spec, backend, max_restarts)
 
 
 class MultiAsyncCollector(BaseCollector):
@@ -269,9 +277,11 @@ class MultiAsyncCollector(BaseCollector):
         **options: Any,
     ) -> None:
         require_count("max_backlog", max_backlog, most=MAX_BACKLOG)
-        kind = Kind("MultiAsyncCollector", ("snapshot", "shared", "copy"), max_backlog)
-        team = ProcessTeam(_team_size(env, num_workers, timeout, max_restarts), timeout, start_method)
-        super().__init__(env, policy, Options.of(options), kind, team, max_restarts)
+        spec = CollectorSpec("MultiAsyncCollector", ("snapshot", "shared", "copy"), max_backlog)
+        backend = ProcessBackend(
+            _worker_count(env, num_workers, timeout, max_restarts), timeout, start_method
+        )
+        super().__init__(env, policy, Options.of(options), spec, backend, max_restarts)
 
 
 class RayCollector(BaseCollector):
@@ -296,16 +306,18 @@ class RayCollector(BaseCollector):
         **options: Any,
     ) -> None:
         require_count("max_backlog", max_backlog, most=MAX_BACKLOG)
-        from collectors.ray import ObjectStoreSnapshots, RayTeam
+        from collectors.ray import ObjectStoreSnapshots, RayBackend
 
-        kind = Kind(
+        spec = CollectorSpec(
             "RayCollector", ("snapshot",), None if sync else max_backlog, {"snapshot": ObjectStoreSnapshots}
         )
-        team = RayTeam(_team_size(env, num_workers, timeout, max_restarts), timeout, address, resources)
-        super().__init__(env, policy, Options.of(options), kind, team, max_restarts)
+        backend = RayBackend(
+            _worker_count(env, num_workers, timeout, max_restarts), timeout, address, resources
+        )
+        super().__init__(env, policy, Options.of(options), spec, backend, max_restarts)
 
 
-def _team_size(env: Any, num_workers: int | None, timeout: float | None, max_restarts: int) -> int:
+def _worker_count(env: Any, num_workers: int | None, timeout: float | None, max_restarts: int) -> int:
     """Check the arguments that every collector with workers has. A list of envs gets a worker for each."""
     require_count("max_restarts", max_restarts, least=0)
     if timeout is not None and not timeout > 0:

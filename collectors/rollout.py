@@ -20,7 +20,7 @@ from collectors.policy.probing import field_of
 
 
 @dataclass(frozen=True)
-class StepRules:
+class RolloutSettings:
     state: dict[Key, torch.Tensor]  # the recurrent state that an episode starts from
     info: dict[str, np.ndarray]  # entries to record, each with the value that stands for "missing"
     episode_cap: int | None
@@ -31,12 +31,14 @@ def time_major(arrays: Mapping[Key, Array]) -> dict[Key, Array]:
     return {key: array.swapaxes(0, 1) for key, array in arrays.items()}
 
 
-class Stepper:
+class RolloutLoop:
     """Carries episodes from one rollout to the next."""
 
-    def __init__(self, envs: Envs, rules: StepRules, first_env: int, total_envs: int, pulse: Any) -> None:
-        """The time of each step is written to `pulse[0]`, which is how a hang is told from slow work."""
-        self.envs, self._rules, self._total_envs, self._pulse = envs, rules, total_envs, pulse
+    def __init__(
+        self, envs: Envs, rules: RolloutSettings, first_env: int, total_envs: int, heartbeat: Any
+    ) -> None:
+        """The time of each step is written to `heartbeat[0]`, which is how a hang is told from slow work."""
+        self.envs, self._rules, self._total_envs, self._heartbeat = envs, rules, total_envs, heartbeat
         self._first_env = first_env
         self._state_dtypes = [field_of(value, 0).dtype for value in rules.state.values()]
 
@@ -64,7 +66,7 @@ class Stepper:
 
         `version` is a number, or an array of one whose value may change during the rollout.
         """
-        envs, rules, pulse = self.envs, self._rules, self._pulse
+        envs, rules, heartbeat = self.envs, self._rules, self._heartbeat
         columns = time_major(batch)
         observed = list(enumerate(columns[key] for key in envs.observations.fields))
         successors = list(enumerate(columns[successor(key)] for key in envs.observations.fields))
@@ -100,7 +102,7 @@ class Stepper:
                 if version_moves:
                     versions[t] = int(version[0])
 
-                pulse[0] = asked = monotonic()
+                heartbeat[0] = asked = monotonic()
                 action = act(t, observation)
                 policy_seconds += monotonic() - asked
                 observation, rewards[t], ends = step(action)

@@ -21,7 +21,7 @@ hydra:
 
         python -m runner algo=sac env=pendulum collector=multiasync   one run
         python -m runner -m weights=shared,copy seed=0,1,2            a sweep
-        python -m runner resume=RUN_DIR                               go on with a run
+        python -m runner resume=RUN_DIR                               resume a run
         python -m runner.evaluate RUN_DIR                             score it, or record a video
         python -m runner.report SWEEP_DIR                             compare the runs of a sweep
 

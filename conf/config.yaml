@@ -19,7 +19,7 @@ threads: null  # the learner's torch threads; null: one, or every core for image
 compile: "off"  # the update: off, default or reduce-overhead
 graphs: auto  # replay the update as CUDA graphs: auto (on a GPU), on, off, or check (a rehearsal, on any device)
 precision: float32  # or tf32 or bfloat16
-resume: null  # a run folder to go on with
+resume: null  # a run folder to resume
 record: null  # a folder to write the collected transitions to
 dataset: null  # for offline algorithms: a recorded folder, or a local Minari dataset
 log_every_frames: null  # null: a hundredth of the run, and at most 20,000

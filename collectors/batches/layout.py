@@ -56,7 +56,7 @@ def successor(key: Key) -> Key:
     return ("next", *key)
 
 
-class Layout:
+class BatchLayout:
     """Each field is one contiguous `[envs, steps, ...]` array, so that flattening a batch is free."""
 
     def __init__(self, fields: Mapping[Key, Field], envs: int, steps: int) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from collectors.batches.arrays import Array, DeviceArrays
-from collectors.batches.layout import Key, Layout
+from collectors.batches.layout import BatchLayout, Key
 from collectors.runtime.counters import Counters
 from collectors.runtime.shared_memory import SharedBlock
 
@@ -37,18 +37,18 @@ class Pool(Protocol):
         """The content of a filled slot, which stays as it is for as long as any view of it lives."""
 
 
-def _lease(slot: Slot, layout: Layout, on_return: Callable[[Slot], Any]) -> dict[Key, Array]:
+def _lease(slot: Slot, layout: BatchLayout, on_return: Callable[[Slot], Any]) -> dict[Key, Array]:
     # Every view, slice and tensor made from these arrays keeps `anchor` alive.
     anchor = np.asarray(slot.memory)
     weakref.finalize(anchor, on_return, slot).atexit = False
     return layout.views(anchor)
 
 
-def _stride(layout: Layout) -> int:
+def _stride(layout: BatchLayout) -> int:
     return -(-layout.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE  # whole pages, so that each slot can be pinned
 
 
-def slots_in(block: SharedBlock, layout: Layout) -> list[Slot]:
+def slots_in(block: SharedBlock, layout: BatchLayout) -> list[Slot]:
     stride, whole = _stride(layout), memoryview(block.memory)
     pieces = (whole[start : start + stride] for start in range(0, len(whole), stride))
     return [Slot(index, piece, layout.views(piece)) for index, piece in enumerate(pieces)]
@@ -57,7 +57,7 @@ def slots_in(block: SharedBlock, layout: Layout) -> list[Slot]:
 class SharedPool:
     """A fixed number of slots that workers have mapped. A slot takes no memory until it is first written."""
 
-    def __init__(self, layout: Layout, in_flight: int, counters: Counters) -> None:
+    def __init__(self, layout: BatchLayout, in_flight: int, counters: Counters) -> None:
         self.block = SharedBlock.allocate(_stride(layout) * (in_flight + MAX_LEASES))
         self._layout, self._counters = layout, counters
         self._free = slots_in(self.block, layout)
@@ -83,7 +83,7 @@ class SharedPool:
 class PrivatePool:
     """Slots for this process alone. It grows when the user keeps batches, and so never has to copy one."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: BatchLayout) -> None:
         self._layout = layout
         self._free: list[Slot] = []
 
@@ -105,7 +105,7 @@ class PrivatePool:
 class DevicePool:
     """New tensors on an env's device for each batch; torch's caching allocator does the reusing."""
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(self, layout: BatchLayout, device: torch.device) -> None:
         self._layout, self._arrays = layout, DeviceArrays(device)
 
     def take(self) -> Slot:

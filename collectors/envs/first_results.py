@@ -7,32 +7,32 @@ from typing import Any
 
 import numpy as np
 
-from collectors.envs.spaces import Leaves
+from collectors.envs.spaces import FlatSpace
 from collectors.errors import SetupError
 
 
-def check_reset(result: Any, observations: Leaves) -> None:
+def check_reset(result: Any, observations: FlatSpace) -> None:
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | None)):
-        raise SetupError(f"the env's reset() gave {_brief(result)}; return (observation, info)")
+        raise SetupError(f"the env's reset() gave {_shown(result)}; return (observation, info)")
     _check_observation("reset", result[0], observations)
 
 
-def check_step(result: Any, observations: Leaves) -> None:
+def check_step(result: Any, observations: FlatSpace) -> None:
     if not (isinstance(result, tuple | list) and len(result) == 5):
         raise SetupError(
-            f"the env's step() gave {_brief(result)}; "
+            f"the env's step() gave {_shown(result)}; "
             "return (observation, reward, terminated, truncated, info)"
         )
     _check_observation("step", result[0], observations)
     reward = np.asarray(result[1])
     if reward.shape or reward.dtype.kind not in "biuf":
-        raise SetupError(f"the env's step() gave the reward {_brief(result[1])}; return one number")
+        raise SetupError(f"the env's step() gave the reward {_shown(result[1])}; return one number")
 
 
-def _check_observation(method: str, observation: Any, observations: Leaves) -> None:
+def _check_observation(method: str, observation: Any, observations: FlatSpace) -> None:
     def misfit(value: Any, space: Any) -> SetupError:
         return SetupError(
-            f"the env's {method}() gave the observation {_brief(value)}, which does not fit {space}; "
+            f"the env's {method}() gave the observation {_shown(value)}, which does not fit {space}; "
             "correct it or the observation_space"
         )
 
@@ -47,7 +47,7 @@ def _check_observation(method: str, observation: Any, observations: Leaves) -> N
             raise misfit(array, space)
 
 
-def _brief(value: Any) -> str:
+def _shown(value: Any) -> str:
     if isinstance(value, np.ndarray) and value.size > 8:
         return f"a {value.dtype} array of shape {value.shape}"
     return f"{value!r:.200}"

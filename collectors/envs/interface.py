@@ -9,7 +9,7 @@ import numpy as np
 
 from collectors.batches.arrays import Array, Arrays
 from collectors.batches.layout import FLOAT32
-from collectors.envs.spaces import Leaves
+from collectors.envs.spaces import FlatSpace
 
 Ends = tuple[Array, Array]  # terminated and truncated, each [envs]
 
@@ -18,8 +18,8 @@ class Envs(Protocol):
     """Observations and actions are lists of `[envs, ...]` leaves. Each observation is a new array."""
 
     count: int
-    observations: Leaves
-    actions: Leaves
+    observations: FlatSpace
+    actions: FlatSpace
     arrays: Arrays
     spends_step_on_reset: bool
 

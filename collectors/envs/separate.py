@@ -13,7 +13,7 @@ from collectors.batches.arrays import Arrays, HostArrays
 from collectors.batches.layout import ACTION, OBSERVATION
 from collectors.envs.first_results import check_reset, check_step
 from collectors.envs.interface import Ends, no_attribute
-from collectors.envs.spaces import Leaves
+from collectors.envs.spaces import FlatSpace
 from collectors.errors import SetupError
 
 
@@ -26,7 +26,7 @@ def _unbatcher(space: gym.Space) -> Callable[[np.ndarray], Any]:
 class _Rows(NamedTuple):
     """Spreads one env's nested observation over the `[envs, ...]` leaves."""
 
-    space: Leaves
+    space: FlatSpace
     leaves: list[np.ndarray]
 
     def __setitem__(self, index: int, observation: Any) -> None:
@@ -41,12 +41,12 @@ class SeparateEnvs:
         self._envs = list(envs)
         self.count = len(envs)
         self.arrays: Arrays = HostArrays()
-        self.observations = Leaves(envs[0].observation_space, OBSERVATION)
-        self.actions = Leaves(envs[0].action_space, ACTION)
+        self.observations = FlatSpace(envs[0].observation_space, OBSERVATION)
+        self.actions = FlatSpace(envs[0].action_space, ACTION)
         for env in envs[1:]:
             if (
-                Leaves(env.observation_space, OBSERVATION).fields != self.observations.fields
-                or Leaves(env.action_space, ACTION).fields != self.actions.fields
+                FlatSpace(env.observation_space, OBSERVATION).fields != self.observations.fields
+                or FlatSpace(env.action_space, ACTION).fields != self.actions.fields
             ):
                 raise SetupError(
                     f"the envs' spaces differ: {envs[0].observation_space}, {envs[0].action_space} and "

@@ -35,7 +35,7 @@ def _field(space: Space) -> Field:
     )
 
 
-class Leaves:
+class FlatSpace:
     """The leaves of a space, in a fixed order, with the key of each in a batch."""
 
     def __init__(self, space: Space, root: Key) -> None:

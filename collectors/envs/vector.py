@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from collectors.batches.arrays import Array, Arrays, DeviceArrays, HostArrays
 from collectors.batches.layout import ACTION, BOOL, OBSERVATION
 from collectors.envs.interface import Ends, no_attribute
-from collectors.envs.spaces import Leaves
+from collectors.envs.spaces import FlatSpace
 from collectors.errors import SetupError
 from collectors.runtime.devices import canonical
 
@@ -27,8 +27,8 @@ class VectorEnvs:
         self._core: Any = env.unwrapped
         self.count = env.num_envs
         self.arrays: Arrays = HostArrays()
-        self.observations = Leaves(env.single_observation_space, OBSERVATION)
-        self.actions = Leaves(env.single_action_space, ACTION)
+        self.observations = FlatSpace(env.single_observation_space, OBSERVATION)
+        self.actions = FlatSpace(env.single_action_space, ACTION)
         # The attribute comes first, since instances of one class may share their metadata dict.
         mode = getattr(self._core, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)

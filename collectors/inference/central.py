@@ -15,13 +15,13 @@ from collectors.rollout import time_major
 from collectors.runtime.seeding import Seeds
 
 if TYPE_CHECKING:
-    from collectors.workers.supervisor import Crew
+    from collectors.workers.supervisor import WorkerSupervisor
 
 # A call to a smaller policy, or to any on an accelerator, takes about as long for half the envs as for all.
 _OVERLAP_FROM_BYTES = 1_000_000
 
 
-class ServedActor:
+class InferenceClient:
     """The worker's half. The loop has put the inputs in the shared batch, and the outputs arrive there."""
 
     def __init__(self, action_keys: Sequence[Key], wait_for_action: Callable[[], None]) -> None:
@@ -38,7 +38,7 @@ class ServedActor:
         yield act
 
 
-class Server:
+class InferenceServer:
     """The learner's half. It serves groups of workers in turn, so one steps while another is served."""
 
     def __init__(self, actors: Sequence[PolicyActor], envs_per_worker: int) -> None:
@@ -61,7 +61,7 @@ class Server:
                 groups.append([worker])
         return groups
 
-    def serve(self, crew: Crew, batch: Mapping[Key, Any], workers: set[int]) -> set[int]:
+    def serve(self, supervisor: WorkerSupervisor, batch: Mapping[Key, Any], workers: set[int]) -> set[int]:
         """Answer `workers` for one rollout, and return those that had to be replaced on the way."""
         turns = []
         for group in self._groups(workers):
@@ -70,8 +70,10 @@ class Server:
                 time_major({key: array[rows] for key, array in batch.items()}),
                 self._actors[group[0]],
             )
-            turns.append((group, actor.bind(columns), [columns[key] for key in actor.brief.observations]))
-        team, lost = crew.team, set()
+            turns.append(
+                (group, actor.bind(columns), [columns[key] for key in actor.policy_spec.observations])
+            )
+        backend, lost = supervisor.backend, set()
         with ExitStack() as stack:
             for actor in dict.fromkeys(self._actors):
                 stack.enter_context(actor.acting())
@@ -79,16 +81,16 @@ class Server:
                 for group, act, observed in turns:
                     for worker in tuple(group):
                         try:
-                            team.receive(worker)
+                            backend.receive(worker)
                         except WorkerError as error:
-                            crew.replace(error)
+                            supervisor.replace(error)
                             group.remove(worker)
                             lost.add(worker)
                     began = monotonic()
                     act(t, [column[t].copy() for column in observed])
-                    crew.counters.policy_seconds += monotonic() - began
+                    supervisor.counters.policy_seconds += monotonic() - began
                     for worker in group:
-                        team.submit(worker, None)
+                        backend.submit(worker, None)
         if graphs := self._actors[0].graphs:
-            crew.graphs = str(graphs)
+            supervisor.graphs = str(graphs)
         return lost

@@ -29,7 +29,7 @@ class Actor(Protocol):
 
 
 @dataclass(frozen=True)
-class Brief:
+class PolicySpec:
     """What a policy is given and must give, and how it is to be run."""
 
     state: dict[Key, torch.Tensor]
@@ -42,11 +42,13 @@ class Brief:
 
 
 class PolicyActor:
-    def __init__(self, policy: Any, device: torch.device, brief: Brief, rows: int | None = None) -> None:
+    def __init__(
+        self, policy: Any, device: torch.device, policy_spec: PolicySpec, rows: int | None = None
+    ) -> None:
         """With `rows`, the policy is always given that many, however few envs are asking."""
-        self.policy, self.device, self.brief = policy, device, brief
-        self.trusted = is_trusted(policy, brief.trust_policy)
-        self.call = wrap(policy, self.trusted, list(brief.observations), list(brief.state))
+        self.policy, self.device, self.policy_spec = policy, device, policy_spec
+        self.trusted = is_trusted(policy, policy_spec.trust_policy)
+        self.call = wrap(policy, self.trusted, list(policy_spec.observations), list(policy_spec.state))
         if rows:
             self.call = replace(self.call, function=padded(self.call.function, rows))
         self.graphs: Graphs | None = None
@@ -59,12 +61,12 @@ class PolicyActor:
     def prepare(self, outputs: list[Key], arrays: Arrays) -> PolicyActor:
         """Get ready to record `outputs`, which are those besides the action."""
         self._recorded, self._arrays = outputs, arrays
-        if self.brief.compile_policy:
-            self._function = compiled(self._function, self.brief.compile_policy)
-        if self.brief.graphs != "off":
-            self.graphs = Graphs("the policy", self.brief.graphs, self.device)
+        if self.policy_spec.compile_policy:
+            self._function = compiled(self._function, self.policy_spec.compile_policy)
+        if self.policy_spec.graphs != "off":
+            self.graphs = Graphs("the policy", self.policy_spec.graphs, self.device)
             self._function = graphed(
-                self._function, self.policy, [*self.brief.actions, *outputs], self.graphs
+                self._function, self.policy, [*self.policy_spec.actions, *outputs], self.graphs
             )
         return self
 
@@ -73,7 +75,7 @@ class PolicyActor:
 
     @contextmanager
     def acting(self) -> Iterator[None]:
-        with torch.no_grad(), set_interaction_type(self.brief.exploration), self._random:
+        with torch.no_grad(), set_interaction_type(self.policy_spec.exploration), self._random:
             yield
 
     @contextmanager
@@ -85,10 +87,10 @@ class PolicyActor:
         function, device, from_tensor = self._function, self.device, self._arrays.from_tensor
         on_host = self._arrays.device is None and device == CPU
         send: Any = torch.from_numpy if on_host else lambda array: torch.as_tensor(array).to(device)
-        observation_keys = list(self.brief.observations)
+        observation_keys = list(self.policy_spec.observations)
         only_key = observation_keys[0] if len(observation_keys) == 1 else None
         reads = [(key, columns[key]) for key in self.call.reads]
-        actions = [(key, columns[key]) for key in self.brief.actions]
+        actions = [(key, columns[key]) for key in self.policy_spec.actions]
         only_action = actions[0][1] if len(actions) == 1 else None
         writes = [*actions, *((key, columns[key]) for key in self._recorded)]
 
@@ -101,7 +103,7 @@ class PolicyActor:
                 inputs[key] = torch.as_tensor(column[t]).to(device, copy=True)
             outputs = function(inputs)
             if not self._checked:
-                check_outputs(outputs, self.brief.actions, len(observation[0]))
+                check_outputs(outputs, self.policy_spec.actions, len(observation[0]))
                 self._checked = True
             for key, column in writes:
                 value = outputs[key]

@@ -19,7 +19,7 @@ Flat = dict[Key, Any]
 
 
 @dataclass(frozen=True)
-class Call:
+class PolicyCall:
     function: Callable[[Flat], Flat]
     reads: list[Key]  # what it needs besides the observation
 
@@ -32,21 +32,21 @@ def has_keys(policy: Any) -> bool:
     return getattr(policy, "in_keys", None) is not None and getattr(policy, "out_keys", None) is not None
 
 
-def wrap(policy: Any, trusted: bool, observation_keys: list[Key], state_keys: list[Key]) -> Call:
+def wrap(policy: Any, trusted: bool, observation_keys: list[Key], state_keys: list[Key]) -> PolicyCall:
     if not callable(policy):
         raise PolicyError(f"a policy must be a module, a function or None, not {type(policy).__name__}")
     if trusted:
-        return Call(_through_tensordict(policy), [*state_keys, IS_INIT])
+        return PolicyCall(_through_tensordict(policy), [*state_keys, IS_INIT])
     if not has_keys(policy):
         _require_one_argument(policy, state_keys)
-        return Call(_by_position(policy, [OBSERVATION], [ACTION], observation_keys), [])
+        return PolicyCall(_by_position(policy, [OBSERVATION], [ACTION], observation_keys), [])
     in_keys, out_keys = list(map(as_key, policy.in_keys)), list(map(as_key, policy.out_keys))
     reads = [*state_keys, IS_INIT] if IS_INIT in in_keys else state_keys
     if _is_bare_wrapper(policy):  # calling what it wraps saves building a TensorDict at every step
         policy = policy.module
     elif isinstance(policy, TensorDictModuleBase | CudaGraphModule):
-        return Call(_through_tensordict(policy), reads)
-    return Call(_by_position(policy, in_keys, out_keys, [*observation_keys, *reads]), reads)
+        return PolicyCall(_through_tensordict(policy), reads)
+    return PolicyCall(_by_position(policy, in_keys, out_keys, [*observation_keys, *reads]), reads)
 
 
 def _is_bare_wrapper(policy: Any) -> bool:

@@ -18,7 +18,7 @@ from collectors.runtime.counters import Counters
 from collectors.runtime.devices import CPU, DeviceLike, canonical
 
 
-class Decision(enum.Enum):
+class CopyDecision(enum.Enum):
     USE = "use the policy itself"
     COPY = "use a copy on the device"
     WARN = "use the policy itself, and warn that its device cannot be checked"
@@ -26,18 +26,18 @@ class Decision(enum.Enum):
 
 def decide(
     tensor_devices: Collection[DeviceLike], policy_device: DeviceLike | None, trusted: bool
-) -> Decision:
+) -> CopyDecision:
     """The rule itself. `tensor_devices` is empty for a policy that is not a module or has no tensors."""
     if policy_device is None:
-        return Decision.USE
+        return CopyDecision.USE
     if not tensor_devices:
-        return Decision.USE if trusted else Decision.WARN
+        return CopyDecision.USE if trusted else CopyDecision.WARN
     already_there = all(canonical(device) == canonical(policy_device) for device in tensor_devices)
-    return Decision.USE if already_there else Decision.COPY
+    return CopyDecision.USE if already_there else CopyDecision.COPY
 
 
 @dataclass(frozen=True, eq=False)
-class Placed:
+class PlacedPolicy:
     """A policy ready to act, and the device that its inputs go to."""
 
     policy: Any
@@ -47,14 +47,14 @@ class Placed:
 
 def place(
     policy: Any, devices: Sequence[torch.device | None], trusted: bool, counters: Counters
-) -> list[Placed]:
+) -> list[PlacedPolicy]:
     """The policy for each of `devices`, with one copy at most for each distinct one."""
     weights = weights_of(policy).values()
     if any(map(torch.nn.parameter.is_lazy, weights)):
         raise PolicyError("the policy has lazy parameters with no shape yet; call it once before collecting")
     own = [canonical(tensor.device) for tensor in weights]
     decisions = {device: decide(own, device, trusted or policy is None) for device in devices}
-    if Decision.WARN in decisions.values():
+    if CopyDecision.WARN in decisions.values():
         warnings.warn(
             f"policy_device={devices[0]} was given, but the policy has no parameters or buffers to move, so "
             "it is used as it is with its inputs on that device; pass trust_policy=True to silence this",
@@ -63,11 +63,11 @@ def place(
     placed = {}
     for device, decision in decisions.items():
         target = device or home_of(policy)
-        if decision is Decision.COPY:
-            placed[device] = Placed(_copy_to(policy, target), target, is_copy=True)
+        if decision is CopyDecision.COPY:
+            placed[device] = PlacedPolicy(_copy_to(policy, target), target, is_copy=True)
             counters.policy_copies += 1
         else:
-            placed[device] = Placed(policy, target)
+            placed[device] = PlacedPolicy(policy, target)
     return [placed[device] for device in devices]
 
 
@@ -77,12 +77,12 @@ def home_of(policy: Any) -> torch.device:
     return next((canonical(tensor.device) for tensor in weights_of(module).values()), CPU)
 
 
-def build(factory: Callable[[], Any], device: torch.device | None) -> Placed:
+def build(factory: Callable[[], Any], device: torch.device | None) -> PlacedPolicy:
     """What a factory builds belongs to the collector, so it is moved rather than copied."""
     policy = factory()
     if device is not None and isinstance(policy, torch.nn.Module):
         policy = policy.to(device)
-    return Placed(policy, device or home_of(policy))
+    return PlacedPolicy(policy, device or home_of(policy))
 
 
 def _copy_to(policy: torch.nn.Module, device: torch.device) -> torch.nn.Module:

@@ -25,15 +25,15 @@ def field_of(value: Any, batch_dims: int) -> Field:
 
 def probe(actor: PolicyActor, observation: list[np.ndarray]) -> dict[Key, Field]:
     """The fields that the policy outputs besides the action and its state."""
-    policy, brief, count = actor.policy, actor.brief, len(observation[0])
+    policy, policy_spec, count = actor.policy, actor.policy_spec, len(observation[0])
     if not (isinstance(policy, torch.nn.Module) or has_keys(policy) or actor.trusted):
         return {}  # a function outputs the action alone, and what a call does to it could not be undone
     offered = {
-        **{key: torch.tensor(leaf) for key, leaf in zip(brief.observations, observation, strict=True)},
-        **{key: value.expand(count, *value.shape).clone() for key, value in brief.state.items()},
+        **{key: torch.tensor(leaf) for key, leaf in zip(policy_spec.observations, observation, strict=True)},
+        **{key: value.expand(count, *value.shape).clone() for key, value in policy_spec.state.items()},
         IS_INIT: torch.ones(count, 1, dtype=torch.bool),
     }
-    inputs = {key: offered[key].to(actor.device) for key in (*brief.observations, *actor.call.reads)}
+    inputs = {key: offered[key].to(actor.device) for key in (*policy_spec.observations, *actor.call.reads)}
     try:
         with _buffers_restored(policy), PrivateRandom(0, actor.device), actor.acting():
             outputs = actor.call.function(inputs)
@@ -42,9 +42,9 @@ def probe(actor: PolicyActor, observation: list[np.ndarray]) -> dict[Key, Field]
     except Exception as error:
         shapes = ", ".join(f"{'/'.join(key)} {list(value.shape)}" for key, value in inputs.items())
         raise PolicyError(f"the policy does not fit the env: given {shapes}, it raised {error!r}") from error
-    state = {successor(key): field_of(value, 0) for key, value in brief.state.items()}
-    check_outputs(outputs, {**brief.actions, **state}, count)
-    taken = {*offered, *map(successor, offered), *brief.actions, *BOOKKEEPING, ("_",)}
+    state = {successor(key): field_of(value, 0) for key, value in policy_spec.state.items()}
+    check_outputs(outputs, {**policy_spec.actions, **state}, count)
+    taken = {*offered, *map(successor, offered), *policy_spec.actions, *BOOKKEEPING, ("_",)}
     extra = {key: value for key, value in outputs.items() if key not in taken}
     for key, value in extra.items():
         if not isinstance(value, torch.Tensor) or value.shape[:1] != (count,):

@@ -4,7 +4,7 @@ from collectors.runtime.imports import import_extra
 
 import_extra("ray", "ray")
 
-from collectors.ray.backend import RayTeam  # noqa: E402
+from collectors.ray.backend import RayBackend  # noqa: E402
 from collectors.ray.snapshots import ObjectStoreSnapshots  # noqa: E402
 
-__all__ = ["ObjectStoreSnapshots", "RayTeam"]
+__all__ = ["ObjectStoreSnapshots", "RayBackend"]

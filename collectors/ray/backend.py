@@ -17,50 +17,50 @@ import ray
 import torch
 
 from collectors.batches.arrays import HostArrays
-from collectors.batches.layout import Layout
+from collectors.batches.layout import BatchLayout
 from collectors.batches.pools import Slot
 from collectors.errors import WorkerError
 from collectors.ray.cluster import Connection, require_room
 from collectors.workers.backend import STARTUP_SECONDS, hang_message, unpicklable
-from collectors.workers.messages import Attachment, Failure, Order
-from collectors.workers.worker import Worker
+from collectors.workers.messages import RolloutRequest, RolloutSpec, WorkerFailure
+from collectors.workers.worker import RolloutWorker
 
 _CHECK_SECONDS = 0.2
 _ANSWER_SECONDS = 5.0
 
 
-class Host:
+class RayWorker:
     """Runs in an actor. A second thread answers `stalled_for`, even while the first hangs in an env."""
 
-    _worker: Worker
+    _worker: RolloutWorker
 
     def __init__(self, import_path: list[str], environment: dict[str, str]) -> None:
         os.environ.update(environment)
         sys.path += [entry for entry in import_path if entry not in sys.path]
-        self._pulse = [monotonic()]
+        self._heartbeat = [monotonic()]
 
     def run(self, method: str, args: Any) -> Any:
-        self._pulse[0] = monotonic()
+        self._heartbeat[0] = monotonic()
         torch.set_num_threads(1)
         try:
             if method == "collect":
                 return self._worker.collect(args, self._batch), self._batch
             args = cloudpickle.loads(args)
             if method == "open":
-                self._worker = Worker(self._pulse, owns_process=True)
+                self._worker = RolloutWorker(self._heartbeat, owns_process=True)
             elif method == "attach":
                 self._allocate(*args)
             return getattr(self._worker, method)(*args), None
         except Exception as error:
-            return Failure.of(error)
+            return WorkerFailure.of(error)
 
-    def _allocate(self, attachment: Attachment) -> None:
-        layout, rows = attachment.layout, attachment.rows
-        self._batch = Layout(layout.fields, rows.stop - rows.start, layout.steps).zeros(HostArrays())
+    def _allocate(self, rollout_spec: RolloutSpec) -> None:
+        layout, rows = rollout_spec.layout, rollout_spec.rows
+        self._batch = BatchLayout(layout.fields, rows.stop - rows.start, layout.steps).zeros(HostArrays())
 
     @ray.method(concurrency_group="watch")
     def stalled_for(self) -> tuple[int, float]:
-        return os.getpid(), monotonic() - self._pulse[0]
+        return os.getpid(), monotonic() - self._heartbeat[0]
 
 
 def start_actor(needs: Mapping[str, float]) -> Any:
@@ -71,7 +71,9 @@ def start_actor(needs: Mapping[str, float]) -> Any:
         "memory": custom.pop("memory", None),
     }
     remote: Any = ray.remote(concurrency_groups={"watch": 1}, resources=custom, **built_in)
-    return remote(Host).remote([str(Path(entry).absolute()) for entry in sys.path], Connection.environment)
+    return remote(RayWorker).remote(
+        [str(Path(entry).absolute()) for entry in sys.path], Connection.environment
+    )
 
 
 @dataclass
@@ -82,7 +84,7 @@ class _Actor:
     starting: bool = True
 
 
-class RayTeam:
+class RayBackend:
     in_process, maps_slots = False, False
 
     def __init__(
@@ -108,8 +110,8 @@ class RayTeam:
             raise unpicklable(error) from None
         self._request(worker, method, packed, {})
 
-    def collect(self, worker: int, order: Order, slot: Slot, rows: slice) -> None:
-        self._request(worker, "collect", order, {key: array[rows] for key, array in slot.arrays.items()})
+    def collect(self, worker: int, request: RolloutRequest, slot: Slot, rows: slice) -> None:
+        self._request(worker, "collect", request, {key: array[rows] for key, array in slot.arrays.items()})
 
     def _request(self, worker: int, method: str | None, args: Any, destination: dict[Any, Any]) -> None:
         actor = self._actors[worker]
@@ -143,7 +145,7 @@ class RayTeam:
             message = ray.get(reference)
         except ray.exceptions.RayError as error:
             raise WorkerError(f"worker {worker}, a Ray actor, was lost: {error}", worker) from None
-        if isinstance(message, Failure):
+        if isinstance(message, WorkerFailure):
             raise message.as_error(worker)
         answer, batch = message
         if batch is None:

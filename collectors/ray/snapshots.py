@@ -11,11 +11,11 @@ import torch
 
 from collectors.policy.packing import pack, unpack
 from collectors.policy.tensors import Weights, send_weights, weights_of
-from collectors.weights.interface import Plan, Receiver
+from collectors.weights.interface import WeightPlan, WeightReceiver
 
 
 @dataclass
-class _Reader:
+class _ObjectStoreReceiver:
     structure: bytes
     shapes: dict[str, tuple[torch.Size, torch.dtype]]
     device: torch.device
@@ -32,8 +32,8 @@ class _Reader:
         self._held: Any = None
         return built
 
-    def acquire(self, enclosure: tuple[int, Any]) -> int:
-        version, reference = enclosure
+    def acquire(self, weights_ref: tuple[int, Any]) -> int:
+        version, reference = weights_ref
         if reference != self._held:
             stored = _tensors(ray.get(reference), self.shapes)
             # The store's memory is read-only. Parameters on the CPU read it where it lies; buffers, which a
@@ -60,7 +60,7 @@ def _tensors(stored: dict[str, Any], shapes: dict[str, tuple[torch.Size, torch.d
 
 
 class ObjectStoreSnapshots:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: WeightPlan) -> None:
         self._placed, self._counters = plan.placed, plan.counters
         self._structure = pack(plan.placed[0].policy)
         self._shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in plan.weights.items()}
@@ -75,14 +75,14 @@ class ObjectStoreSnapshots:
         copied = send_weights(weights, elsewhere)
         on_host = {name: elsewhere.get(name, weights[name]).detach().contiguous() for name in self._shapes}
         stored = {name: tensor.view(-1).view(torch.uint8).numpy() for name, tensor in on_host.items()}
-        self.enclosure = version, ray.put(stored)
+        self.weights_ref = version, ray.put(stored)
         return copied + sum(array.nbytes for array in stored.values())
 
-    def receiver(self, worker: int) -> Receiver:
-        return _Reader(self._structure, self._shapes, self._placed[worker].device)
+    def receiver(self, worker: int) -> WeightReceiver:
+        return _ObjectStoreReceiver(self._structure, self._shapes, self._placed[worker].device)
 
     def publish(self, weights: Weights, version: int) -> None:
         self._counters.weight_bytes_copied += self._put(weights, version)
 
     def published(self) -> Weights:
-        return _tensors(ray.get(self.enclosure[1]), self._shapes)
+        return _tensors(ray.get(self.weights_ref[1]), self._shapes)

@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from collectors.replay.layout import Layout
+from collectors.replay.layout import ReplayLayout
 from collectors.replay.storage import Storage, spans
 
 FORMAT_VERSION = 1
@@ -106,7 +106,7 @@ class Saved:
                 raise ValueError(f"{member} fails its checksum")
             if sorted(archive.namelist()) != self.manifest["members"]:
                 raise ValueError("some of its arrays are missing")
-            self.layout = self.manifest["layout"] and Layout.from_json(self.manifest["layout"])
+            self.layout = self.manifest["layout"] and ReplayLayout.from_json(self.manifest["layout"])
             small = [name for name in archive.namelist() if name.startswith("sampler/")]
             self.sampler = {Path(name).stem: npy.read_array(archive.open(name)) for name in small}
             # Prioritised draws go by slot, so they repeat only if the ring is turned as it was.

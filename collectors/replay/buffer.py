@@ -14,7 +14,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from collectors.replay import archive
-from collectors.replay.layout import Arrays, Key, Layout, to_arrays, to_numpy, to_tensordict
+from collectors.replay.layout import Arrays, Key, ReplayLayout, to_arrays, to_numpy, to_tensordict
 from collectors.replay.samplers import Prioritized, Uniform, WithoutReplacement
 from collectors.replay.steps import split
 from collectors.replay.storage import Storage
@@ -113,10 +113,10 @@ class ReplayBuffer:
 
     def allocate(self, example: TensorDictBase | Arrays, num_envs: int = 1) -> None:
         """Reserve room for batches like `example`, or check that the room already reserved suits them."""
-        layout = Layout.of(to_arrays(example), self.frame_stack, self.extra_keys)
+        layout = ReplayLayout.of(to_arrays(example), self.frame_stack, self.extra_keys)
         self._storage_for(layout, _count("num_envs", num_envs), "the batch")
 
-    def _storage_for(self, layout: Layout, num_envs: int, source: str) -> Storage:
+    def _storage_for(self, layout: ReplayLayout, num_envs: int, source: str) -> Storage:
         if self._storage is None:
             self._storage = Storage.allocate(layout, self._capacity, num_envs, self.folder)
         elif layout != self._storage.layout:
@@ -131,7 +131,7 @@ class ReplayBuffer:
             raise ValueError(f"first_env={first_env} must be 0 or more")
         storage = self._storage
         arrays = to_arrays(batch, storage.layout.names if storage else None)
-        layout = storage.layout if storage else Layout.of(arrays, self.frame_stack, self.extra_keys)
+        layout = storage.layout if storage else ReplayLayout.of(arrays, self.frame_stack, self.extra_keys)
         steps = split(arrays, layout, self._capacity)
         if steps is not None:
             storage = storage or self._storage_for(layout, len(steps.stops), "the batch")

@@ -49,13 +49,13 @@ class Field:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ReplayLayout:
     observations: tuple[Field, ...]  # each has a twin under "next", which is not stored again
     columns: tuple[Field, ...]
     frame_stack: int
 
     @classmethod
-    def of(cls, arrays: Arrays, frame_stack: int = 1, extra_keys: Sequence[Key] = ()) -> Layout:
+    def of(cls, arrays: Arrays, frame_stack: int = 1, extra_keys: Sequence[Key] = ()) -> ReplayLayout:
         """The layout of `[envs, time, ...]` arrays."""
 
         def under(prefix: Key) -> list[tuple[Key, tuple[int, ...], np.dtype]]:
@@ -108,7 +108,7 @@ class Layout:
         }
 
     @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> Layout:
+    def from_json(cls, saved: Mapping[str, Any]) -> ReplayLayout:
         observations, columns = (tuple(map(Field.from_json, saved[n])) for n in ("observations", "columns"))
         return cls(observations, columns, saved["frame_stack"])
 

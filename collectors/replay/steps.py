@@ -14,13 +14,13 @@ from collectors.replay.layout import (
     TRAJ_IDS,
     TRUNCATED,
     Arrays,
-    Layout,
+    ReplayLayout,
     missing,
 )
 
 
 @dataclass(slots=True)
-class Steps:
+class FlatSteps:
     """A batch's unmasked steps, env after env. The lists follow the layout's order."""
 
     observations: list[np.ndarray]
@@ -35,7 +35,7 @@ class Steps:
     stops: np.ndarray
 
 
-def split(arrays: Arrays, layout: Layout, keep: int | None = None) -> Steps | None:
+def split(arrays: Arrays, layout: ReplayLayout, keep: int | None = None) -> FlatSteps | None:
     """Check a batch against the layout, and take at most its last `keep` steps. None if it has no step."""
     try:
         lead = arrays[REWARD].shape[:2]
@@ -98,10 +98,12 @@ def split(arrays: Arrays, layout: Layout, keep: int | None = None) -> Steps | No
             if len(breaks := differing(successors[i][:-1], observations[i][1:])):
                 cut[breaks] = True
         ends = cut.nonzero()[0]
-    return Steps(observations, successors, columns, traj_ids, ends, firsts, lasts, starts_anew, stops)
+    return FlatSteps(observations, successors, columns, traj_ids, ends, firsts, lasts, starts_anew, stops)
 
 
-def _require_sliding(layout: Layout, observations: list[np.ndarray], successors: list[np.ndarray]) -> None:
+def _require_sliding(
+    layout: ReplayLayout, observations: list[np.ndarray], successors: list[np.ndarray]
+) -> None:
     for field, observation, successor in zip(layout.observations, observations, successors, strict=True):
         if field.stacked and len(differing(successor[:, :-1], observation[:, 1:])):
             raise ValueError(

@@ -21,8 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from collectors.replay.layout import REWARD, TERMINATED, TRUNCATED, Key, Layout
-from collectors.replay.steps import Steps
+from collectors.replay.layout import REWARD, TERMINATED, TRUNCATED, Key, ReplayLayout
+from collectors.replay.steps import FlatSteps
 from collectors.runtime.shared_memory import SharedBlock, format_bytes, require_memory
 
 # Counters at the start of the block. Positions in [OLDEST, HEAD) are live.
@@ -42,7 +42,7 @@ class _LastSteps:
 class Storage:
     """Use it as a context manager, which locks out other threads and processes, round every access."""
 
-    def __init__(self, layout: Layout, capacity: int, block: SharedBlock, on_disk: bool) -> None:
+    def __init__(self, layout: ReplayLayout, capacity: int, block: SharedBlock, on_disk: bool) -> None:
         self.layout, self.capacity, self.block, self.on_disk = layout, capacity, block, on_disk
         self.depth = layout.frame_stack
         self.counters = memoryview(block.memory)[:64].cast("q")
@@ -56,7 +56,7 @@ class Storage:
         self._left: dict[int, _LastSteps] = {}  # by first env; only what this process wrote
 
     @classmethod
-    def allocate(cls, layout: Layout, capacity: int, num_envs: int, folder: Path | None) -> Storage:
+    def allocate(cls, layout: ReplayLayout, capacity: int, num_envs: int, folder: Path | None) -> Storage:
         regions, span = _plan(layout, capacity)
         frame_bytes = sum(field.frame_bytes for field in layout.observations)
         dense = regions[-len(layout.observations)][2]  # the frames come last
@@ -99,7 +99,7 @@ class Storage:
         """The oldest position, and the one after the newest."""
         return self.counters[OLDEST], self.counters[HEAD]
 
-    def write(self, steps: Steps, first_env: int) -> None:
+    def write(self, steps: FlatSteps, first_env: int) -> None:
         """Evict, fill the slots that are now dead, and only then make them live, with one store."""
         counters, capacity, links = self.counters, self.capacity, self.links
         if counters[WRITING]:
@@ -146,7 +146,7 @@ class Storage:
         self._left[first_env] = _LastSteps(head, last_slots, steps.stops, expected)
         counters[WRITING] = 0
 
-    def _join(self, left: _LastSteps, steps: Steps, targets: np.ndarray, oldest: int) -> None:
+    def _join(self, left: _LastSteps, steps: FlatSteps, targets: np.ndarray, oldest: int) -> None:
         """Link each env's earlier steps to its new ones where it went straight on, which frees a tail."""
         slots, firsts, stops = left.slots, steps.firsts, left.stops | steps.starts_anew
         if left.head < oldest:
@@ -266,7 +266,7 @@ def spans(start: int, stop: int, capacity: int) -> list[slice]:
     return [slice(first, last)] if last > first else []
 
 
-def _plan(layout: Layout, capacity: int) -> tuple[list[tuple[tuple[int, ...], np.dtype, int]], int]:
+def _plan(layout: ReplayLayout, capacity: int) -> tuple[list[tuple[tuple[int, ...], np.dtype, int]], int]:
     """Shape, dtype and offset of the links, free tails, columns and frames; and the block's size."""
     nodes = capacity * (1 + layout.frame_stack)
     wanted: list[tuple[tuple[int, ...], np.dtype, int]] = [((capacity,), np.dtype(np.int64), 8)] * 2

@@ -24,7 +24,7 @@ _BUILDERS = {torch.tensor, torch.as_tensor, torch.asarray}
 _current: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
 
-class Call(NamedTuple):
+class RecordedCall(NamedTuple):
     operation: Any
     args: Any
     kwargs: dict[str, Any]
@@ -50,7 +50,7 @@ class Recorder(TorchDispatchMode):
         self.fault: str | None = None
         self.trace: list[tuple[Any, ...]] = []
         self._device, self._for_replay = device, for_replay
-        self._calls: list[Call] = []
+        self._calls: list[RecordedCall] = []
         self._host_scalar: Tensor | None = None
         self._made: set[int] = set()  # addresses of memory that the work itself allocated
 
@@ -116,7 +116,7 @@ class Recorder(TorchDispatchMode):
         if not operation.is_view and self._involves_another_device(operation, given, results):
             self.note(f"{operation} uses a tensor that is not on {self._device}")
         if frozen and not (operation.is_view or torch.Tag.inplace_view in operation.tags):
-            self._calls.append(Call(operation, frozen[0], frozen[1], _aliased(new)))
+            self._calls.append(RecordedCall(operation, frozen[0], frozen[1], _aliased(new)))
         return result
 
     def _involves_another_device(self, operation: Any, given: list[Tensor], results: list[Tensor]) -> bool:

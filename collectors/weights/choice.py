@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from collectors.weights.interface import Plan, Strategy
-from collectors.weights.shared import InPlace, Shared
-from collectors.weights.snapshot import Snapshots
+from collectors.weights.interface import WeightPlan, WeightStrategy
+from collectors.weights.shared import InProcessWeights, SharedWeights
+from collectors.weights.snapshot import SnapshotWeights
 
-STRATEGIES: dict[str, Callable[[Plan], Strategy]] = {
-    "shared": lambda plan: InPlace(plan) if plan.in_process else Shared(plan),
-    "snapshot": Snapshots,
-    "central": InPlace,
-    "copy": partial(Snapshots, private=True),
+STRATEGIES: dict[str, Callable[[WeightPlan], WeightStrategy]] = {
+    "shared": lambda plan: InProcessWeights(plan) if plan.in_process else SharedWeights(plan),
+    "snapshot": SnapshotWeights,
+    "central": InProcessWeights,
+    "copy": partial(SnapshotWeights, private=True),
 }
 
 

@@ -1,4 +1,4 @@
-"""A strategy has two halves: one publishes beside the learner, and one receives where the policy acts."""
+"""A strategy has two halves: one publishes where the learner is, and one receives where the policy acts."""
 
 from __future__ import annotations
 
@@ -6,36 +6,36 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from collectors.policy.copy_rule import Placed
+from collectors.policy.copy_rule import PlacedPolicy
 from collectors.policy.tensors import Weights
 from collectors.runtime.counters import Counters
 
 
 @dataclass(frozen=True)
-class Plan:
+class WeightPlan:
     """What a strategy is built from."""
 
-    placed: Sequence[Placed]  # one per worker; the policy is None where workers build their own
+    placed: Sequence[PlacedPolicy]  # one per worker; the policy is None where workers build their own
     weights: Weights  # the values to start from
     in_process: bool
     asynchronous: bool
     counters: Counters
 
 
-class Receiver(Protocol):
+class WeightReceiver(Protocol):
     def open(self, built: Any) -> Any:
         """The policy to act with. `built` is what the worker's `policy_factory` made, or None."""
 
-    def acquire(self, enclosure: Any) -> Any:
-        """Take up the weights for one rollout, and return their version as `Stepper.run` takes it."""
+    def acquire(self, weights_ref: Any) -> Any:
+        """Take up the weights for one rollout, and return their version as `RolloutLoop.run` takes it."""
 
     def release(self) -> None: ...
 
 
-class Strategy(Protocol):
-    enclosure: Any  # sent along with each order, where workers share no memory with the learner
+class WeightStrategy(Protocol):
+    weights_ref: Any  # sent along with each rollout request, where workers share no memory with the learner
 
-    def receiver(self, worker: int) -> Receiver: ...
+    def receiver(self, worker: int) -> WeightReceiver: ...
 
     def publish(self, weights: Weights, version: int) -> None: ...
 

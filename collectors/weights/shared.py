@@ -11,12 +11,12 @@ from collectors.policy.packing import pack, unpack
 from collectors.policy.tensors import Weights, send_weights, weights_of
 from collectors.runtime.devices import synchronize
 from collectors.runtime.shared_memory import SharedBlock
-from collectors.weights.interface import Plan, Receiver
+from collectors.weights.interface import WeightPlan, WeightReceiver
 from collectors.weights.sharing import SharedInPlace
 
 
 @dataclass
-class _Reader:
+class _SharedReceiver:
     version: SharedBlock
     weights_move_meanwhile: bool = False
     policy: Any = None
@@ -26,26 +26,26 @@ class _Reader:
         self._version = self.version.array((1,), np.int64)
         return unpack(self.packed[0], self.packed[1].weights) if self.packed else self.policy
 
-    def acquire(self, enclosure: None) -> Any:
+    def acquire(self, weights_ref: None) -> Any:
         return self._version if self.weights_move_meanwhile else int(self._version[0])
 
     def release(self) -> None:
         """Nothing was reserved."""
 
 
-class InPlace:
+class InProcessWeights:
     """The placed policies themselves act, in the learner's process. This also serves `central`."""
 
-    enclosure = None
+    weights_ref = None
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: WeightPlan) -> None:
         self._plan = plan
         self._distinct = list(dict.fromkeys(plan.placed))
         self._block = SharedBlock.allocate(8)
         self._version = self._block.array((1,), np.int64)
 
-    def receiver(self, worker: int) -> Receiver:
-        return _Reader(
+    def receiver(self, worker: int) -> WeightReceiver:
+        return _SharedReceiver(
             self._block, policy=self._plan.placed[worker].policy if self._plan.in_process else None
         )
 
@@ -58,12 +58,12 @@ class InPlace:
         return weights_of(self._distinct[0].policy)
 
 
-class Shared:
+class SharedWeights:
     """Workers map the storage of the placed policies."""
 
-    enclosure = None
+    weights_ref = None
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: WeightPlan) -> None:
         self._plan = plan
         structures = {placed: pack(placed.policy) for placed in dict.fromkeys(plan.placed)}
         self._packed = {
@@ -74,8 +74,10 @@ class Shared:
         for placed in structures:
             synchronize(placed.device)
 
-    def receiver(self, worker: int) -> Receiver:
-        return _Reader(self._block, self._plan.asynchronous, packed=self._packed[self._plan.placed[worker]])
+    def receiver(self, worker: int) -> WeightReceiver:
+        return _SharedReceiver(
+            self._block, self._plan.asynchronous, packed=self._packed[self._plan.placed[worker]]
+        )
 
     def publish(self, weights: Weights, version: int) -> None:
         # Usually nothing moves. But a buffer that was assigned anew has left the shared storage.

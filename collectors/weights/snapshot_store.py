@@ -16,7 +16,7 @@ from collectors.weights.sharing import FlatWeights
 _NONE = -1
 
 
-class Board:
+class SnapshotStore:
     """A reader pins a snapshot for a whole rollout, and the writer fills only one that is not pinned.
 
     Readers always leave one snapshot unpinned: when all the others are in use, a reader joins the newest of

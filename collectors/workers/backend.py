@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any, Protocol
 
 from collectors.batches.pools import Slot
-from collectors.workers.messages import Order
-from collectors.workers.worker import Worker
+from collectors.workers.messages import RolloutRequest
+from collectors.workers.worker import RolloutWorker
 
 STARTUP_SECONDS = 120.0  # the least that a worker gets for starting, however short `timeout` is
 
 
-class Team(Protocol):
+class WorkerBackend(Protocol):
     """Each worker answers its requests in order."""
 
     size: int
@@ -22,9 +22,9 @@ class Team(Protocol):
         """Start a worker, ending any earlier one of that index."""
 
     def submit(self, worker: int, method: str | None, *args: Any) -> None:
-        """Ask for a method of `Worker`. None tells a worker that its action is ready."""
+        """Ask for a method of `RolloutWorker`. None tells a worker that its action is ready."""
 
-    def collect(self, worker: int, order: Order, slot: Slot, rows: slice) -> None: ...
+    def collect(self, worker: int, request: RolloutRequest, slot: Slot, rows: slice) -> None: ...
 
     def receive(self, worker: int | None = None, wait: bool = True) -> tuple[int, Any] | None:
         """The next answer of one worker or of any, with its index. A failure raises `WorkerError`."""
@@ -32,19 +32,19 @@ class Team(Protocol):
     def close(self) -> None: ...
 
 
-class LocalTeam:
+class LocalBackend:
     """Exceptions pass through as they are, with the caller's own traceback."""
 
     size, in_process, maps_slots = 1, True, False
 
     def start(self, worker: int) -> None:
-        self.worker = Worker([0.0], owns_process=False)
+        self.worker = RolloutWorker([0.0], owns_process=False)
 
     def submit(self, worker: int, method: str | None, *args: Any) -> None:
         self._answer = getattr(self.worker, str(method))(*args)
 
-    def collect(self, worker: int, order: Order, slot: Slot, rows: slice) -> None:
-        self._answer = self.worker.collect(order, slot.arrays)
+    def collect(self, worker: int, request: RolloutRequest, slot: Slot, rows: slice) -> None:
+        self._answer = self.worker.collect(request, slot.arrays)
 
     def receive(self, worker: int | None = None, wait: bool = True) -> tuple[int, Any]:
         answer, self._answer = self._answer, None

@@ -16,10 +16,10 @@ import torch
 
 from collectors.runtime.shared_memory import SharedBlock
 from collectors.workers.channel import Channel
-from collectors.workers.messages import Failure
-from collectors.workers.worker import Worker
+from collectors.workers.messages import WorkerFailure
+from collectors.workers.worker import RolloutWorker
 
-PULSE_STRIDE = 8  # a cache line of doubles for each worker, so that their writes do not contend
+HEARTBEAT_STRIDE = 8  # a cache line of doubles for each worker, so that their writes do not contend
 _GRACE_SECONDS = 2
 
 
@@ -33,21 +33,21 @@ def host(connection: socket.socket, index: int, environment: dict[str, str]) -> 
     torch.set_num_threads(1)
     channel, worker = Channel(connection), None
     try:
-        pulses: SharedBlock = channel.receive()
-        pulse: Any = memoryview(pulses.memory).cast("d")[index * PULSE_STRIDE :]
+        heartbeats: SharedBlock = channel.receive()
+        heartbeat: Any = memoryview(heartbeats.memory).cast("d")[index * HEARTBEAT_STRIDE :]
 
         def wait_for_action() -> None:
             channel.send(None)
             channel.receive()
 
-        worker = Worker(pulse, owns_process=True, wait_for_action=wait_for_action)
+        worker = RolloutWorker(heartbeat, owns_process=True, wait_for_action=wait_for_action)
         while True:
             method, args = channel.receive()
-            pulse[0] = time.monotonic()
+            heartbeat[0] = time.monotonic()
             channel.send((getattr(worker, method)(*args),), plain=method == "collect")
     except Exception as error:
         with suppress(OSError):  # which includes the parent having hung up, the usual way to end
-            channel.send(Failure.of(error))
+            channel.send(WorkerFailure.of(error))
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if worker is not None:

@@ -10,29 +10,29 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from collectors.batches.layout import Field, Key, Layout
+from collectors.batches.layout import BatchLayout, Field, Key
 from collectors.envs.source import EnvSource
 from collectors.errors import PolicyError, SetupError, WorkerError
-from collectors.policy.actor import Brief
+from collectors.policy.actor import PolicySpec
 from collectors.policy.tensors import Weights
-from collectors.rollout import StepRules
+from collectors.rollout import RolloutSettings
 from collectors.runtime.seeding import Seeds
 from collectors.runtime.shared_memory import SharedBlock
-from collectors.weights.interface import Receiver
+from collectors.weights.interface import WeightReceiver
 
 if TYPE_CHECKING:
     from collectors.replay import ReplayBuffer
 
 
 @dataclass(frozen=True)
-class Assignment:
+class WorkerSpec:
     """First message: build these envs, and the policy too if there is a factory."""
 
     worker: int
     workers: int
     source: EnvSource
-    rules: StepRules
-    brief: Brief
+    rules: RolloutSettings
+    policy_spec: PolicySpec
     seeds: Seeds
     first_episode: int = 0
     policy_factory: Callable[[], Any] | None = None
@@ -40,7 +40,7 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltPolicy:
     """What a worker's `policy_factory` made. Only the first worker sends its weights."""
 
     device: torch.device
@@ -50,39 +50,39 @@ class Built:
 
 
 @dataclass(frozen=True)
-class Description:
-    """The answer to an assignment."""
+class WorkerInfo:
+    """The answer to a WorkerSpec."""
 
     pid: int
     envs: int
-    brief: Brief
+    policy_spec: PolicySpec
     masked: bool
     env_device: torch.device | None  # None for an env of numpy arrays
     observation: list[np.ndarray]
-    built: Built | None
+    built: BuiltPolicy | None
 
 
 @dataclass(frozen=True)
-class Attachment:
+class RolloutSpec:
     """Second message: where to write, and what to act with."""
 
-    layout: Layout
+    layout: BatchLayout
     outputs: list[Key]  # of the policy, besides the action
     slots: SharedBlock | None
     rows: slice  # this worker's part of a slot
-    receiver: Receiver
+    receiver: WeightReceiver
     policy_device: torch.device
     served: bool  # the learner's process runs the policy
     replay_buffer: ReplayBuffer | None
 
 
-class Order(NamedTuple):
+class RolloutRequest(NamedTuple):
     slot: int
     random: bool
-    enclosure: Any
+    weights_ref: Any
 
 
-class Report(NamedTuple):
+class RolloutReport(NamedTuple):
     finished_at: float
     env_seconds: float
     policy_seconds: float
@@ -90,14 +90,14 @@ class Report(NamedTuple):
     graphs: str | None  # what has become of `cudagraph_policy`
 
 
-class Failure(NamedTuple):
+class WorkerFailure(NamedTuple):
     """An exception as text, since the exception itself may not survive pickling."""
 
     kind: type[Exception] | None  # set for a refusal that the caller should get as it is
     text: str
 
     @classmethod
-    def of(cls, error: BaseException) -> Failure:
+    def of(cls, error: BaseException) -> WorkerFailure:
         if isinstance(error, SetupError | PolicyError):
             return cls(type(error), str(error))
         return cls(None, f"{error!r}\n\n{''.join(traceback.format_exception(error)).rstrip()}")

@@ -17,9 +17,9 @@ from collectors.errors import WorkerError
 from collectors.runtime.shared_memory import SharedBlock
 from collectors.workers.backend import STARTUP_SECONDS, hang_message, unpicklable
 from collectors.workers.channel import Channel
-from collectors.workers.host import PULSE_STRIDE, host
+from collectors.workers.host import HEARTBEAT_STRIDE, host
 from collectors.workers.launch import START_METHODS, launch
-from collectors.workers.messages import Failure, Order
+from collectors.workers.messages import RolloutRequest, WorkerFailure
 
 _CHECK_MILLISECONDS = 100
 _CLOSE_SECONDS = 5.0
@@ -82,7 +82,7 @@ def _stop(children: dict[int, _Child]) -> None:
             children.popitem()[1].kill()
 
 
-class ProcessTeam:
+class ProcessBackend:
     in_process, maps_slots = False, True
 
     def __init__(self, size: int, timeout: float | None, start_method: str) -> None:
@@ -93,10 +93,10 @@ class ProcessTeam:
             )
         self.size, self._timeout, self._start_method = size, timeout, start_method
         self._children: dict[int, _Child] = {}
-        self._block = SharedBlock.allocate(8 * PULSE_STRIDE * size)
-        self._pulses = memoryview(self._block.memory).cast("d")[::PULSE_STRIDE]
+        self._block = SharedBlock.allocate(8 * HEARTBEAT_STRIDE * size)
+        self._heartbeats = memoryview(self._block.memory).cast("d")[::HEARTBEAT_STRIDE]
         self._next_check = 0.0
-        # Runs when the team is collected or the program ends, whichever is first.
+        # Runs when the backend is collected or the program ends, whichever is first.
         self._finalize = Finalize(self, _stop, (self._children,), exitpriority=10)
 
     def start(self, worker: int) -> None:
@@ -121,8 +121,8 @@ class ProcessTeam:
             child.since = monotonic()
         child.owed += 1
 
-    def collect(self, worker: int, order: Order, slot: Slot, rows: slice) -> None:
-        self.submit(worker, "collect", order)
+    def collect(self, worker: int, request: RolloutRequest, slot: Slot, rows: slice) -> None:
+        self.submit(worker, "collect", request)
 
     def receive(self, worker: int | None = None, wait: bool = True) -> tuple[int, Any] | None:
         poll = self._poll if worker is None else self._children[worker].poll
@@ -146,7 +146,7 @@ class ProcessTeam:
             raise child.death() from None
         child.owed -= 1
         child.since = monotonic()
-        if isinstance(message, Failure):
+        if isinstance(message, WorkerFailure):
             raise message.as_error(child.index)
         return message and message[0]
 
@@ -155,7 +155,7 @@ class ProcessTeam:
         self._next_check = now + _CHECK_MILLISECONDS / 2000
         for child in self._children.values() if worker is None else [self._children[worker]]:
             limit = max(timeout, STARTUP_SECONDS) if child.starting else timeout
-            waited = now - max(child.since, self._pulses[child.index])
+            waited = now - max(child.since, self._heartbeats[child.index])
             if child.owed and waited > limit and child.fds[0] not in ready:
                 raise WorkerError(hang_message(child.index, child.pid, waited, limit), child.index)
 

@@ -8,13 +8,13 @@ from typing import Protocol
 
 from collectors.batches.pools import Pool, Slot
 from collectors.errors import WorkerError
-from collectors.inference.central import Server
-from collectors.weights.interface import Strategy
-from collectors.workers.messages import Order
-from collectors.workers.supervisor import Crew
+from collectors.inference.central import InferenceServer
+from collectors.weights.interface import WeightStrategy
+from collectors.workers.messages import RolloutRequest
+from collectors.workers.supervisor import WorkerSupervisor
 
 
-class Schedule(Protocol):
+class Scheduler(Protocol):
     def next(self, random_batches: int, batches_left: float) -> tuple[int, Slot]:
         """The first worker that wrote it and a filled slot. The counts include this batch."""
 
@@ -26,28 +26,32 @@ class Schedule(Protocol):
 
 
 @dataclass
-class Lockstep:
-    crew: Crew
+class SyncScheduler:
+    supervisor: WorkerSupervisor
     pool: Pool
-    strategy: Strategy
-    server: Server | None
+    strategy: WeightStrategy
+    server: InferenceServer | None
 
     def next(self, random_batches: int, batches_left: float) -> tuple[int, Slot]:
-        crew, slot = self.crew, self.pool.take()
-        order = Order(slot.index, random_batches > 0, self.strategy.enclosure)
-        todo = set(crew.workers)
+        supervisor, slot = self.supervisor, self.pool.take()
+        request = RolloutRequest(slot.index, random_batches > 0, self.strategy.weights_ref)
+        todo = set(supervisor.workers)
         while todo:
             for worker in todo:
-                crew.order(worker, order, slot)
+                supervisor.request(worker, request, slot)
             # A replaced worker writes all its rows again, so nothing half-written is delivered.
-            redo = self.server.serve(crew, slot.arrays, todo) if self.server and not order.random else set()
+            redo = (
+                self.server.serve(supervisor, slot.arrays, todo)
+                if self.server and not request.random
+                else set()
+            )
             todo -= redo
             while todo:
                 try:
-                    worker, report = crew.receive()
-                    crew.count(report)
+                    worker, report = supervisor.receive()
+                    supervisor.count(report)
                 except WorkerError as error:
-                    crew.replace(error)
+                    supervisor.replace(error)
                     worker = error.worker
                     redo |= todo & {worker}
                 todo.discard(worker)
@@ -60,13 +64,15 @@ class Lockstep:
     discard = settle
 
 
-class FirstCome:
-    """Each worker has up to `backlog` batches ordered or waiting, and gets an order as one is delivered."""
+class AsyncScheduler:
+    """Each worker has up to `backlog` batches under way or waiting, and gets a request as one is taken."""
 
-    def __init__(self, crew: Crew, pool: Pool, strategy: Strategy, backlog: int) -> None:
-        self._crew, self._pool, self._strategy, self._backlog = crew, pool, strategy, backlog
-        self._ordered: list[deque[tuple[Order, Slot]]] = [deque() for _ in crew.workers]
-        self._finished: list[tuple[float, int, Order, Slot]] = []
+    def __init__(
+        self, supervisor: WorkerSupervisor, pool: Pool, strategy: WeightStrategy, backlog: int
+    ) -> None:
+        self._supervisor, self._pool, self._strategy, self._backlog = supervisor, pool, strategy, backlog
+        self._requested: list[deque[tuple[RolloutRequest, Slot]]] = [deque() for _ in supervisor.workers]
+        self._finished: list[tuple[float, int, RolloutRequest, Slot]] = []
 
     def next(self, random_batches: int, batches_left: float) -> tuple[int, Slot]:
         self._top_up(random_batches, batches_left)
@@ -74,45 +80,45 @@ class FirstCome:
             pass
         first = min(self._finished, key=lambda entry: entry[0])
         self._finished.remove(first)
-        _, worker, order, slot = first
-        self._top_up(random_batches - order.random, batches_left - 1)
+        _, worker, request, slot = first
+        self._top_up(random_batches - request.random, batches_left - 1)
         return worker, slot
 
     def _top_up(self, random_batches: int, batches_left: float) -> None:
-        open_orders = [order for queue in self._ordered for order, _ in queue]
-        held = [len(queue) for queue in self._ordered]
-        for _, worker, order, _ in self._finished:
-            open_orders.append(order)
+        open_requests = [request for queue in self._requested for request, _ in queue]
+        held = [len(queue) for queue in self._requested]
+        for _, worker, request, _ in self._finished:
+            open_requests.append(request)
             held[worker] += 1
-        random_batches -= sum(order.random for order in open_orders)
+        random_batches -= sum(request.random for request in open_requests)
         while sum(held) < batches_left and min(held) < self._backlog:
             worker = held.index(min(held))
-            self._order(worker, random_batches > 0, self._pool.take())
+            self._request(worker, random_batches > 0, self._pool.take())
             held[worker] += 1
             random_batches -= 1
 
-    def _order(self, worker: int, random: bool, slot: Slot) -> None:
-        order = Order(slot.index, random, self._strategy.enclosure)
-        self._ordered[worker].append((order, slot))
-        self._crew.order(worker, order, slot)
+    def _request(self, worker: int, random: bool, slot: Slot) -> None:
+        request = RolloutRequest(slot.index, random, self._strategy.weights_ref)
+        self._requested[worker].append((request, slot))
+        self._supervisor.request(worker, request, slot)
 
     def _receive(self, wait: bool) -> bool:
         try:
-            answer = self._crew.team.receive(wait=wait)
+            answer = self._supervisor.backend.receive(wait=wait)
         except WorkerError as error:
-            self._crew.replace(error)
-            unfinished, self._ordered[error.worker] = self._ordered[error.worker], deque()
-            for order, slot in unfinished:
-                self._order(error.worker, order.random, slot)
+            self._supervisor.replace(error)
+            unfinished, self._requested[error.worker] = self._requested[error.worker], deque()
+            for request, slot in unfinished:
+                self._request(error.worker, request.random, slot)
             return True
         if answer is not None:
             worker, report = answer
-            self._crew.count(report)
-            self._finished.append((report.finished_at, worker, *self._ordered[worker].popleft()))
+            self._supervisor.count(report)
+            self._finished.append((report.finished_at, worker, *self._requested[worker].popleft()))
         return answer is not None
 
     def settle(self) -> None:
-        while any(self._ordered):
+        while any(self._requested):
             self._receive(wait=True)
 
     def discard(self) -> None:

@@ -11,71 +11,78 @@ from collectors.batches.pools import Slot
 from collectors.errors import WorkerError
 from collectors.runtime.counters import Counters
 from collectors.runtime.seeding import Seeds
-from collectors.workers.backend import Team
-from collectors.workers.messages import Assignment, Attachment, Description, Failure, Order, Report
+from collectors.workers.backend import WorkerBackend
+from collectors.workers.messages import (
+    RolloutReport,
+    RolloutRequest,
+    RolloutSpec,
+    WorkerFailure,
+    WorkerInfo,
+    WorkerSpec,
+)
 
 
-class Crew:
-    def __init__(self, team: Team, max_restarts: int, counters: Counters) -> None:
-        self.team, self.counters = team, counters
-        self.workers = range(team.size)
+class WorkerSupervisor:
+    def __init__(self, backend: WorkerBackend, max_restarts: int, counters: Counters) -> None:
+        self.backend, self.counters = backend, counters
+        self.workers = range(backend.size)
         self.pids: list[int] = []
         self.graphs: str | None = None
         self._restarts_left = self._max_restarts = max_restarts
         self._attributes: dict[str, Any] = {}
-        self._orders = [0] * team.size
+        self._requests = [0] * backend.size
         self._first_episode = 0
 
-    def open(self, assignments: Sequence[Assignment]) -> list[Description]:
+    def open(self, worker_specs: Sequence[WorkerSpec]) -> list[WorkerInfo]:
         """A failure this early would only repeat, so it is never a reason to restart."""
-        self._assignments, self._seeds = assignments, assignments[0].seeds
+        self._worker_specs, self._seeds = worker_specs, worker_specs[0].seeds
         for worker in self.workers:
-            self.team.start(worker)
-        descriptions = self._ask_each("open", lambda worker: (assignments[worker],))
+            self.backend.start(worker)
+        descriptions = self._ask_each("open", lambda worker: (worker_specs[worker],))
         self.pids = [description.pid for description in descriptions]
         return descriptions
 
-    def attach(self, attachments: Sequence[Attachment]) -> None:
-        self._attachments, self._steps = attachments, attachments[0].layout.steps
-        self._ask_each("attach", lambda worker: (attachments[worker],))
+    def attach(self, rollout_specs: Sequence[RolloutSpec]) -> None:
+        self._rollout_specs, self._steps = rollout_specs, rollout_specs[0].layout.steps
+        self._ask_each("attach", lambda worker: (rollout_specs[worker],))
 
     def _ask_each(self, method: str, args: Callable[[int], tuple[Any, ...]]) -> list[Any]:
         for worker in self.workers:
-            self.team.submit(worker, method, *args(worker))
+            self.backend.submit(worker, method, *args(worker))
         answers = dict(self.receive() for _ in self.workers)
         return [answers[worker] for worker in self.workers]
 
     def receive(self, worker: int | None = None) -> tuple[int, Any]:
-        answer = self.team.receive(worker)
+        answer = self.backend.receive(worker)
         assert answer is not None
         return answer
 
     def _ask(self, worker: int, method: str, *args: Any) -> Any:
-        self.team.submit(worker, method, *args)
+        self.backend.submit(worker, method, *args)
         return self.receive(worker)[1]
 
     def ask_all(self, method: str, *args: Any) -> list[Any]:
         """Every worker's answer. They must have no rollout under way."""
         for worker in self.workers:
-            self.team.submit(worker, method, *args)
+            self.backend.submit(worker, method, *args)
         answers: list[Any] = []
         while len(answers) < len(self.workers):
             try:
                 answers.append(self.receive(len(answers))[1])
             except WorkerError as error:
                 self.replace(error)
-                self.team.submit(error.worker, method, *args)
+                self.backend.submit(error.worker, method, *args)
         return answers
 
     def remember_attribute(self, name: str, value: Any) -> None:
         """A replacement gets it too, so that a curriculum survives a restart."""
         self._attributes[name] = value
 
-    def order(self, worker: int, order: Order, slot: Slot) -> None:
-        self._orders[worker] += 1
-        self.team.collect(worker, order, slot, self._attachments[worker].rows)
+    def request(self, worker: int, request: RolloutRequest, slot: Slot) -> None:
+        self._requests[worker] += 1
+        self.backend.collect(worker, request, slot, self._rollout_specs[worker].rows)
 
-    def count(self, report: Report) -> None:
+    def count(self, report: RolloutReport) -> None:
         self.counters.env_seconds += report.env_seconds
         self.counters.policy_seconds += report.policy_seconds
         self.counters.batch_bytes_copied += report.bytes_copied
@@ -84,11 +91,11 @@ class Crew:
     @property
     def unused_episode(self) -> int:
         """An episode number that no env has reached, since a step starts one episode at most."""
-        return self._first_episode + max(self._orders) * self._steps
+        return self._first_episode + max(self._requests) * self._steps
 
     def _claim_episodes(self, at_least: int = 0) -> int:
         self._first_episode = max(self.unused_episode, at_least)
-        self._orders = [0] * len(self.workers)
+        self._requests = [0] * len(self.workers)
         return self._first_episode
 
     def restart_episodes(self, seeds: Seeds | None, first_episode: int = 0) -> None:
@@ -109,10 +116,10 @@ class Crew:
             first_episode = self._claim_episodes()
             seeds = Seeds(self._seeds.seed, epoch=first_episode + self.counters.worker_restarts)
             try:
-                self.team.start(worker)
-                assignment = replace(self._assignments[worker], seeds=seeds, first_episode=first_episode)
-                self.pids[worker] = self._ask(worker, "open", assignment).pid
-                self._ask(worker, "attach", self._attachments[worker])
+                self.backend.start(worker)
+                worker_spec = replace(self._worker_specs[worker], seeds=seeds, first_episode=first_episode)
+                self.pids[worker] = self._ask(worker, "open", worker_spec).pid
+                self._ask(worker, "attach", self._rollout_specs[worker])
                 for name, value in self._attributes.items():
                     self._ask(worker, "on_envs", "set_attr", name, value)
                 return
@@ -120,11 +127,11 @@ class Crew:
                 error = again
 
     def close(self) -> None:
-        self._attachments = ()  # they hold the shared memory
-        self.team.close()
+        self._rollout_specs = ()  # they hold the shared memory
+        self.backend.close()
 
 
 def raise_any_failure(answers: Sequence[Any]) -> None:
     for worker, answer in enumerate(answers):
-        if isinstance(answer, Failure):
+        if isinstance(answer, WorkerFailure):
             raise answer.as_error(worker)

@@ -113,7 +113,7 @@ class Job:
         return f"{keys.get('choices.algo')}-{keys.get('env.id')}-seed{keys.get('seed')}"
 
     def _changes_since_saved(self) -> dict[str, str] | None:
-        """How the config differs from that of the run to go on with; None for a new run."""
+        """How the config differs from that of the run to resume; None for a new run."""
         if self._resume_asked and Path(str(self._resume_asked)).resolve() != self._folder:
             raise ValueError(f"resume={self._resume_asked} works only on the command line; give it there")
         if not (self._resume_asked or run_folder.holds_run(self._folder)):
@@ -123,7 +123,7 @@ class Job:
             if self._resume_asked or not changed:
                 return changed
         raise ValueError(
-            f"{self._folder} already holds a run; go on with it through resume={self._folder}, "
+            f"{self._folder} already holds a run; resume it with resume={self._folder}, "
             "or choose another folder with hydra.run.dir="
         )
 
@@ -136,7 +136,9 @@ class Job:
         saved.check_resumable(changed or {})
         before = run_folder.read_summary(self._folder)
         if before.get("status") == "finished" and "total_frames" not in (changed or {}):
-            log.info("This run has finished its %d frames; raise total_frames to go on.", before["frames"])
+            log.info(
+                "This run has finished its %d frames; raise total_frames to resume it.", before["frames"]
+            )
             self._summary = before
             return
 
@@ -156,7 +158,7 @@ class Job:
                 self._summary.update(training.summary())
         self._summary["status"] = "finished" if finished else "interrupted"
         if not finished and config.checkpoint.keep:
-            log.info("To go on: python -m runner %s", shlex.quote(f"resume={self._folder}"))
+            log.info("To resume: python -m runner %s", shlex.quote(f"resume={self._folder}"))
 
     def _run_info(self, config: Config, start_frames: int) -> RunInfo:
         return RunInfo(self._folder, config.name, self._group, self._plain, config.total_frames, start_frames)

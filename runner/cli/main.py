@@ -21,7 +21,7 @@ def main(argv: list[str]) -> int:
     parser.prog = "python -m runner"
     args = parser.parse_intermixed_args(argv)
     if args.config_path or args.experimental_rerun:
-        parser.error("use --config-dir for your own config files, and resume=RUN_DIR to go on with a run")
+        parser.error("use --config-dir for your own config files, and resume=RUN_DIR to resume a run")
     name = launch_name(argv)
     OmegaConf.register_new_resolver("launch_name", lambda: name, replace=True)
     return run_command(lambda: _dispatch(parser, args))

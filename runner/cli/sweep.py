@@ -30,7 +30,7 @@ def run_sweep(hydra: Hydra, config_name: str, overrides: list[str], config: Dict
     if any(map(run_folder.holds_run, _job_folders(folder))) and not run_folder.requeued():
         raise ValueError(
             f"{folder} already holds a sweep; choose another hydra.sweep.dir, "
-            "or go on with one of its runs through resume="
+            "or resume one of its runs with resume="
         )
     varied = tuple(key for key, item in by_key.items() if item.is_sweep_override())
     task = functools.partial(run_job, sweep=Sweep(folder.name, varied))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from runner.config.typed import Bounds, Target, convert
+from runner.config.typed import Bounds, ImportTarget, convert
 
 Count = Annotated[int, Bounds(1)]
 Natural = Annotated[int, Bounds(0)]
@@ -43,7 +43,7 @@ class EnvConfig:
     backend: str
     autoreset: Literal["same_step", "next_step", "disabled"]
     kwargs: dict[str, Any]
-    wrappers: tuple[Target, ...]
+    wrappers: tuple[ImportTarget, ...]
     image_stacks: bool
     info_keys: tuple[str, ...]
 
@@ -81,8 +81,8 @@ class Config:
     env: EnvConfig
     eval: EvalConfig
     checkpoint: CheckpointConfig
-    algo: Target  # its arguments are checked against the class's own `Settings`
-    logger: Target | None
+    algo: ImportTarget  # its arguments are checked against the class's own `Settings`
+    logger: ImportTarget | None
     choices: dict[str, str | None]  # the option taken from each group
 
 

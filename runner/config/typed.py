@@ -22,7 +22,7 @@ class Bounds:
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class ImportTarget:
     """A class or function that the config names in `_target_`. Nothing is imported until it is needed."""
 
     key: str
@@ -84,7 +84,7 @@ def convert(hint: Any, value: Any, key: str = "") -> Any:
         if value not in members:
             raise ValueError(f"{key}={value} is not an option; use one of {', '.join(map(str, members))}")
         return value
-    if origin is Target:
+    if origin is ImportTarget:
         return _target(value, key)
     if origin in KINDS:
         return _scalar(origin, value, key)
@@ -126,7 +126,9 @@ def _scalar(kind: type, value: Any, key: str) -> Any:
 
 
 def _union(members: tuple[Any, ...], value: Any, key: str) -> Any:
-    switched_off = isinstance(value, Mapping) and value.get("_target_", "") is None and Target in members
+    switched_off = (
+        isinstance(value, Mapping) and value.get("_target_", "") is None and ImportTarget in members
+    )
     if NoneType in members and (value is None or switched_off):
         return None
     errors = []
@@ -139,11 +141,11 @@ def _union(members: tuple[Any, ...], value: Any, key: str) -> Any:
     raise errors[0]
 
 
-def _target(value: Any, key: str) -> Target:
+def _target(value: Any, key: str) -> ImportTarget:
     if not (isinstance(value, Mapping) and isinstance(value.get("_target_"), str)):
         raise TypeError(f"{key}={value!r} must name a class or function, as in {{_target_: module.Name}}")
     arguments = {name: item for name, item in value.items() if name not in ("_target_", "_partial_")}
-    return Target(key, value["_target_"], arguments)
+    return ImportTarget(key, value["_target_"], arguments)
 
 
 def _optional_partial(value: Mapping[str, Any], key: str) -> Callable[..., Any] | None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collectors.replay.layout import IS_INIT, TRAJ_IDS, Arrays, Layout
+from collectors.replay.layout import IS_INIT, TRAJ_IDS, Arrays, ReplayLayout
 from collectors.replay.steps import split
 from runner.storage.run_folder import write_whole
 
@@ -96,7 +96,7 @@ def shard_at(folder: Path, start: int, stop: int) -> Shard:
 
 def write_shard(shard: Shard, arrays: Arrays) -> None:
     """Store `[1, steps, ...]` arrays, keeping a successor only where it is not the next observation."""
-    layout = Layout.of(arrays, extra_keys=[IS_INIT, TRAJ_IDS, FRAME])
+    layout = ReplayLayout.of(arrays, extra_keys=[IS_INIT, TRAJ_IDS, FRAME])
     steps = split(arrays, layout)
     if steps is None:
         return

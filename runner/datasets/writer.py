@@ -26,9 +26,9 @@ SHARD_SECONDS = 30.0
 
 
 class DatasetWriter:
-    """Starts a dataset in an empty folder, or goes on with one after its first `resume_frames` frames.
+    """Starts a dataset in an empty folder, or resumes one after its first `resume_frames` frames.
 
-    `run_id` names the run: only the run that began a dataset may cut it back and go on with it.
+    `run_id` names the run: only the run that began a dataset may cut it back and resume it.
     """
 
     def __init__(

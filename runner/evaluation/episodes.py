@@ -3,7 +3,7 @@
 import numpy as np
 
 
-class EpisodeTally:
+class EpisodeTracker:
     def __init__(self, num_envs: int) -> None:
         self.running = np.zeros((num_envs, 2))  # each env's return and length so far
 

@@ -10,7 +10,7 @@ import torch
 from collectors import Collector, EnvRecipe
 from runner.algorithms.interface import Algorithm
 from runner.config.schema import Config
-from runner.evaluation.episodes import EpisodeTally
+from runner.evaluation.episodes import EpisodeTracker
 from runner.training.sources import finished_episodes, per_step
 
 MOST_ENVS = 16
@@ -45,7 +45,7 @@ class Evaluator:
         return np.concatenate(rounds)
 
     def _play(self, algorithm: Algorithm, num_envs: int, first: int, stop: Callable) -> np.ndarray | None:
-        tally, envs = EpisodeTally(num_envs), np.arange(num_envs)
+        tracker, envs = EpisodeTracker(num_envs), np.arange(num_envs)
         scores: dict[int, np.ndarray] = {}
         with Collector(
             self.recipe,
@@ -64,11 +64,11 @@ class Evaluator:
                     return None
                 batch = next(collector)[:, :steps_left]
                 rows = per_step(batch["next", "done"]).nonzero()[0].tolist()
-                for env, score in zip(rows, finished_episodes(tally, batch, envs), strict=True):
+                for env, score in zip(rows, finished_episodes(tracker, batch, envs), strict=True):
                     scores.setdefault(env, score)
                 if len(scores) == num_envs:
                     break
-        return np.stack([scores.get(env, tally.running[env]) for env in range(num_envs)])
+        return np.stack([scores.get(env, tracker.running[env]) for env in range(num_envs)])
 
 
 def statistics(scores: np.ndarray) -> dict[str, float]:

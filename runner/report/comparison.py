@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from runner.report.runs import Run
-from runner.report.statistics import Estimate, estimate
+from runner.report.runs import StoredRun
+from runner.report.statistics import ConfidenceInterval, estimate
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -24,7 +24,7 @@ class Group:
     """Runs that differ only in their seed."""
 
     values: dict[str, str | None]  # of the keys that varied
-    runs: list[Run]
+    runs: list[StoredRun]
     metric: str  # the return that ranks them
 
     @property
@@ -40,19 +40,19 @@ class Group:
         return " · ".join(parts) or (self.runs[0].name if len(self.runs) == 1 else "defaults")
 
     @property
-    def finished(self) -> list[Run]:
+    def finished(self) -> list[StoredRun]:
         return [run for run in self.runs if run.status == "finished"]
 
     @property
-    def plotted(self) -> list[Run]:
+    def plotted(self) -> list[StoredRun]:
         return [run for run in self.runs if run.status != "failed"]
 
     @cached_property
-    def score(self) -> Estimate | None:
+    def score(self) -> ConfidenceInterval | None:
         return estimate([run.last(self.metric) for run in self.finished])
 
     @cached_property
-    def throughput(self) -> Estimate | None:
+    def throughput(self) -> ConfidenceInterval | None:
         return estimate([run.frames_per_second for run in self.finished or self.plotted])
 
     @cached_property
@@ -86,14 +86,14 @@ class Problem:
 @dataclass(frozen=True)
 class Comparison:
     title: str
-    runs: list[Run]
+    runs: list[StoredRun]
     varied: list[str]
     fixed: dict[str, str]  # what was chosen on the command line for every job
     rankings: list[Ranking]
     problems: list[Problem]
 
 
-def compare(title: str, runs: list[Run]) -> Comparison:
+def compare(title: str, runs: list[StoredRun]) -> Comparison:
     varied = what_varied(runs)
     # A job that was refused before its config was written names no env, and is listed only as a problem.
     by_env = _split(runs, lambda run: run.setting("env.id") or "")
@@ -116,7 +116,7 @@ def compare(title: str, runs: list[Run]) -> Comparison:
     )
 
 
-def what_varied(runs: Sequence[Run]) -> list[str]:
+def what_varied(runs: Sequence[StoredRun]) -> list[str]:
     """The overrides that differ, then any setting that still tells two runs apart.
 
     Overrides come first because one of them (`algo=sac`) changes many settings, which then add nothing.
@@ -138,7 +138,7 @@ def what_varied(runs: Sequence[Run]) -> list[str]:
     return varied
 
 
-def _rank(env: str, runs: list[Run], varied: list[str]) -> Ranking:
+def _rank(env: str, runs: list[StoredRun], varied: list[str]) -> Ranking:
     keys = [key for key in varied if _differs(key, runs)]
     finished = [run for run in runs if run.status == "finished"]
     metric = (
@@ -161,7 +161,7 @@ def _rounded(value: str | None) -> str | None:
     return f"{float(value):.5g}" if value and re.fullmatch(r"-?\d+\.\d{11,}(e[-+]\d+)?", value) else value
 
 
-def _reason(run: Run) -> str:
+def _reason(run: StoredRun) -> str:
     unexplained = "Still running, or killed." if run.status == "unfinished" else "Stopped before its end."
     return str(run.summary.get("error") or unexplained)
 
@@ -170,13 +170,13 @@ def _is_compared(key: str) -> bool:
     return key.replace("/", ".").partition(".")[0] not in NOT_COMPARED
 
 
-def _differs(key: str, runs: Sequence[Run]) -> bool:
+def _differs(key: str, runs: Sequence[StoredRun]) -> bool:
     # Of a job without a config, only what was typed is known.
     return len({run.setting(key) for run in runs if run.settings or key in run.overrides}) > 1
 
 
-def _split(runs: Iterable[Run], by: Callable[[Run], Key]) -> dict[Key, list[Run]]:
-    parts: dict[Key, list[Run]] = {}
+def _split(runs: Iterable[StoredRun], by: Callable[[StoredRun], Key]) -> dict[Key, list[StoredRun]]:
+    parts: dict[Key, list[StoredRun]] = {}
     for run in runs:
         parts.setdefault(by(run), []).append(run)
     return parts

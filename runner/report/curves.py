@@ -7,14 +7,14 @@ from typing import Literal
 
 import numpy as np
 
-from runner.report.runs import Run
+from runner.report.runs import StoredRun
 from runner.report.statistics import bootstrap
 
 POINTS = 100
 
 
 def learning_curve(
-    runs: Sequence[Run], metric: str, against: Literal["frames", "seconds"]
+    runs: Sequence[StoredRun], metric: str, against: Literal["frames", "seconds"]
 ) -> np.ndarray | None:
     """`[4, points]`: x, the interquartile mean, and the ends of its interval. None if nothing was logged.
 

@@ -19,7 +19,7 @@ SIGNS_OF_A_RUN = ("config.yaml", "metrics.jsonl", "summary.json", ".hydra")
 
 
 @dataclass(frozen=True)
-class Run:
+class StoredRun:
     folder: Path
     overrides: dict[str, str]  # as typed, e.g. {"collector": "multisync"}
     settings: dict[str, Any]  # dotted config keys, and each group's chosen option under the group's name
@@ -58,7 +58,7 @@ class Run:
         return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
 
-def read_runs(folder: Path) -> list[Run]:
+def read_runs(folder: Path) -> list[StoredRun]:
     """The runs directly in a sweep's folder, or the one run whose folder it is."""
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a folder; give the folder of a sweep or of a run")
@@ -75,7 +75,7 @@ def _holds_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in SIGNS_OF_A_RUN)
 
 
-def _read_run(folder: Path) -> Run:
+def _read_run(folder: Path) -> StoredRun:
     config = _read(folder / "config.yaml", yaml.safe_load, dict)
     choices = config.pop("choices", None) or {}
     unresolved = flatten(_read(folder / ".hydra/config.yaml", yaml.safe_load, dict))
@@ -88,7 +88,7 @@ def _read_run(folder: Path) -> Run:
         for name, value in row.items():
             if _is_finite(value):
                 columns.setdefault(name, []).append((row["frames"], seconds, value))
-    return Run(
+    return StoredRun(
         folder,
         overrides={key.lstrip("+~"): value for key, _, value in typed},
         settings=flatten(config) | choices,

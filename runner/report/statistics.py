@@ -10,7 +10,7 @@ import numpy as np
 RESAMPLES = 2000
 
 
-class Estimate(NamedTuple):
+class ConfidenceInterval(NamedTuple):
     value: float
     low: float
     high: float
@@ -30,7 +30,7 @@ def bootstrap(values: np.ndarray) -> np.ndarray:
     return np.stack([interquartile_mean(values), low, high])
 
 
-def estimate(values: Sequence[float | None]) -> Estimate | None:
+def estimate(values: Sequence[float | None]) -> ConfidenceInterval | None:
     """Of the values that are known, in whatever order they come; None if none is."""
     known = sorted(value for value in values if value is not None)
-    return Estimate(*bootstrap(np.array(known, dtype=float)).tolist()) if known else None
+    return ConfidenceInterval(*bootstrap(np.array(known, dtype=float)).tolist()) if known else None

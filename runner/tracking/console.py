@@ -78,8 +78,8 @@ class Console:
         if summary.get("error"):
             lines["error"] = summary["error"]
         if summary.get("eval/return_mean") is not None:
-            mean, spread = (format_number(summary.get(f"eval/return_{name}")) for name in ("mean", "std"))
-            lines["return"] = f"{mean} in evaluation (standard deviation {spread})"
+            mean, std = (format_number(summary.get(f"eval/return_{name}")) for name in ("mean", "std"))
+            lines["return"] = f"{mean} in evaluation (standard deviation {std})"
         elif "train/return_mean" in self._latest:
             lines["return"] = f"{format_number(self._latest['train/return_mean'])} in training"
         if (frames := summary.get("frames")) and (seconds := summary.get("train_seconds")):

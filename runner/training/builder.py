@@ -24,15 +24,15 @@ from runner.storage.run_folder import read_summary
 from runner.tracking.console import Console
 from runner.tracking.interface import Logger, RunInfo
 from runner.tracking.metrics_file import MetricsFile
-from runner.training.sources import Collected, Experience, Offline
-from runner.training.trainer import Training
+from runner.training.sources import CollectorSource, DatasetSource, DataSource
+from runner.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
 def assemble_training(
     config: Config, folder: Path, changed: Mapping[str, str] | None, resources: ExitStack
-) -> Training:
+) -> Trainer:
     """`changed` is None for a new run; for a resumed one, it says how the config differs from before."""
     random_state.seed_all(config.seed)
     recipe = parts.build_recipe(config)
@@ -55,21 +55,21 @@ def assemble_training(
     checkpoints = Checkpoints(folder, config.checkpoint.keep)
     state = None if changed is None else _restore(config, algorithm, checkpoints, changed)
 
-    experience: Experience
+    source: DataSource
     if algorithm.offline:
         assert config.dataset is not None
         assert algorithm.replay is not None
         size = load_dataset(config.dataset, algorithm.replay, setup.observation_space, setup.action_space)
         log.info("Loaded %d transitions from %s", size, config.dataset)
-        experience = Offline(config.collector.frames_per_batch)
+        source = DatasetSource(config.collector.frames_per_batch)
     else:
-        experience = _collected(config, folder, setup, recipe, algorithm, state, resources)
+        source = _collected(config, folder, setup, recipe, algorithm, state, resources)
 
     evaluator = None
     if config.eval.episodes:
         device = parts.policy_devices(config, setup)
         evaluator = Evaluator.from_config(config, recipe, device[0] if isinstance(device, list) else device)
-    return Training(config, algorithm, graphs, experience, evaluator, checkpoints, state)
+    return Trainer(config, algorithm, graphs, source, evaluator, checkpoints, state)
 
 
 def open_loggers(config: Config, run: RunInfo) -> list[Logger]:
@@ -98,7 +98,9 @@ def _restore(
     replay = None if algorithm.offline else algorithm.replay
     if (newest := checkpoints.load_newest(with_replay=replay is not None)) is None:
         if read_summary(checkpoints.folder.parent).get("status") == "finished":
-            raise ValueError(f"there is no checkpoint in {checkpoints.folder} to go on from; start a new run")
+            raise ValueError(
+                f"there is no checkpoint in {checkpoints.folder} to resume from; start a new run"
+            )
         log.warning("The run had not saved a checkpoint yet, so it starts over.")
         return None
     path, state = newest
@@ -135,7 +137,7 @@ def _collected(
     algorithm: Algorithm,
     state: Mapping[str, Any] | None,
     resources: ExitStack,
-) -> Collected:
+) -> CollectorSource:
     recorder = None
     if config.record is not None:
         spaces, frames = (setup.observation_space, setup.action_space), state["frames"] if state else 0
@@ -146,12 +148,12 @@ def _collected(
         return resources.enter_context(parts.build_collector(config, setup, recipe, algorithm, observer))
 
     fills_replay = algorithm.replay is not None
-    experience = Collected(
+    source = CollectorSource(
         open_collector, parts.count_envs(config), config.env.info_keys, fills_replay, recorder
     )
     if state:
-        experience.load_state_dict(state["experience"])
-    return experience
+        source.load_state_dict(state["experience"])
+    return source
 
 
 def _recording_id(folder: Path) -> str:

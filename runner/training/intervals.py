@@ -9,7 +9,7 @@ SECONDS_PER_CHECKPOINT = 60.0
 TRAINING_PER_SAVING = 100  # the default pace spends at most a hundredth of the time on saving
 
 
-class Every:
+class Interval:
     """Falls due on passing each multiple of `frames`, so a resumed run keeps the same beat. 0 is never."""
 
     def __init__(self, frames: int, start: int) -> None:
@@ -23,14 +23,14 @@ class Every:
         return True
 
 
-class Schedule:
+class Intervals:
     """Rows and evaluations go by frames, never by the clock, so that a seed gives the same history twice."""
 
     def __init__(self, config: Config, start: int) -> None:
         total, eval_every = config.total_frames, config.eval.every_frames
-        self.log = Every(config.log_every_frames or min(max(total // 100, 1), 20_000), start)
-        self.evaluate = Every(max(total // 10, 10_000) if eval_every is None else eval_every, start)
-        self._save = Every(config.checkpoint.every_frames or 0, start)
+        self.log = Interval(config.log_every_frames or min(max(total // 100, 1), 20_000), start)
+        self.evaluate = Interval(max(total // 10, 10_000) if eval_every is None else eval_every, start)
+        self._save = Interval(config.checkpoint.every_frames or 0, start)
         self._by_clock = config.checkpoint.every_frames is None
         self._save_time = time.monotonic() + SECONDS_PER_CHECKPOINT
 

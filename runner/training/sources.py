@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 
 from runner.datasets import DatasetWriter
-from runner.evaluation.episodes import EpisodeTally
+from runner.evaluation.episodes import EpisodeTracker
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ COPIES = ("policy_copies", "weight_bytes_copied", "batch_bytes_copied")
 COSTS = ("env_seconds", "policy_seconds", "wait_seconds", "worker_restarts")
 
 
-class Experience(Protocol):
+class DataSource(Protocol):
     policy_version: int
 
     def take(self) -> tuple[int, TensorDict | None]:
@@ -45,13 +45,13 @@ def per_step(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy(force=True).reshape(tensor.shape[:2])
 
 
-def finished_episodes(tally: EpisodeTally, batch: TensorDict, envs: np.ndarray) -> np.ndarray:
+def finished_episodes(tracker: EpisodeTracker, batch: TensorDict, envs: np.ndarray) -> np.ndarray:
     after, mask = batch.get("next"), batch.get("collector").get("mask", None)
     flags = per_step(batch.get("is_init")), per_step(after.get("done"))
-    return tally.add(envs, per_step(after.get("reward")), *flags, None if mask is None else per_step(mask))
+    return tracker.add(envs, per_step(after.get("reward")), *flags, None if mask is None else per_step(mask))
 
 
-class Collected:
+class CollectorSource:
     def __init__(
         self,
         open_collector: Callable[[Callable[[TensorDict], None]], Any],
@@ -65,7 +65,7 @@ class Collected:
         self._collector, self._num_envs = open_collector(self._observe), num_envs
         self._info_keys, self._fills_replay = info_keys, fills_replay
         self._unseen_info = set(info_keys)
-        self._tally = EpisodeTally(num_envs)
+        self._tracker = EpisodeTracker(num_envs)
         self._episodes: list[np.ndarray] = []
         self._batch_means: dict[str, list[float]] = defaultdict(list)
 
@@ -77,7 +77,7 @@ class Collected:
         """Called before the batch goes to the learner's device, from where reading it would mean waiting."""
         origin = batch.get("collector")
         envs = per_step(origin.get("traj_ids"))[:, 0] % self._num_envs
-        if len(ended := finished_episodes(self._tally, batch, envs)):
+        if len(ended := finished_episodes(self._tracker, batch, envs)):
             self._episodes.append(ended)
         versions = per_step(origin.get("policy_version"))
         self._batch_means["train/policy_lag"].append(self.policy_version - versions.sum() / versions.size)
@@ -126,7 +126,7 @@ class Collected:
         self.policy_version = self._collector.stats()["policy_version"]
 
 
-class Offline:
+class DatasetSource:
     """The replay already holds the dataset, and a frame stands for one update."""
 
     policy_version = 0

@@ -13,8 +13,8 @@ from runner.evaluation.evaluator import Evaluator, statistics
 from runner.storage import random_state
 from runner.storage.checkpoints import Checkpoints, tensors_in
 from runner.tracking.interface import Logger
-from runner.training.intervals import Schedule
-from runner.training.sources import Experience
+from runner.training.intervals import Intervals
+from runner.training.sources import DataSource
 from runner.training.update_metrics import UpdateMetrics, diverged
 
 log = logging.getLogger(__name__)
@@ -22,23 +22,23 @@ log = logging.getLogger(__name__)
 SECONDS_PER_PROGRESS = 0.5
 
 
-class Training:
+class Trainer:
     def __init__(
         self,
         config: Config,
         algorithm: Algorithm,
         graphs: Graphs,
-        experience: Experience,
+        source: DataSource,
         evaluator: Evaluator | None,
         checkpoints: Checkpoints,
         state: Mapping[str, Any] | None,
     ) -> None:
-        """`state` is the checkpoint to go on from, which the algorithm and the experience have loaded."""
-        self._algorithm, self._graphs, self._experience = algorithm, graphs, experience
+        """`state` is the checkpoint to resume from, which the algorithm and the source have loaded."""
+        self._algorithm, self._graphs, self._source = algorithm, graphs, source
         self._evaluator, self._checkpoints = evaluator, checkpoints
         self._total_frames = config.total_frames
         self.frames: int = state["frames"] if state else 0
-        self._schedule = Schedule(config, self.frames)
+        self._intervals = Intervals(config, self.frames)
         self._seconds = dict.fromkeys(("collect", "update", "eval", "checkpoint", "other"), 0.0)
         self._seconds.update(state["seconds"] if state else {})
         self._evaluation: dict[str, float] = state["evaluation"] if state else {}  # the latest one
@@ -61,9 +61,9 @@ class Training:
             self._step(signals)
             if self.frames >= self._total_frames or signals.received:
                 break
-            evaluate = self._schedule.evaluate.due(self.frames)
-            at_row = self._schedule.log.due(self.frames) or evaluate
-            save = self._schedule.save_due(self.frames, at_row) or signals.save_requested
+            evaluate = self._intervals.evaluate.due(self.frames)
+            at_row = self._intervals.log.due(self.frames) or evaluate
+            save = self._intervals.save_due(self.frames, at_row) or signals.save_requested
             if at_row or save:
                 self._catch_up()
             if evaluate:
@@ -79,9 +79,9 @@ class Training:
         return self._finish(loggers, signals)
 
     def summary(self) -> dict[str, Any]:
-        copies = {name: n for name, n in self._experience.counters().items() if name.startswith("copies/")}
+        copies = {name: n for name, n in self._source.counters().items() if name.startswith("copies/")}
         scores = {name: score for name, score in self._evaluation.items() if name != "frames"}
-        graphs = {"graphs/update": str(self._graphs), "graphs/acting": self._experience.graphs()}
+        graphs = {"graphs/update": str(self._graphs), "graphs/acting": self._source.graphs()}
         return (
             {"frames": self.frames, "train_seconds": self._seconds_to_last_update} | scores | copies | graphs
         )
@@ -89,7 +89,7 @@ class Training:
     def _step(self, signals: StopSignals) -> None:
         self._lap("other")
         try:
-            frames, batch = self._experience.take()
+            frames, batch = self._source.take()
         except Exception:
             self._learned.read()  # if the weights have diverged, that is the cause
             if not signals.received:
@@ -97,10 +97,10 @@ class Training:
             return  # the signal went to the workers too, and what has been learned is still whole
         self._lap("collect")
         self.frames += frames
-        metrics = self._algorithm.update(batch, Clock(self.frames, self._experience.policy_version))
+        metrics = self._algorithm.update(batch, Clock(self.frames, self._source.policy_version))
         self._learned.add(self.frames, metrics)
         try:
-            self._experience.publish_weights()  # on a GPU, this is where the host waits for the update
+            self._source.publish_weights()  # on a GPU, this is where the host waits for the update
         except Exception:
             if not signals.received:
                 raise
@@ -143,14 +143,14 @@ class Training:
         return True
 
     def _log(self, loggers: Sequence[Logger]) -> None:
-        row: dict[str, float] = {"frames": self.frames} | self._experience.metrics()
+        row: dict[str, float] = {"frames": self.frames} | self._source.metrics()
         row.update(self._learned.take_means())
         if self._evaluation.get("frames") == self.frames:
             row.update(self._evaluation)
         row["perf/seconds"] = sum(self._seconds.values())
         row["perf/frames_per_second"] = self._rate()
         row.update((f"perf/{part}_seconds", s) for part, s in self._seconds.items() if part != "other")
-        row.update(self._experience.counters())
+        row.update(self._source.counters())
         self._last_row = self.frames, self._train_seconds
         for logger in loggers:
             logger.log(row)
@@ -166,7 +166,7 @@ class Training:
         state = {
             "frames": self.frames,
             "algorithm": learned,
-            "experience": self._experience.state_dict(),
+            "experience": self._source.state_dict(),
             "random": random_state.capture(),
             "seconds": self._seconds,
             "evaluation": self._evaluation,
@@ -184,7 +184,7 @@ class Training:
         finally:
             seconds = self._lap("checkpoint")
             if not best:
-                self._schedule.saved(seconds)
+                self._intervals.saved(seconds)
 
     def _save_or_warn(self, best: bool = False) -> None:
         try:

@@ -84,9 +84,9 @@ def recycled_actors(ray_cluster, monkeypatch):
     """Hands a healthy actor on to the next collector, since a new one takes seconds to import torch."""
     import ray
 
-    from collectors.ray import backend as team
+    from collectors.ray import backend
 
-    idle, start, kill = ray_cluster, team.start_actor, ray.kill
+    idle, start, kill = ray_cluster, backend.start_actor, ray.kill
 
     def retire(actor):
         try:
@@ -95,7 +95,7 @@ def recycled_actors(ray_cluster, monkeypatch):
         except ray.exceptions.RayError:
             kill(actor)
 
-    monkeypatch.setattr(team, "start_actor", lambda needs: idle.pop() if idle else start(needs))
+    monkeypatch.setattr(backend, "start_actor", lambda needs: idle.pop() if idle else start(needs))
     monkeypatch.setattr(ray, "kill", retire)
 
 

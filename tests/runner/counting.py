@@ -14,7 +14,7 @@ from collectors.runtime.recorder import Recorder
 from runner.algorithms.blocks import OffPolicy, OnPolicy
 from runner.algorithms.blocks.descent import Descent
 from runner.cli.main import main
-from runner.training.trainer import Training
+from runner.training.trainer import Trainer
 from tests.conftest import start_lazy_backend
 from tests.runner.conftest import through_the_cpu
 
@@ -88,4 +88,4 @@ def waits_per_batch(overrides):
 
     cell = mock.patch.object(torch._VF, "lstm_cell", through_the_cpu(torch._VF.lstm_cell), create=True)
     with mock.patch.object(Descent, "_step", step), cell:
-        return counted_calls_of([(Training, "_step")], [*overrides, "device=lazy"], Waits())[-1]["waits"]
+        return counted_calls_of([(Trainer, "_step")], [*overrides, "device=lazy"], Waits())[-1]["waits"]

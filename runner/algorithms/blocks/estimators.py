@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 
-class Steps(NamedTuple):
+class Trajectories(NamedTuple):
     """Consecutive steps, each field `[envs, time]`. `done` is true at terminations and truncations."""
 
     reward: Tensor
@@ -41,19 +41,19 @@ def discounted_sum(terms: Tensor, discounts: Tensor) -> Tensor:
     return total
 
 
-def td_error(steps: Steps, gamma: float) -> Tensor:
+def td_error(steps: Trajectories, gamma: float) -> Tensor:
     future = steps.next_value.masked_fill(steps.terminated, 0.0)
     return torch.add(steps.reward, future, alpha=gamma) - steps.value
 
 
-def gae(steps: Steps, gamma: float, lmbda: float) -> Estimate:
+def gae(steps: Trajectories, gamma: float, lmbda: float) -> Estimate:
     """Generalised advantage estimation (Schulman et al., 2016): TD errors, discounted by gamma * lambda."""
     errors = td_error(steps, gamma)
     advantage = discounted_sum(errors, (~steps.done).to(errors.dtype) * (gamma * lmbda))
     return Estimate(advantage, advantage + steps.value)
 
 
-def td_lambda(steps: Steps, gamma: float, lmbda: float) -> Estimate:
+def td_lambda(steps: Trajectories, gamma: float, lmbda: float) -> Estimate:
     """The lambda-return, `G = r + gamma * ((1 - lambda) * V' + lambda * G')`."""
     carried = (~steps.done).to(steps.value.dtype) * lmbda
     carried[:, -1] = 0.0
@@ -62,18 +62,18 @@ def td_lambda(steps: Steps, gamma: float, lmbda: float) -> Estimate:
     return Estimate(target - steps.value, target)
 
 
-def td0(steps: Steps, gamma: float, lmbda: float = 0.0) -> Estimate:
+def td0(steps: Trajectories, gamma: float, lmbda: float = 0.0) -> Estimate:
     """The one-step return. `lmbda` has no effect."""
     errors = td_error(steps, gamma)
     return Estimate(errors, errors + steps.value)
 
 
-def td1(steps: Steps, gamma: float, lmbda: float = 1.0) -> Estimate:
+def td1(steps: Trajectories, gamma: float, lmbda: float = 1.0) -> Estimate:
     """The Monte Carlo return. `lmbda` has no effect."""
     return td_lambda(steps, gamma, 1.0)
 
 
-ESTIMATORS: dict[str, Callable[[Steps, float, float], Estimate]] = {
+ESTIMATORS: dict[str, Callable[[Trajectories, float, float], Estimate]] = {
     "td0": td0,
     "td1": td1,
     "td_lambda": td_lambda,

@@ -17,7 +17,7 @@ from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.additions import Additions
 from runner.algorithms.blocks.capture import graphs_for, opts_in
 from runner.algorithms.blocks.descent import OPTIMIZERS, Descent, Loss, Metrics
-from runner.algorithms.blocks.estimators import ESTIMATORS, Steps
+from runner.algorithms.blocks.estimators import ESTIMATORS, Trajectories
 from runner.algorithms.blocks.lag_limit import LagLimit
 from runner.algorithms.blocks.metrics import copied
 from runner.algorithms.blocks.reward_scaler import RewardScaler
@@ -211,7 +211,7 @@ class OnPolicy:
         # A restarted worker's episodes end with no flag: only the next step's `is_init` tells.
         done = done | torch.cat([is_init[:, 1:], done[:, -1:]], dim=1)
         value, next_value = self.critic(features).reshape(shape), self.critic(next_features).reshape(shape)
-        steps = Steps(reward, value, next_value, after["terminated"].reshape(shape), done)
+        steps = Trajectories(reward, value, next_value, after["terminated"].reshape(shape), done)
         advantage, target = merge_time(ESTIMATORS[settings.estimator](steps, settings.gamma, settings.lmbda))
 
         weight = (fresh if mask is None else fresh & mask).float().flatten()

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from collectors import Collector, MultiAsyncCollector, MultiSyncCollector
-from collectors.policy.copy_rule import Decision, decide
+from collectors.policy.copy_rule import CopyDecision, decide
 from collectors.policy.tensors import send_weights
 from tests.collectors.checks import assert_counts
 from tests.collectors.policies import Constant, Uncopyable, echo
@@ -21,15 +21,15 @@ SIZES = {"num_envs": 2, "frames_per_batch": 8}
 @pytest.mark.parametrize(
     ("tensors", "wanted", "trusted", "decision"),
     [
-        (["cuda:0"], None, False, Decision.USE),
-        ([], None, False, Decision.USE),
-        (["cpu", "cpu"], "cpu", False, Decision.USE),
-        (["cuda:0"], "cuda", False, Decision.USE),
-        (["cuda:0"], "cuda:1", False, Decision.COPY),
-        (["cuda:0", "cpu"], "cuda", False, Decision.COPY),
-        (["cpu"], "cuda", True, Decision.COPY),
-        ([], "cuda", False, Decision.WARN),
-        ([], "cuda", True, Decision.USE),
+        (["cuda:0"], None, False, CopyDecision.USE),
+        ([], None, False, CopyDecision.USE),
+        (["cpu", "cpu"], "cpu", False, CopyDecision.USE),
+        (["cuda:0"], "cuda", False, CopyDecision.USE),
+        (["cuda:0"], "cuda:1", False, CopyDecision.COPY),
+        (["cuda:0", "cpu"], "cuda", False, CopyDecision.COPY),
+        (["cpu"], "cuda", True, CopyDecision.COPY),
+        ([], "cuda", False, CopyDecision.WARN),
+        ([], "cuda", True, CopyDecision.USE),
     ],
 )
 def test_the_rule_row_by_row(tensors, wanted, trusted, decision):

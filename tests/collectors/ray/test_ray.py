@@ -8,7 +8,7 @@ import pytest
 import ray
 
 from collectors import RayCollector, WorkerError
-from collectors.ray import backend as team
+from collectors.ray import backend
 from tests.collectors.policies import Constant, echo
 from tests.collectors.tiny_envs import Counter
 
@@ -43,7 +43,7 @@ def test_resources_that_the_cluster_lacks_are_named(resources):
 
 @pytest.mark.usefixtures("ray_cluster")
 def test_resources_that_others_hold_give_a_message_after_the_timeout(monkeypatch):
-    monkeypatch.setattr(team, "STARTUP_SECONDS", 0)
+    monkeypatch.setattr(backend, "STARTUP_SECONDS", 0)
     held = ray.util.placement_group([{"CPU": 1}])
     assert held.wait(60)
     with pytest.raises(WorkerError, match=r"did not start in \d+ s: it needs {'CPU': 8}"):

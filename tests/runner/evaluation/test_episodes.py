@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from runner.evaluation.episodes import EpisodeTally
+from runner.evaluation.episodes import EpisodeTracker
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -20,11 +20,11 @@ def test_returns_match_the_episodes_that_the_steps_were_cut_from(seed):
                 steps.append((99, rng.integers(2), 0, 0))
         streams.append(steps[:60])
         expected += ends
-    streams, tally, found, position = np.array(streams), EpisodeTally(4), [], [0, 0]
+    streams, tracker, found, position = np.array(streams), EpisodeTracker(4), [], [0, 0]
     while min(position) < 60:
         worker = rng.choice([w for w in (0, 1) if position[w] < 60])
         envs, start = np.arange(2) + 2 * worker, position[worker]
         position[worker] += rng.integers(1, 9)
         reward, *flags = np.moveaxis(streams[envs, start : position[worker]], -1, 0)
-        found += tally.add(envs, reward.astype(np.float32), *(flag.astype(bool) for flag in flags)).tolist()
+        found += tracker.add(envs, reward.astype(np.float32), *(flag.astype(bool) for flag in flags)).tolist()
     assert sorted(found) == sorted(expected)

@@ -3,13 +3,13 @@ import torch
 from torch.testing import assert_close
 from torchrl.objectives.value import functional as torchrl
 
-from runner.algorithms.blocks.estimators import ESTIMATORS, Steps
+from runner.algorithms.blocks.estimators import ESTIMATORS, Trajectories
 
 
 def random_steps(envs, time):
     generator = torch.Generator().manual_seed(envs * time)
     terminated, truncated = torch.rand(2, envs, time, generator=generator) < 0.1
-    return Steps(*torch.randn(3, envs, time, generator=generator), terminated, terminated | truncated)
+    return Trajectories(*torch.randn(3, envs, time, generator=generator), terminated, terminated | truncated)
 
 
 def torchrl_target(name, steps, gamma, lmbda):
@@ -37,7 +37,7 @@ def test_estimators_agree_with_torchrl(name, shape):
 @pytest.mark.parametrize(("terminated", "expected"), [(False, 5.0), (True, 1.0)])
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_a_truncation_bootstraps_a_termination_does_not_and_nothing_leaks(name, terminated, expected):
-    steps = Steps(
+    steps = Trajectories(
         reward=torch.tensor([[1.0, 1000.0]]),
         value=torch.tensor([[2.0, 300.0]]),
         next_value=torch.tensor([[8.0, 500.0]]),
@@ -51,5 +51,5 @@ def test_a_truncation_bootstraps_a_termination_does_not_and_nothing_leaks(name, 
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_estimators_give_the_same_on_another_device(name, second_device):
     steps = random_steps(3, 11)
-    there = ESTIMATORS[name](Steps(*[field.to(second_device) for field in steps]), 0.97, 0.9)
+    there = ESTIMATORS[name](Trajectories(*[field.to(second_device) for field in steps]), 0.97, 0.9)
     assert_close([field.cpu() for field in there], list(ESTIMATORS[name](steps, 0.97, 0.9)))
