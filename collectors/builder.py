@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,23 +16,32 @@ from collectors.batches.layout import BOOKKEEPING, BOOL, BatchLayout, Field, Key
 from collectors.batches.pools import DevicePool, Pool, PrivatePool, SharedPool
 from collectors.envs.interface import info_defaults
 from collectors.envs.source import EnvSource
-from collectors.errors import PolicyError, SetupError
+from collectors.errors import InputError, PolicyError, SetupError
 from collectors.inference.central import InferenceServer
-from collectors.options import Options, divide
+from collectors.options import Options
 from collectors.policy.actor import PolicyActor, PolicySpec
 from collectors.policy.calling import is_trusted
 from collectors.policy.copy_rule import PlacedPolicy, build, place
 from collectors.policy.probing import field_of, probe
 from collectors.policy.tensors import match_weights, unsaved_buffers, weights_of
 from collectors.rollout import RolloutSettings
+from collectors.runtime.checks import divide, require
 from collectors.runtime.devices import CPU, resolve_device
 from collectors.runtime.seeding import Seeds
 from collectors.runtime.shared_memory import require_memory
-from collectors.weights.choice import STRATEGIES, choose, require_allowed
 from collectors.weights.interface import WeightPlan, WeightStrategy
+from collectors.weights.shared import InProcessWeights, SharedWeights
+from collectors.weights.snapshot import SnapshotWeights
 from collectors.workers.messages import RolloutSpec, WorkerInfo, WorkerSpec
 from collectors.workers.schedulers import AsyncScheduler, Scheduler, SyncScheduler
 from collectors.workers.supervisor import WorkerSupervisor
+
+STRATEGIES: dict[str, Callable[[WeightPlan], WeightStrategy]] = {
+    "shared": lambda plan: InProcessWeights(plan) if plan.in_process else SharedWeights(plan),
+    "snapshot": SnapshotWeights,
+    "central": InProcessWeights,  # the policy runs in this process, so no weights travel
+    "copy": partial(SnapshotWeights, private=True),
+}
 
 
 @dataclass(frozen=True)
@@ -39,15 +49,26 @@ class CollectorSpec:
     """What sets one collector class apart, besides where its workers run."""
 
     name: str
-    allowed: Sequence[str]  # weight strategies; `auto` is usually the first
+    allowed: Sequence[str]  # values of `weights`; `auto` is usually the first
     backlog: int | None = None  # None for a synchronous collector
-    strategies: Mapping[str, Callable[[WeightPlan], WeightStrategy]] = field(
-        default_factory=lambda: STRATEGIES
-    )
+    strategies: Mapping[str, Callable[[WeightPlan], WeightStrategy]] = field(default_factory=STRATEGIES.copy)
 
 
-class Assembly:
-    """The parts of a running collector. Cheap checks come first, so that most mistakes start no process."""
+@dataclass(frozen=True)
+class Pipeline:
+    """What a running collector works with."""
+
+    scheduler: Scheduler
+    strategy: WeightStrategy
+    server: InferenceServer | None
+    pool: Pool
+    layout: BatchLayout
+    has_weights: bool
+    optional_weights: set[str]  # buffers that a state dict leaves out
+
+
+class Builder:
+    """Builds `pipeline`, and is then dropped. Cheap checks come first, so most mistakes start no process."""
 
     def __init__(
         self, env: Any, policy: Any, options: Options, spec: CollectorSpec, supervisor: WorkerSupervisor
@@ -74,11 +95,10 @@ class Assembly:
             state, info_defaults(options.info_keys), options.episode_cap, options.reset_at_each_iter
         )
         self._envs = self._open_envs(source)
-        self.envs_per_worker = self._envs[0].envs
-        self.num_envs = self.envs_per_worker * backend.size
+        self.num_envs = self._envs[0].envs * backend.size
         outputs = self._place_policy(policy)
         self._make_pool(outputs)
-        self._attach([*outputs, *map(successor, state)])
+        self.pipeline = self._attach([*outputs, *map(successor, state)])
 
     def _allowed_strategies(self, policy: Any) -> list[str]:
         allowed, setup = list(self._spec.allowed), self._spec.name
@@ -91,7 +111,9 @@ class Assembly:
                 raise PolicyError(
                     f"a CudaGraphModule is never copied, so {self._spec.name} needs policy_factory"
                 )
-        require_allowed(self._options.weights, allowed, setup)
+        name = self._options.weights
+        problem = f"makes no sense for {setup}" if name in STRATEGIES else "is not a strategy"
+        require("weights", name, name in ("auto", *allowed), ", ".join(["auto", *allowed]), problem)
         return allowed
 
     def _policy_devices(self) -> list[torch.device | None]:
@@ -101,7 +123,7 @@ class Assembly:
             list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given] * workers
         )
         if len(names) != workers:
-            raise ValueError(f"policy_device lists {len(names)} devices for {workers} workers; give one each")
+            raise InputError(f"policy_device lists {len(names)} devices for {workers} workers; give one each")
         return [None if name is None else resolve_device(name) for name in names]
 
     def _batch_size(self, envs_per_worker: int) -> tuple[int, int]:
@@ -169,7 +191,7 @@ class Assembly:
             outputs = probe(self._actors[acting], first.observation) if self._actors else {}
             weights, self.optional_weights = weights_of(acting.policy), unsaved_buffers(acting.policy)
         if options.graphs in ("auto", "on") and any(placed.device.type != "cuda" for placed in self.placed):
-            raise ValueError(
+            raise InputError(
                 f"cudagraph_policy needs the policy on a GPU, but it is on {self.placed[0].device}; "
                 "use policy_device=cuda, or leave cudagraph_policy off"
             )
@@ -177,9 +199,10 @@ class Assembly:
         env_is_on_device = first.env_device not in (None, CPU)
         on_accelerator = any(placed.device != CPU for placed in self.placed)
         prefers_central = on_accelerator and not env_is_on_device and not self._workers_build
-        self.strategy_name = choose(options.weights, self._allowed, prefers_central)
+        auto = "central" if prefers_central and "central" in self._allowed else self._allowed[0]
+        self.strategy_name = auto if options.weights == "auto" else options.weights
         if self.strategy_name == "central" and first.env_device is not None:
-            raise ValueError(
+            raise InputError(
                 "weights=central would take a tensor env's every step through the host; use shared"
             )
         self.has_weights = bool(weights)
@@ -236,15 +259,14 @@ class Assembly:
                 nest(BatchLayout(fields, 1, 1).zeros(HostArrays()), (1, 1)), self.num_envs
             )
 
-    def _attach(self, outputs: list[Key]) -> None:
-        supervisor, backlog, count = self._supervisor, self._spec.backlog, self.envs_per_worker
-        self.server = None
+    def _attach(self, outputs: list[Key]) -> Pipeline:
+        supervisor, backlog, count = self._supervisor, self._spec.backlog, self._envs[0].envs
+        server = None
         if self.strategy_name == "central" and self._actors:
             for actor in self._actors.values():
                 actor.prepare(outputs, HostArrays())
-            self.server = InferenceServer([self._actors[placed] for placed in self.placed], count)
-            self.server.seed(Seeds(self._options.seed))
-        self.workers_fill_replay = supervisor.backend.in_process or supervisor.backend.maps_slots
+            server = InferenceServer([self._actors[placed] for placed in self.placed], count)
+            server.seed(Seeds(self._options.seed))
         supervisor.attach(
             [
                 RolloutSpec(
@@ -254,14 +276,17 @@ class Assembly:
                     rows=slice(worker * count, (worker + 1) * count) if backlog is None else slice(0, count),
                     receiver=self.strategy.receiver(worker),
                     policy_device=placed.device,
-                    served=self.server is not None,
-                    replay_buffer=self._options.replay_buffer if self.workers_fill_replay else None,
+                    served=server is not None,
+                    replay_buffer=self._options.replay_buffer if supervisor.fills_replay else None,
                 )
                 for worker, placed in enumerate(self.placed)
             ]
         )
-        self.scheduler: Scheduler = (
-            SyncScheduler(supervisor, self.pool, self.strategy, self.server)
+        scheduler: Scheduler = (
+            SyncScheduler(supervisor, self.pool, self.strategy, server)
             if backlog is None
             else AsyncScheduler(supervisor, self.pool, self.strategy, backlog)
+        )
+        return Pipeline(
+            scheduler, self.strategy, server, self.pool, self.layout, self.has_weights, self.optional_weights
         )

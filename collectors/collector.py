@@ -14,9 +14,11 @@ from tensordict import TensorDict
 
 from collectors.batches.layout import nest
 from collectors.batches.transfer import Transfer
-from collectors.builder import Assembly, CollectorSpec
-from collectors.options import MAX_BACKLOG, MAX_WORKERS, Options, require_count
+from collectors.builder import Builder, CollectorSpec, Pipeline
+from collectors.errors import InputError, InputTypeError
+from collectors.options import MAX_BACKLOG, MAX_WORKERS, Options
 from collectors.policy.tensors import match_weights, weights_of
+from collectors.runtime.checks import require, require_count
 from collectors.runtime.counters import Counters
 from collectors.runtime.seeding import Seeds
 from collectors.workers.backend import LocalBackend, WorkerBackend
@@ -48,18 +50,18 @@ class BaseCollector:
         self._options, self._learner, self._seed = options, policy, options.seed
         self._counters = Counters()
         self._supervisor = WorkerSupervisor(backend, max_restarts, self._counters)
-        self._parts: Assembly | None = None
+        self._pipeline: Pipeline | None = None
         self._transfer: Transfer | None = None
         self._warned_of_no_weights = False
         try:
-            self._parts = parts = Assembly(env, policy, options, spec, self._supervisor)
+            built = Builder(env, policy, options, spec, self._supervisor)
         except BaseException:
             self.shutdown()
             raise
-        if parts.storing_device is not None:
-            self._transfer = Transfer(parts.storing_device, self._counters)
-        self.policy = backend.worker.policy if isinstance(backend, LocalBackend) else parts.placed[0].policy
-        self.weights, self.num_envs = parts.strategy_name, parts.num_envs
+        self._pipeline, self.weights, self.num_envs = built.pipeline, built.strategy_name, built.num_envs
+        if built.storing_device is not None:
+            self._transfer = Transfer(built.storing_device, self._counters)
+        self.policy = backend.worker.policy if isinstance(backend, LocalBackend) else built.placed[0].policy
         self.frames_per_batch, self.total_frames = options.frames_per_batch, options.total_frames
 
     @property
@@ -69,11 +71,12 @@ class BaseCollector:
     @property
     def graphs(self) -> str | None:
         """With `cudagraph_policy`, once the policy has acted: whether it was captured, and if not, why."""
-        return self._supervisor.graphs
+        server = self._pipeline and self._pipeline.server
+        return str(server.graphs) if server and server.graphs else self._supervisor.graphs
 
     def __len__(self) -> int:
         if self.total_frames == -1:
-            raise TypeError("a collector with total_frames=-1 is endless, and has no length")
+            raise InputTypeError("a collector with total_frames=-1 is endless, and has no length")
         return self._batches_for(self.total_frames)
 
     def __bool__(self) -> bool:
@@ -92,9 +95,9 @@ class BaseCollector:
             raise StopIteration
         if options.update_at_each_batch:
             self.update_policy_weights_()
-        parts, began = self._running(), monotonic()
+        pipeline, began = self._running(), monotonic()
         try:
-            worker, slot = parts.scheduler.next(
+            worker, slot = pipeline.scheduler.next(
                 self._batches_for(options.init_random_frames - counters.frames), left
             )
         except BaseException as error:
@@ -104,10 +107,10 @@ class BaseCollector:
             raise
         counters.wait_seconds += monotonic() - began
         counters.frames += options.frames_per_batch
-        if options.replay_buffer is not None and not parts.workers_fill_replay:
-            options.replay_buffer.extend(slot.arrays, worker * parts.envs_per_worker)
-        arrays = parts.pool.hand_out(slot)
-        shape = parts.layout.envs, parts.layout.steps
+        if options.replay_buffer is not None and not self._supervisor.fills_replay:
+            options.replay_buffer.extend(slot.arrays, worker * pipeline.layout.envs)
+        arrays = pipeline.pool.hand_out(slot)
+        shape = pipeline.layout.envs, pipeline.layout.steps
         batch = nest(arrays, shape)
         if options.observer:
             options.observer(batch)
@@ -121,9 +124,9 @@ class BaseCollector:
 
     def update_policy_weights_(self, weights: Any = None) -> None:
         """Publish the policy's parameters and buffers, or those of a module, TensorDict or state dict."""
-        parts = self._running()
+        pipeline = self._running()
         has_policy = self._learner is not None or self._options.policy_factory is not None
-        if not parts.has_weights:
+        if not pipeline.has_weights:
             if has_policy and not self._warned_of_no_weights:
                 warnings.warn(
                     "the policy has no parameters or buffers, so there is nothing to send", stacklevel=2
@@ -133,11 +136,11 @@ class BaseCollector:
         elif weights is None and self._options.policy_factory is None:
             source = weights_of(self._learner)
         elif weights is None and self._learner is None:
-            raise ValueError("with policy_factory, name the source: update_policy_weights_(weights)")
+            raise InputError("with policy_factory, name the source: update_policy_weights_(weights)")
         else:
             given = self._learner if weights is None else weights
-            source = match_weights(given, parts.strategy.published(), parts.optional_weights)
-        parts.strategy.publish(source, self._counters.policy_version + 1)
+            source = match_weights(given, pipeline.strategy.published(), pipeline.optional_weights)
+        pipeline.strategy.publish(source, self._counters.policy_version + 1)
         self._counters.policy_version += 1
 
     def reset(self) -> None:
@@ -152,11 +155,11 @@ class BaseCollector:
         return seed
 
     def _restart(self, seeds: Seeds | None, first_episode: int = 0) -> None:
-        with self._talking_to_workers() as parts:
-            parts.scheduler.discard()
+        with self._talking_to_workers() as pipeline:
+            pipeline.scheduler.discard()
             self._supervisor.restart_episodes(seeds, first_episode)
-            if seeds and parts.server:
-                parts.server.seed(seeds)
+            if seeds and pipeline.server:
+                pipeline.server.seed(seeds)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each live env, or read an attribute, through any wrappers."""
@@ -168,8 +171,8 @@ class BaseCollector:
         self._supervisor.remember_attribute(name, value)
 
     def _on_envs(self, method: str, *args: Any) -> list[Any]:
-        with self._talking_to_workers() as parts:
-            parts.scheduler.settle()
+        with self._talking_to_workers() as pipeline:
+            pipeline.scheduler.settle()
             answers = self._supervisor.ask_all("on_envs", method, *args)
         raise_any_failure(answers)
         return answers
@@ -189,38 +192,38 @@ class BaseCollector:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a state of any collector, with new episodes and the policy's present weights."""
         if state.get("format_version") != STATE_FORMAT:
-            raise ValueError(
+            raise InputError(
                 f"collector state has format {state.get('format_version')}, "
                 f"and this release reads {STATE_FORMAT}"
             )
-        parts, counters = self._running(), Counters(**state["counters"])
+        pipeline, counters = self._running(), Counters(**state["counters"])
         self._seed = state["seed"]
         self._restart(Seeds(self._seed, epoch=counters.frames), -(-state["unused_traj_id"] // self.num_envs))
-        weights = parts.strategy.published()
+        weights = pipeline.strategy.published()
         if weights and self._learner is not None:
-            weights = match_weights(self._learner, weights, parts.optional_weights)
-        parts.strategy.publish(weights, counters.policy_version)
+            weights = match_weights(self._learner, weights, pipeline.optional_weights)
+        pipeline.strategy.publish(weights, counters.policy_version)
         vars(self._counters).update(vars(counters))
 
-    def _running(self) -> Assembly:
-        if self._parts is None:
+    def _running(self) -> Pipeline:
+        if self._pipeline is None:
             raise RuntimeError(
                 "this collector has been shut down, by you or by an earlier error; make a new one"
             )
-        return self._parts
+        return self._pipeline
 
     @contextmanager
-    def _talking_to_workers(self) -> Iterator[Assembly]:
-        parts = self._running()
+    def _talking_to_workers(self) -> Iterator[Pipeline]:
+        pipeline = self._running()
         try:
-            yield parts
+            yield pipeline
         except BaseException:
             self.shutdown()
             raise
 
     def shutdown(self) -> None:
         """Close the envs and end the workers. Batches already handed out stay valid."""
-        self._parts = None
+        self._pipeline = None
         if self._transfer:
             self._transfer.close()
         self._supervisor.close()
@@ -320,8 +323,7 @@ class RayCollector(BaseCollector):
 def _worker_count(env: Any, num_workers: int | None, timeout: float | None, max_restarts: int) -> int:
     """Check the arguments that every collector with workers has. A list of envs gets a worker for each."""
     require_count("max_restarts", max_restarts, least=0)
-    if timeout is not None and not timeout > 0:
-        raise ValueError(f"timeout={timeout} must be above 0 seconds, or None for no limit")
+    require("timeout", timeout, timeout is None or timeout > 0, "seconds above 0, or None for no limit")
     if num_workers is None:
         num_workers = len(env) if isinstance(env, list | tuple) and env else 2
     require_count("num_workers", num_workers, most=MAX_WORKERS)

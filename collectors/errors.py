@@ -1,7 +1,23 @@
-"""What a collector raises."""
+"""What onecopy raises on purpose. Each is also the built-in exception that its name suggests."""
 
 
-class WorkerError(RuntimeError):
+class OnecopyError(Exception):
+    """Its message says all that a user needs, so the command line shows no traceback."""
+
+
+class InputError(OnecopyError, ValueError):
+    """A setting, file or folder that cannot be used."""
+
+
+class InputTypeError(OnecopyError, TypeError):
+    """A setting of the wrong kind."""
+
+
+class MissingPackageError(OnecopyError, ImportError):
+    """An extra, or a user's own module, that is not installed."""
+
+
+class WorkerError(OnecopyError, RuntimeError):
     """A worker raised, died or hung. `worker` is its index."""
 
     def __init__(self, message: str, worker: int = -1) -> None:
@@ -9,9 +25,9 @@ class WorkerError(RuntimeError):
         self.worker = worker
 
 
-class SetupError(ValueError):
+class SetupError(InputError):
     """Arguments that do not fit the envs. It reaches the caller as it is, even from a worker."""
 
 
-class PolicyError(TypeError):
+class PolicyError(InputTypeError):
     """A policy that does not fit the envs. It reaches the caller as it is, even from a worker."""

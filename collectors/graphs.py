@@ -20,6 +20,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten  # which knows TensorDicts
 
+from collectors.errors import OnecopyError
+from collectors.runtime.checks import require_one_of
 from collectors.runtime.recorder import Recorder
 
 MODES = ("auto", "on", "off", "check")
@@ -29,7 +31,7 @@ MAX_GRAPHS = 64  # for one function; further shapes and phases run eagerly
 Work = Callable[[], Any]
 
 
-class CaptureError(RuntimeError):
+class CaptureError(OnecopyError, RuntimeError):
     """Work that had to be captured cannot be."""
 
 
@@ -48,8 +50,7 @@ class Graphs:
         device: torch.device,
         python_state: Callable[[], Mapping[str, Any]] = dict,
     ) -> None:
-        if mode not in MODES:
-            raise ValueError(f"graphs={mode} is unknown; use one of {', '.join(MODES)}")
+        require_one_of("graphs", mode, MODES)
         self.name, self.mode, self.device, self.python_state = name, mode, device, python_state
         self.eager_because: str | None = "graphs=off" if mode == "off" else None
         self.strict = mode in ("on", "check")

@@ -5,15 +5,15 @@ from __future__ import annotations
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
 from tensordict import TensorDict
 from tensordict.nn import InteractionType
 
-from collectors.errors import SetupError
+from collectors.errors import InputTypeError
 from collectors.graphs import MODES as GRAPH_MODES
+from collectors.runtime.checks import require_count, require_one_of
 from collectors.runtime.devices import DeviceLike
 from collectors.runtime.shared_memory import require_memory
 
@@ -60,7 +60,7 @@ class Options:
         if unknown := [name for name in keywords if name not in known]:
             close = difflib.get_close_matches(unknown[0], known, n=1, cutoff=0.8)
             remedy = f"did you mean {close[0]}?" if close else "docs/collectors.md lists its arguments"
-            raise TypeError(f"this collector has no argument {unknown[0]}; {remedy}")
+            raise InputTypeError(f"this collector has no argument {unknown[0]}; {remedy}")
         return cls(**keywords)
 
     def __post_init__(self) -> None:
@@ -75,14 +75,9 @@ class Options:
         if self.episode_cap is not None:
             require_count("max_frames_per_traj", self.episode_cap)
         if isinstance(self.info_keys, str):
-            raise TypeError(f"info_keys must be a list of names; use info_keys=[{self.info_keys!r}]")
-        modes = [mode.value for mode in InteractionType]
-        if self.exploration not in modes:
-            raise ValueError(f"exploration_type={self.exploration_type!r} is not one of {', '.join(modes)}")
-        if self.graphs not in GRAPH_MODES:
-            raise ValueError(
-                f"cudagraph_policy={self.graphs!r} is not True, False or one of {', '.join(GRAPH_MODES)}"
-            )
+            raise InputTypeError(f"info_keys must be a list of names; use info_keys=[{self.info_keys!r}]")
+        require_one_of("exploration_type", self.exploration, [mode.value for mode in InteractionType])
+        require_one_of("cudagraph_policy", self.graphs, GRAPH_MODES)
         require_memory(
             self.frames_per_batch * _SMALLEST_FRAME_BYTES,
             f"even with the smallest observations, frames_per_batch={self.frames_per_batch:,}",
@@ -101,21 +96,3 @@ class Options:
     @property
     def exploration(self) -> str:
         return str(getattr(self.exploration_type, "value", self.exploration_type)).lower()
-
-
-def require_count(name: str, value: Any, least: int = 1, most: int | None = None) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool):
-        raise TypeError(f"{name}={value!r} must be a whole number")
-    if int(value) < least:
-        raise ValueError(f"{name}={value} is too small; use {least} or more")
-    if most is not None and int(value) > most:
-        raise ValueError(f"{name}={value:,} is over the limit of {most:,}; use fewer")
-
-
-def divide(name: str, value: int, by_name: str, by: int) -> int:
-    """`value // by`, refusing a remainder and naming the nearest values that leave none."""
-    if value % by:
-        below = value - value % by
-        nearest = f"{below} or {below + by}" if below else f"{by}"
-        raise SetupError(f"{name}={value} is not a multiple of {by_name}={by}; use {nearest}")
-    return value // by

@@ -36,6 +36,10 @@ class Field(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 BOOKKEEPING = {
     IS_INIT: Field((1,), BOOL),

@@ -15,7 +15,8 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from collectors.errors import SetupError
+from collectors.errors import MissingPackageError, SetupError
+from collectors.runtime.checks import require_one_of
 from collectors.runtime.imports import import_extra
 
 Seeds = Sequence[int | None]
@@ -37,12 +38,8 @@ class EnvRecipe:
     spec: EnvSpec | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if self.backend not in ("separate", *_VECTOR_BACKENDS):
-            raise ValueError(
-                f"env backend {self.backend!r} is not one of separate, {', '.join(_VECTOR_BACKENDS)}"
-            )
-        if self.autoreset.upper() not in AutoresetMode.__members__:
-            raise ValueError(f"autoreset={self.autoreset!r} is not one of next_step, same_step, disabled")
+        require_one_of("backend", self.backend, ("separate", *_VECTOR_BACKENDS))
+        require_one_of("autoreset", self.autoreset.lower(), ("next_step", "same_step", "disabled"))
 
     def resolved(self) -> EnvRecipe:
         """This recipe with its registry entry inside, for workers that never saw the registration."""
@@ -84,7 +81,7 @@ class EnvRecipe:
         try:
             return make(*args, **{**kwargs, **self.kwargs})
         except gym.error.DependencyNotInstalled as error:
-            raise ImportError(f"{self.id} needs a package that is not installed: {error}") from None
+            raise MissingPackageError(f"{self.id} needs a package that is not installed: {error}") from None
         except TypeError as error:
             if not any(repr(name) in str(error) for name in self.kwargs):
                 raise

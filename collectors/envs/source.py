@@ -12,8 +12,8 @@ from collectors.envs.interface import Envs
 from collectors.envs.recipe import EnvRecipe
 from collectors.envs.separate import SeparateEnvs
 from collectors.envs.vector import VectorEnvs
-from collectors.errors import SetupError
-from collectors.options import divide
+from collectors.errors import InputTypeError, SetupError
+from collectors.runtime.checks import divide
 from collectors.runtime.seeding import Seeds
 
 
@@ -30,14 +30,14 @@ class EnvSource:
             env, num_envs = env.resolved(), num_envs or workers
         elif isinstance(env, gym.Env | VectorEnv):
             if not in_process:
-                raise TypeError(
+                raise InputTypeError(
                     "a live env cannot move to a worker; pass its id or a function that builds it"
                 )
             num_envs = _agree(num_envs, getattr(env, "num_envs", 1) if isinstance(env, VectorEnv) else 1)
         elif isinstance(env, list | tuple) and env and all(map(callable, env)):
             num_envs = _agree(num_envs, len(env))
         elif not callable(env):
-            raise TypeError(
+            raise InputTypeError(
                 f"env={env!r} is not a Gymnasium id, an EnvRecipe, an env, a function that builds one, "
                 "or a list of such functions"
             )

@@ -14,13 +14,19 @@ from collectors.batches.layout import FLOAT32, INT64, Field, Key
 from collectors.errors import SetupError
 
 
-def _walk(space: Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        children = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        for name, child in children:
-            yield from _walk(child, (*path, name))
-    else:
+def subspaces(space: Space) -> dict[Any, Space]:
+    """The parts of a Dict or Tuple, by name or index. Any other space has none."""
+    if isinstance(space, spaces.Tuple):
+        return dict(enumerate(space.spaces))
+    return dict(space.spaces) if isinstance(space, spaces.Dict) else {}
+
+
+def walk(space: Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each leaf, with the path to it."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
         yield path, space
+    for name, child in subspaces(space).items():
+        yield from walk(child, (*path, name))
 
 
 def _field(space: Space) -> Field:
@@ -39,7 +45,7 @@ class FlatSpace:
     """The leaves of a space, in a fixed order, with the key of each in a batch."""
 
     def __init__(self, space: Space, root: Key) -> None:
-        found = list(_walk(space))
+        found = list(walk(space))
         self.space = space
         self.paths = [path for path, _ in found]
         self.spaces = [leaf for _, leaf in found]

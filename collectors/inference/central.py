@@ -5,17 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from collectors.batches.layout import Key
-from collectors.errors import WorkerError
 from collectors.policy.actor import Act, Columns, PolicyActor
 from collectors.policy.tensors import weights_of
 from collectors.rollout import time_major
+from collectors.runtime.counters import Counters
 from collectors.runtime.seeding import Seeds
-
-if TYPE_CHECKING:
-    from collectors.workers.supervisor import WorkerSupervisor
 
 # A call to a smaller policy, or to any on an accelerator, takes about as long for half the envs as for all.
 _OVERLAP_FROM_BYTES = 1_000_000
@@ -38,6 +35,16 @@ class InferenceClient:
         yield act
 
 
+class Clients(Protocol):
+    counters: Counters
+
+    def wait_for_inputs(self, worker: int) -> bool:
+        """False if the worker failed instead, and has been replaced."""
+
+    def release(self, worker: int) -> None:
+        """Tell it that its actions are in the batch."""
+
+
 class InferenceServer:
     """The learner's half. It serves groups of workers in turn, so one steps while another is served."""
 
@@ -45,6 +52,7 @@ class InferenceServer:
         self._actors, self._envs_per_worker = actors, envs_per_worker
         size = sum(tensor.nbytes for tensor in weights_of(actors[0].policy).values())
         overlaps = actors[0].device.type == "cpu" and size >= _OVERLAP_FROM_BYTES
+        self.graphs = actors[0].graphs
         self._largest_group = -(-len(actors) // 2) if overlaps else len(actors)
 
     def seed(self, seeds: Seeds) -> None:
@@ -61,36 +69,29 @@ class InferenceServer:
                 groups.append([worker])
         return groups
 
-    def serve(self, supervisor: WorkerSupervisor, batch: Mapping[Key, Any], workers: set[int]) -> set[int]:
+    def serve(self, clients: Clients, batch: Mapping[Key, Any], workers: set[int]) -> set[int]:
         """Answer `workers` for one rollout, and return those that had to be replaced on the way."""
         turns = []
         for group in self._groups(workers):
             rows = slice(group[0] * self._envs_per_worker, (group[-1] + 1) * self._envs_per_worker)
-            columns, actor = (
-                time_major({key: array[rows] for key, array in batch.items()}),
-                self._actors[group[0]],
-            )
+            actor = self._actors[group[0]]
+            columns = time_major({key: array[rows] for key, array in batch.items()})
             turns.append(
                 (group, actor.bind(columns), [columns[key] for key in actor.policy_spec.observations])
             )
-        backend, lost = supervisor.backend, set()
+        lost = set()
         with ExitStack() as stack:
             for actor in dict.fromkeys(self._actors):
                 stack.enter_context(actor.acting())
             for t in range(len(turns[0][2][0])):
                 for group, act, observed in turns:
                     for worker in tuple(group):
-                        try:
-                            backend.receive(worker)
-                        except WorkerError as error:
-                            supervisor.replace(error)
+                        if not clients.wait_for_inputs(worker):
                             group.remove(worker)
                             lost.add(worker)
                     began = monotonic()
                     act(t, [column[t].copy() for column in observed])
-                    supervisor.counters.policy_seconds += monotonic() - began
+                    clients.counters.policy_seconds += monotonic() - began
                     for worker in group:
-                        backend.submit(worker, None)
-        if graphs := self._actors[0].graphs:
-            supervisor.graphs = str(graphs)
+                        clients.release(worker)
         return lost

@@ -10,6 +10,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from collectors.errors import InputError, InputTypeError
+
 Weights = dict[str, Tensor]
 
 
@@ -30,14 +32,16 @@ def match_weights(given: Any, current: Weights, optional: set[str]) -> Weights:
     elif isinstance(given, nn.Module):
         given = weights_of(given)
     elif not isinstance(given, Mapping):
-        raise TypeError(f"weights must be a module, a TensorDict or a state dict, not {type(given).__name__}")
+        raise InputTypeError(
+            f"weights must be a module, a TensorDict or a state dict, not {type(given).__name__}"
+        )
     matched = {}
     for name, tensor in current.items():
         value = given.get(name, tensor if name in optional else None)
         if value is None:
-            raise ValueError(f"the weights lack {name!r}; the policy has {', '.join(current)}")
+            raise InputError(f"the weights lack {name!r}; the policy has {', '.join(current)}")
         if value.shape != tensor.shape:
-            raise ValueError(
+            raise InputError(
                 f"{name!r} has shape {list(value.shape)}, but the policy's has {list(tensor.shape)}"
             )
         matched[name] = value

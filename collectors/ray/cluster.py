@@ -19,6 +19,8 @@ from urllib.parse import urlsplit
 
 import ray
 
+from collectors.errors import InputError
+
 _CONNECT_SECONDS = 5
 
 
@@ -47,7 +49,7 @@ class Connection:
 def _host_and_port(address: str) -> tuple[str, int]:
     parts = urlsplit(address if "://" in address else f"//{address}")
     if not parts.hostname or not parts.port:
-        raise ValueError(
+        raise InputError(
             f"address={address!r} is not host:port; use the address that `ray start` printed, or auto"
         )
     return parts.hostname, parts.port
@@ -57,7 +59,7 @@ def _require_same_cluster(address: str) -> None:
     current = ray.get_runtime_context().gcs_address
     (host, port), (current_host, current_port) = _host_and_port(address), _host_and_port(current)
     if port != current_port or socket.gethostbyname(host) not in (current_host, "127.0.0.1"):
-        raise ValueError(
+        raise InputError(
             f"this process is already connected to Ray at {current}; leave address={address} out"
         )
 
@@ -83,7 +85,7 @@ def _join(address: str) -> None:
             socket.create_connection(_host_and_port(address), _CONNECT_SECONDS).close()
         ray.init(address, logging_level="WARNING")
     except OSError as error:
-        raise ValueError(
+        raise InputError(
             f"no Ray cluster answers at address={address} ({error}); "
             "start one, or leave address out for a local one"
         ) from None
@@ -119,7 +121,7 @@ def require_room(needs: Mapping[str, float], actors: int) -> None:
     )
     if room < actors:
         offered = [{name: node.get(name, 0) for name in needed} for node in nodes]
-        raise ValueError(
+        raise InputError(
             f"{actors} Ray actors need {needed} each, but the cluster's nodes have {offered}, "
             f"which is room for {room}; lower num_workers or resources, or add nodes"
         )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,8 +12,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from collectors.errors import InputError
 from collectors.replay.layout import ReplayLayout
 from collectors.replay.storage import Storage, spans
+from collectors.runtime.files import replacing
 
 FORMAT_VERSION = 1
 FILE_NAME = "replay.npz"
@@ -26,16 +27,8 @@ _PIECE_BYTES = 1 << 22  # arrays pass through in pieces, since one may be larger
 def writing(folder: Path) -> Iterator[zipfile.ZipFile]:
     """An archive that takes the place of the folder's last one only once it is whole and on disk."""
     folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f"{FILE_NAME}.partial"
-    try:
-        with partial.open("wb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                yield archive
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(folder / FILE_NAME)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(folder / FILE_NAME) as file, zipfile.ZipFile(file, "w") as archive:
+        yield archive
 
 
 def write_manifest(archive: zipfile.ZipFile, manifest: Mapping[str, Any]) -> None:
@@ -56,9 +49,11 @@ def write_entries(archive: zipfile.ZipFile, storage: Storage, sampler: Mapping[s
     _write(archive, "successors", (count,), storage.links.dtype, successors)
     for name, array in _entry_arrays(storage):
         _write(archive, name, (count, *array.shape[1:]), array.dtype, (array[span] for span in live))
-    for i, (field, frames) in enumerate(zip(storage.layout.observations, storage.frames, strict=True)):
-        pieces = _pieces(tails, field.frame_bytes * storage.depth)
-        finals = (frames[storage.tail_nodes(piece, field.stacked)] for piece in pieces)
+    for i, (key, field) in enumerate(storage.layout.observations.items()):
+        pieces = _pieces(tails, storage.layout.frames[i].nbytes * storage.depth)
+        finals = (
+            storage.frames[i][storage.tail_nodes(piece, key in storage.layout.stacked)] for piece in pieces
+        )
         _write(archive, f"finals/{i}", (len(tails), *field.shape), field.dtype, finals)
     for name, array in {**sampler, "first_slot": np.array([oldest % capacity])}.items():
         _write(archive, f"sampler/{name}", array.shape, array.dtype, [array])
@@ -90,22 +85,22 @@ class Saved:
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
         if not self.path.is_file():
-            raise ValueError(
+            raise InputError(
                 f"{folder} holds no saved replay buffer ({FILE_NAME}); name the folder of a save"
             )
         with self._reading() as archive:
             self.manifest = json.loads(archive.read(_MANIFEST))
             version = self.manifest["format_version"]
         if version != FORMAT_VERSION:
-            raise ValueError(
+            raise InputError(
                 f"{self.path} has format version {version}, and this release reads {FORMAT_VERSION}; "
                 "upgrade onecopy"
             )
         with self._reading() as archive:
             if (member := archive.testzip()) is not None:
-                raise ValueError(f"{member} fails its checksum")
+                raise InputError(f"{member} fails its checksum")
             if sorted(archive.namelist()) != self.manifest["members"]:
-                raise ValueError("some of its arrays are missing")
+                raise InputError("some of its arrays are missing")
             self.layout = self.manifest["layout"] and ReplayLayout.from_json(self.manifest["layout"])
             small = [name for name in archive.namelist() if name.startswith("sampler/")]
             self.sampler = {Path(name).stem: npy.read_array(archive.open(name)) for name in small}
@@ -123,7 +118,7 @@ class Saved:
                 with zipfile.ZipFile(file) as archive:
                     yield archive
             except (zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, ValueError) as error:
-                raise ValueError(f"{self.path} is damaged ({error}); use an earlier save") from error
+                raise InputError(f"{self.path} is damaged ({error}); use an earlier save") from error
 
     def fill(self, storage: Storage) -> None:
         """Replace the storage's entries with the newest saved ones that fit."""
@@ -142,12 +137,12 @@ class Saved:
                     taken.append(storage.take_tails(int(is_end.sum())).copy())
                     links[is_end] = taken[-1]
                 tails = np.concatenate(taken)
-                for i, field in enumerate(storage.layout.observations):
-                    row_bytes = field.frame_bytes * (storage.depth if field.stacked else 1)
+                for i, (key, field) in enumerate(storage.layout.observations.items()):
+                    row_bytes = field.nbytes
                     with _last_rows(archive, f"finals/{i}", len(tails), row_bytes) as file:
                         for piece in _pieces(tails, row_bytes):
                             finals = np.frombuffer(file.read(len(piece) * row_bytes), field.dtype)
-                            nodes = storage.tail_nodes(piece, field.stacked)
+                            nodes = storage.tail_nodes(piece, key in storage.layout.stacked)
                             storage.frames[i][nodes] = finals.reshape(len(piece), *field.shape)
         storage.end_refill(count)
 

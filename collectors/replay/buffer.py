@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,14 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from collectors.batches.layout import Key, nest
+from collectors.errors import InputError, InputTypeError
 from collectors.replay import archive
-from collectors.replay.layout import Arrays, Key, ReplayLayout, to_arrays, to_numpy, to_tensordict
+from collectors.replay.layout import Arrays, ReplayLayout, to_arrays, to_numpy
 from collectors.replay.samplers import Prioritized, Uniform, WithoutReplacement
 from collectors.replay.steps import split
 from collectors.replay.storage import Storage
+from collectors.runtime.checks import require, require_count, require_fraction, require_one_of
 
 SAMPLERS = ("uniform", "without_replacement", "prioritized")
 _SAVED_SETTINGS = (
@@ -56,16 +58,15 @@ class ReplayBuffer:
         folder: str | os.PathLike[str] | None = None,
         seed: int | None = None,
     ) -> None:
-        if sampler not in SAMPLERS:
-            raise ValueError(f"sampler={sampler!r} is unknown; use one of {', '.join(SAMPLERS)}")
+        require_one_of("sampler", sampler, SAMPLERS)
         if isinstance(extra_keys, str):
-            raise TypeError(f"extra_keys={extra_keys!r} must be a list of keys; use [{extra_keys!r}]")
+            raise InputTypeError(f"extra_keys={extra_keys!r} must be a list of keys; use [{extra_keys!r}]")
         self._capacity = _count("capacity", capacity)
         self.sampler = sampler
-        self.alpha = _fraction("alpha", alpha)
+        self.alpha = require_fraction("alpha", alpha)
         self.beta = beta
         self.n_step = _count("n_step", n_step)
-        self.gamma = _fraction("gamma", gamma)
+        self.gamma = require_fraction("gamma", gamma)
         self.frame_stack = _count("frame_stack", frame_stack)
         self.clip_reward = bool(clip_reward)
         self.extra_keys = [(key,) if isinstance(key, str) else tuple(key) for key in extra_keys]
@@ -82,7 +83,7 @@ class ReplayBuffer:
     @capacity.setter
     def capacity(self, capacity: int) -> None:
         if self._storage is not None and capacity != self._capacity:
-            raise ValueError(
+            raise InputError(
                 f"the buffer is already allocated for {self._capacity:,} entries; "
                 f"make a new one with capacity={capacity}"
             )
@@ -94,7 +95,7 @@ class ReplayBuffer:
 
     @beta.setter
     def beta(self, beta: float) -> None:
-        self._beta = _fraction("beta", beta)
+        self._beta = require_fraction("beta", beta)
 
     def __len__(self) -> int:
         if self._storage is None:
@@ -108,7 +109,7 @@ class ReplayBuffer:
 
     def __getstate__(self) -> dict[str, Any]:
         if self._storage is None:
-            raise ValueError("a replay buffer has no memory to share yet; call allocate(example) first")
+            raise InputError("a replay buffer has no memory to share yet; call allocate(example) first")
         return {**self.__dict__, "_chooser": None}
 
     def allocate(self, example: TensorDictBase | Arrays, num_envs: int = 1) -> None:
@@ -119,8 +120,8 @@ class ReplayBuffer:
     def _storage_for(self, layout: ReplayLayout, num_envs: int, source: str) -> Storage:
         if self._storage is None:
             self._storage = Storage.allocate(layout, self._capacity, num_envs, self.folder)
-        elif layout != self._storage.layout:
-            raise ValueError(
+        elif (layout, layout.inputs) != (self._storage.layout, self._storage.layout.inputs):  # in order
+            raise InputError(
                 f"{source} has {layout}, but the replay buffer holds {self._storage.layout}; use a new buffer"
             )
         return self._storage
@@ -128,7 +129,7 @@ class ReplayBuffer:
     def extend(self, batch: TensorDictBase | Arrays, first_env: int = 0) -> None:
         """Add the unmasked steps of an `[envs, time]` batch, whose rows are the envs from `first_env` on."""
         if first_env < 0:
-            raise ValueError(f"first_env={first_env} must be 0 or more")
+            raise InputError(f"first_env={first_env} must be 0 or more")
         storage = self._storage
         arrays = to_arrays(batch, storage.layout.names if storage else None)
         layout = storage.layout if storage else ReplayLayout.of(arrays, self.frame_stack, self.extra_keys)
@@ -144,18 +145,18 @@ class ReplayBuffer:
         shape = tuple([_count("batch_size", size) for size in sizes])
         storage = self._storage
         if storage is None:
-            raise ValueError(_EMPTY)
+            raise InputError(_EMPTY)
         chooser = self._chooser or self._make_chooser()
         with storage:
             oldest, head = storage.live()
             if head == oldest:
-                raise ValueError(_EMPTY)
+                raise InputError(_EMPTY)
             positions = chooser.draw(shape, oldest, head)
             arrays = storage.read(positions, self.n_step, self.gamma, self.clip_reward)
             if isinstance(chooser, Prioritized):
                 arrays["weight",] = chooser.weights(positions, self._beta)
         arrays["index",] = positions
-        return to_tensordict(arrays, shape)
+        return nest(arrays, shape)
 
     def _make_chooser(self) -> Uniform:
         if self.sampler == "prioritized":
@@ -167,25 +168,25 @@ class ReplayBuffer:
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set the priorities, such as |TD error|, of a sample's "index". Overwritten entries are skipped."""
         if self._storage is None:
-            raise ValueError(_EMPTY)
+            raise InputError(_EMPTY)
         chooser = self._chooser or self._make_chooser()
         if not isinstance(chooser, Prioritized):
-            raise ValueError(f"sampler={self.sampler!r} has no priorities; use sampler='prioritized'")
+            raise InputError(f"sampler={self.sampler!r} has no priorities; use sampler='prioritized'")
         positions, priorities = _flat(index), _flat(priority).astype(np.float64)
         if len(priorities) == 1:
             priorities = priorities.repeat(len(positions))
         if len(priorities) != len(positions):
-            raise ValueError(f"got {len(priorities)} priorities for {len(positions)} indices; give one each")
+            raise InputError(f"got {len(priorities)} priorities for {len(positions)} indices; give one each")
         if not len(positions):
             return
         # Indexing by argmax is several times quicker than max() on a minibatch, and finds a NaN too.
         if not (priorities[priorities.argmin()] >= 0 and priorities[priorities.argmax()] < math.inf):
             bad = priorities[~(np.isfinite(priorities) & (priorities >= 0))][0]
-            raise ValueError(f"a priority must be finite and 0 or more, got {bad}; pass |TD error|")
+            raise InputError(f"a priority must be finite and 0 or more, got {bad}; pass |TD error|")
         with self._storage:
             oldest, head = self._storage.live()
             if positions.dtype.kind != "i" or positions[positions.argmax()] >= head:
-                raise ValueError(f"index {positions.max()} was never sampled; pass a sample's 'index'")
+                raise InputError(f"index {positions.max()} was never sampled; pass a sample's 'index'")
             chooser.update(positions, priorities, oldest, head)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -218,7 +219,7 @@ class ReplayBuffer:
     def _adopt(self, saved: archive.Saved) -> None:
         if saved.layout is not None:
             if saved.layout.frame_stack != self.frame_stack:
-                raise ValueError(
+                raise InputError(
                     f"{saved.path} was saved with frame_stack={saved.layout.frame_stack}, "
                     f"not {self.frame_stack}; use the same"
                 )
@@ -232,23 +233,12 @@ class ReplayBuffer:
 
 
 def _count(name: str, value: Any) -> int:
-    if type(value) is not int:
-        if isinstance(value, bool) or not isinstance(value, Real):
-            raise TypeError(f"{name}={value!r} must be a whole number")
-        if not isinstance(value, Integral) and not float(value).is_integer():  # 1e6 is a fine capacity
-            raise ValueError(f"{name}={value} must be a whole number")
-        value = int(float(value))
-    if value < 1:
-        raise ValueError(f"{name}={value} must be 1 or more")
-    return value
-
-
-def _fraction(name: str, value: Any) -> float:
-    if not isinstance(value, Real):
-        raise TypeError(f"{name}={value!r} must be a number from 0 to 1")
-    if not 0 <= float(value) <= 1:
-        raise ValueError(f"{name}={value} must be from 0 to 1")
-    return float(value)
+    if type(value) is int and value > 0:  # the usual case, which every sample goes through
+        return value
+    if isinstance(value, float | np.floating):  # 1e6 is a fine capacity
+        require(name, value, float(value).is_integer(), "a whole number")
+        value = int(value)
+    return require_count(name, value)
 
 
 def _flat(values: Any) -> np.ndarray:

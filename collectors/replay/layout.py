@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,109 +11,104 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-Key = tuple[str, ...]
+from collectors.batches.layout import (
+    ACTION,
+    BOOKKEEPING,
+    IS_INIT,
+    MASK,
+    OBSERVATION,
+    REWARD,
+    TERMINATED,
+    TRAJ_IDS,
+    TRUNCATED,
+    Field,
+    Key,
+    successor,
+)
+from collectors.errors import InputError, InputTypeError
+
 Arrays = Mapping[Key, np.ndarray]
-
-REWARD, TERMINATED, TRUNCATED = ("next", "reward"), ("next", "terminated"), ("next", "truncated")
-IS_INIT, TRAJ_IDS, MASK = ("is_init",), ("collector", "traj_ids"), ("collector", "mask")
-
-
-@dataclass(frozen=True)
-class Field:
-    key: Key
-    shape: tuple[int, ...]  # of one step
-    dtype: np.dtype
-    stacked: bool = False  # an observation whose first dimension is a sliding window of frames
-
-    @property
-    def frame_shape(self) -> tuple[int, ...]:
-        return self.shape[1:] if self.stacked else self.shape
-
-    @property
-    def frame_bytes(self) -> int:
-        return math.prod(self.frame_shape) * self.dtype.itemsize
-
-    def __str__(self) -> str:
-        return f"{'.'.join(self.key)} {self.dtype}{list(self.shape)}"
-
-    def to_json(self) -> dict[str, Any]:
-        return {"key": self.key, "shape": self.shape, "dtype": self.dtype.name, "stacked": self.stacked}
-
-    @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> Field:
-        dtype = np.dtype(saved["dtype"])
-        if dtype.kind not in "biuf":
-            raise ValueError(f"{dtype} is not a numeric dtype")
-        return cls(tuple(saved["key"]), tuple(saved["shape"]), dtype, saved["stacked"])
 
 
 @dataclass(frozen=True)
 class ReplayLayout:
-    observations: tuple[Field, ...]  # each has a twin under "next", which is not stored again
-    columns: tuple[Field, ...]
+    observations: dict[Key, Field]  # each has a twin under "next", which is not stored again
+    columns: dict[Key, Field]
+    stacked: frozenset[Key]  # observations whose first dimension is a sliding window of frames
     frame_stack: int
 
     @classmethod
     def of(cls, arrays: Arrays, frame_stack: int = 1, extra_keys: Sequence[Key] = ()) -> ReplayLayout:
         """The layout of `[envs, time, ...]` arrays."""
 
-        def under(prefix: Key) -> list[tuple[Key, tuple[int, ...], np.dtype]]:
-            found = [(k, a.shape[2:], a.dtype) for k, a in arrays.items() if k[: len(prefix)] == prefix]
-            if not found:
+        def under(prefix: Key) -> dict[Key, Field]:
+            if not (keys := sorted(key for key in arrays if key[: len(prefix)] == prefix)):
                 raise missing(prefix)
-            return sorted(found)
+            return {key: Field(arrays[key].shape[2:], arrays[key].dtype) for key in keys}
 
-        leaves = under(("observation",))
-        least_dims = 1 if len(leaves) == 1 else 2  # beside stacked images, a vector is just a vector
-        observations = tuple(
-            Field(key, shape, dtype, frame_stack > 1 and len(shape) >= least_dims and shape[0] == frame_stack)
-            for key, shape, dtype in leaves
-        )
-        if frame_stack > 1 and not any(field.stacked for field in observations):
-            raise ValueError(
+        observations = under(OBSERVATION)
+        least_dims = 1 if len(observations) == 1 else 2  # next to stacked images, a vector is just a vector
+        deep = (key for key, (shape, _) in observations.items() if len(shape) >= least_dims)
+        stacked = frozenset(key for key in deep if observations[key].shape[0] == frame_stack > 1)
+        if frame_stack > 1 and not stacked:
+            raise InputError(
                 f"frame_stack={frame_stack} needs an observation whose first dimension is {frame_stack}, "
-                f"but got {', '.join(map(str, observations))}; use frame_stack=1 if it is not a stack"
+                f"but got {described(observations)}; use frame_stack=1 if it is not a stack"
             )
-        columns = [
-            Field(REWARD, (1,), np.dtype(np.float32)),
-            Field(TERMINATED, (1,), np.dtype(bool)),
-            Field(TRUNCATED, (1,), np.dtype(bool)),
-        ]
-        for prefix in (("action",), *extra_keys):
-            columns += [Field(*leaf) for leaf in under(prefix) if leaf[0] not in [c.key for c in columns]]
-        return cls(observations, tuple(columns), frame_stack)
+        columns = {key: BOOKKEEPING[key] for key in (REWARD, TERMINATED, TRUNCATED)}
+        for prefix in (ACTION, *extra_keys):
+            columns |= {key: field for key, field in under(prefix).items() if key not in columns}
+        return cls(observations, columns, stacked, frame_stack)
 
     @cached_property
-    def inputs(self) -> list[tuple[Key, tuple[int, ...], np.dtype]]:
+    def frames(self) -> list[Field]:
+        """What is stored of each observation at each step: of a stack, one frame."""
+        return [
+            Field(shape[key in self.stacked :], dtype) for key, (shape, dtype) in self.observations.items()
+        ]
+
+    @cached_property
+    def inputs(self) -> list[tuple[Key, Field]]:
         """What a batch must hold: the observations, their successors, then the columns."""
-        observations = [(f.key, f.shape, f.dtype) for f in self.observations]
-        successors = [(("next", *key), shape, dtype) for key, shape, dtype in observations]
-        return observations + successors + [(f.key, f.shape, f.dtype) for f in self.columns]
+        successors = [(successor(key), field) for key, field in self.observations.items()]
+        return [*self.observations.items(), *successors, *self.columns.items()]
 
     @cached_property
     def names(self) -> frozenset[str]:
         """Every part of every key that is read from a batch."""
-        return frozenset().union(IS_INIT, TRAJ_IDS, MASK, *(key for key, _, _ in self.inputs))
+        return frozenset().union(IS_INIT, TRAJ_IDS, MASK, *(key for key, _ in self.inputs))
 
     def __str__(self) -> str:
-        fields = ", ".join(map(str, self.observations + self.columns[3:]))
-        return f"{fields} with frame_stack={self.frame_stack}"
+        fields = self.observations | dict(list(self.columns.items())[3:])
+        return f"{described(fields)} with frame_stack={self.frame_stack}"
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "observations": [field.to_json() for field in self.observations],
-            "columns": [field.to_json() for field in self.columns],
-            "frame_stack": self.frame_stack,
-        }
+        saved: dict[str, Any] = {"observations": [], "columns": [], "frame_stack": self.frame_stack}
+        for name in ("observations", "columns"):
+            for key, (shape, dtype) in getattr(self, name).items():
+                saved[name].append(
+                    {"key": key, "shape": shape, "dtype": dtype.name, "stacked": key in self.stacked}
+                )
+        return saved
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> ReplayLayout:
-        observations, columns = (tuple(map(Field.from_json, saved[n])) for n in ("observations", "columns"))
-        return cls(observations, columns, saved["frame_stack"])
+        observations, columns = (
+            {tuple(one["key"]): Field(tuple(one["shape"]), np.dtype(one["dtype"])) for one in saved[name]}
+            for name in ("observations", "columns")
+        )
+        if any(field.dtype.kind not in "biuf" for field in (observations | columns).values()):
+            raise InputError(f"not all of {described(observations | columns)} are numeric")
+        stacked = frozenset(tuple(one["key"]) for one in saved["observations"] if one["stacked"])
+        return cls(observations, columns, stacked, saved["frame_stack"])
 
 
-def missing(key: Key) -> ValueError:
-    return ValueError(f"the batch has no {'.'.join(key)}; pass a batch laid out as a collector's")
+def described(fields: Mapping[Key, Field]) -> str:
+    return ", ".join(f"{'.'.join(key)} {dtype}{list(shape)}" for key, (shape, dtype) in fields.items())
+
+
+def missing(key: Key) -> InputError:
+    return InputError(f"the batch has no {'.'.join(key)}; pass a batch laid out as a collector's")
 
 
 def to_arrays(batch: Any, wanted: Container[str] | None = None) -> Arrays:
@@ -125,10 +119,10 @@ def to_arrays(batch: Any, wanted: Container[str] | None = None) -> Arrays:
     if isinstance(batch, dict):
         return batch
     if type(batch) is not TensorDict and not isinstance(batch, TensorDictBase):
-        raise TypeError(f"expected a TensorDict or a dict of arrays, got {type(batch).__name__}")
+        raise InputTypeError(f"expected a TensorDict or a dict of arrays, got {type(batch).__name__}")
     dims = len(batch.batch_size)
     if dims not in (1, 2):
-        raise ValueError(f"a batch must have batch_size [envs, time] or [time], got {list(batch.batch_size)}")
+        raise InputError(f"a batch must have batch_size [envs, time] or [time], got {list(batch.batch_size)}")
     arrays: dict[Key, np.ndarray] = {}
     _gather(batch, (), arrays, wanted)
     return arrays if dims == 2 else {key: array[None] for key, array in arrays.items()}
@@ -153,22 +147,3 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     except (TypeError, RuntimeError):  # on another device, part of a graph, or bfloat16
         tensor = tensor.detach().cpu()
         return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
-
-
-def to_tensordict(arrays: Arrays, batch_size: tuple[int, ...]) -> TensorDict:
-    """Nest arrays that are known to start with `batch_size`; checking that would double a sample's cost."""
-    size = torch.Size(batch_size)
-    root: dict[str, Any] = {}
-    for key, array in arrays.items():
-        node = root
-        for name in key[:-1]:
-            node = node.setdefault(name, {})
-        node[key[-1]] = torch.from_numpy(array)
-    return _wrap(root, size)
-
-
-def _wrap(node: dict[str, Any], size: torch.Size) -> TensorDict:
-    for name, value in node.items():
-        if type(value) is dict:
-            node[name] = _wrap(value, size)
-    return TensorDict._new_unsafe(node, batch_size=size, nested=False)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from collectors.errors import InputError
 from collectors.replay.storage import spans
 from collectors.replay.sum_tree import SumTree
 
@@ -36,7 +37,7 @@ class WithoutReplacement(Uniform):
 
     def draw(self, shape: tuple[int, ...], oldest: int, head: int) -> np.ndarray:
         if shape[-1] > head - oldest:
-            raise ValueError(
+            raise InputError(
                 f"cannot draw {shape[-1]} different entries from {head - oldest}; "
                 "write more first, or use sampler='uniform'"
             )

@@ -6,17 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from collectors.replay.layout import (
-    IS_INIT,
-    MASK,
-    REWARD,
-    TERMINATED,
-    TRAJ_IDS,
-    TRUNCATED,
-    Arrays,
-    ReplayLayout,
-    missing,
-)
+from collectors.batches.layout import IS_INIT, MASK, REWARD, TERMINATED, TRAJ_IDS, TRUNCATED
+from collectors.errors import InputError
+from collectors.replay.layout import Arrays, ReplayLayout, described, missing
 
 
 @dataclass(slots=True)
@@ -40,15 +32,15 @@ def split(arrays: Arrays, layout: ReplayLayout, keep: int | None = None) -> Flat
     try:
         lead = arrays[REWARD].shape[:2]
         if len(lead) < 2:
-            raise ValueError(f"a batch's arrays must be [envs, time, ...], but next.reward is {list(lead)}")
+            raise InputError(f"a batch's arrays must be [envs, time, ...], but next.reward is {list(lead)}")
         rows, time = lead
         count, flat = rows * time, []
-        for key, shape, dtype in layout.inputs:
+        for key, (shape, dtype) in layout.inputs:
             array = arrays[key]
             if array.shape != lead + shape or (
                 array.dtype is not dtype and array.dtype != dtype and key != REWARD
             ):
-                raise ValueError(
+                raise InputError(
                     f"the batch has {'.'.join(key)} {array.dtype}{list(array.shape)}, but "
                     f"{dtype}{list(lead + shape)} is expected; one buffer holds one kind of data"
                 )
@@ -64,7 +56,7 @@ def split(arrays: Arrays, layout: ReplayLayout, keep: int | None = None) -> Flat
         else np.zeros(count, np.int64)
     )
     if len(is_init) != count or len(traj_ids) != count:
-        raise ValueError(f"is_init and collector.traj_ids must have one value for each of {list(lead)} steps")
+        raise InputError(f"is_init and collector.traj_ids must have one value for each of {list(lead)} steps")
     done: np.ndarray = arrays[TERMINATED].ravel() | arrays[TRUNCATED].ravel()
 
     firsts: slice | np.ndarray = slice(0, count, time)
@@ -104,9 +96,10 @@ def split(arrays: Arrays, layout: ReplayLayout, keep: int | None = None) -> Flat
 def _require_sliding(
     layout: ReplayLayout, observations: list[np.ndarray], successors: list[np.ndarray]
 ) -> None:
-    for field, observation, successor in zip(layout.observations, observations, successors, strict=True):
-        if field.stacked and len(differing(successor[:, :-1], observation[:, 1:])):
-            raise ValueError(
+    for key, observation, successor in zip(layout.observations, observations, successors, strict=True):
+        if key in layout.stacked and len(differing(successor[:, :-1], observation[:, 1:])):
+            field = described({key: layout.observations[key]})
+            raise InputError(
                 f"frame_stack={layout.frame_stack}, but {field} does not slide by one frame per step, "
                 "oldest first; use frame_stack=1"
             )

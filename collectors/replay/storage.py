@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 
+from collectors.errors import InputError
 from collectors.replay.layout import REWARD, TERMINATED, TRUNCATED, Key, ReplayLayout
 from collectors.replay.steps import FlatSteps
 from collectors.runtime.shared_memory import SharedBlock, format_bytes, require_memory
@@ -52,13 +53,14 @@ class Storage:
         self._frame_offsets = [offset for _, _, offset in regions[-len(self.frames) :]]
         self._window = np.arange(self.depth)
         self._thread_lock = threading.Lock()  # file locks do not tell one process's threads apart
-        self._stacked = [field.stacked for field in layout.observations]
+        self._stacked = [key in layout.stacked for key in layout.observations]
+        self._other_keys = list(layout.columns)[3:]
         self._left: dict[int, _LastSteps] = {}  # by first env; only what this process wrote
 
     @classmethod
     def allocate(cls, layout: ReplayLayout, capacity: int, num_envs: int, folder: Path | None) -> Storage:
         regions, span = _plan(layout, capacity)
-        frame_bytes = sum(field.frame_bytes for field in layout.observations)
+        frame_bytes = sum(frame.nbytes for frame in layout.frames)
         dense = regions[-len(layout.observations)][2]  # the frames come last
         nbytes = dense + (capacity + min(num_envs, capacity) * layout.frame_stack) * frame_bytes
         what = f"a replay buffer of {capacity:,} entries"
@@ -67,7 +69,7 @@ class Storage:
             return cls(layout, capacity, SharedBlock.allocate(span), on_disk=False)
         folder.mkdir(parents=True, exist_ok=True)
         if nbytes > (free := shutil.disk_usage(folder).free):
-            raise ValueError(
+            raise InputError(
                 f"{what} would take {format_bytes(nbytes)}, and the disk of {folder} has "
                 f"{format_bytes(free)} free; lower its capacity, or name a folder on another disk"
             )
@@ -185,11 +187,11 @@ class Storage:
             after = self.links.take(last)
 
         out = {}
-        for field, column in zip(self.layout.columns[3:], others, strict=True):
-            out[field.key] = column.take(slots, 0)
-        for field, frames in zip(self.layout.observations, self.frames, strict=True):
-            out[field.key] = frames.take(self._stack(slots) if field.stacked else slots, 0)
-            out["next", *field.key] = frames.take(self._stack(after) if field.stacked else after, 0)
+        for key, column in zip(self._other_keys, others, strict=True):
+            out[key] = column.take(slots, 0)
+        for key, stacked, frames in zip(self.layout.observations, self._stacked, self.frames, strict=True):
+            out[key] = frames.take(self._stack(slots) if stacked else slots, 0)
+            out["next", *key] = frames.take(self._stack(after) if stacked else after, 0)
         terminated, truncated = terminations.take(last, 0), truncations.take(last, 0)
         out[REWARD], out[TERMINATED], out[TRUNCATED] = reward, terminated, truncated
         out["next", "done"] = terminated | truncated
@@ -248,8 +250,8 @@ class Storage:
         self.counters[WRITING] = 0
 
     def _claim_nodes(self, start: int, stop: int) -> None:
-        for field, offset in zip(self.layout.observations, self._frame_offsets, strict=True):
-            self._claim(offset + start * field.frame_bytes, (stop - start) * field.frame_bytes)
+        for field, offset in zip(self.layout.frames, self._frame_offsets, strict=True):
+            self._claim(offset + start * field.nbytes, (stop - start) * field.nbytes)
 
     def _claim(self, offset: int, nbytes: int) -> None:
         """Make a full disk an OSError now, not a bus error when these bytes are written."""
@@ -270,8 +272,8 @@ def _plan(layout: ReplayLayout, capacity: int) -> tuple[list[tuple[tuple[int, ..
     """Shape, dtype and offset of the links, free tails, columns and frames; and the block's size."""
     nodes = capacity * (1 + layout.frame_stack)
     wanted: list[tuple[tuple[int, ...], np.dtype, int]] = [((capacity,), np.dtype(np.int64), 8)] * 2
-    wanted += [((capacity, *f.shape), f.dtype, f.frame_bytes) for f in layout.columns]
-    wanted += [((nodes, *f.frame_shape), f.dtype, f.frame_bytes) for f in layout.observations]
+    wanted += [((capacity, *f.shape), f.dtype, f.nbytes) for f in layout.columns.values()]
+    wanted += [((nodes, *f.shape), f.dtype, f.nbytes) for f in layout.frames]
     regions, offset = [], mmap.PAGESIZE
     for shape, dtype, row_bytes in wanted:
         regions.append((shape, dtype, offset))

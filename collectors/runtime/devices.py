@@ -2,6 +2,8 @@
 
 import torch
 
+from collectors.errors import InputError
+
 CPU = torch.device("cpu")
 DeviceLike = str | int | torch.device
 
@@ -19,19 +21,19 @@ def resolve_device(name: DeviceLike) -> torch.device:
     try:
         device = canonical(name, torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
     except (RuntimeError, TypeError):
-        raise ValueError(f"{name!r} is not a torch device; use cpu, cuda, cuda:1 or the like") from None
+        raise InputError(f"{name!r} is not a torch device; use cpu, cuda, cuda:1 or the like") from None
     if device.type == "cuda":
         found = torch.cuda.device_count()
         if not found:
             cause = "no GPU is visible" if torch.version.cuda else "this build of torch has no CUDA"
-            raise ValueError(f"device {name} was asked for, but {cause}; use device=cpu or a GPU machine")
+            raise InputError(f"device {name} was asked for, but {cause}; use device=cpu or a GPU machine")
         if device.index >= found:
-            raise ValueError(f"device {name} does not exist; use cuda:0 to cuda:{found - 1}")
+            raise InputError(f"device {name} does not exist; use cuda:0 to cuda:{found - 1}")
     elif device != CPU:
         try:
             torch.zeros(1).to(device).cpu()
         except (RuntimeError, AssertionError, ImportError):
-            raise ValueError(f"device {name} is not available on this machine; use device=cpu") from None
+            raise InputError(f"device {name} is not available on this machine; use device=cpu") from None
     return device
 
 

@@ -5,12 +5,14 @@ import importlib
 import sys
 from types import ModuleType
 
+from collectors.errors import MissingPackageError
+
 
 def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise ImportError(
+        raise MissingPackageError(
             f"{error.name} is not installed; it comes with onecopy's {extra} extra: "
             f"run pip install '.[{extra}]' in a clone of onecopy"
         ) from None

@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from collectors.errors import InputError
+
 
 class SharedBlock:
     """Zeroed bytes behind a file descriptor. Pickling a block for another process shares it.
@@ -91,7 +93,7 @@ def require_memory(nbytes: int, what: str, remedy: str) -> None:
     """Refuse, before anything is allocated, a size that this machine cannot hold."""
     limit = memory_limit()
     if nbytes > limit:
-        raise ValueError(
+        raise InputError(
             f"{what} would take {format_bytes(nbytes)}, and the limit is this machine's "
             f"{format_bytes(limit)} of memory; {remedy}"
         )

@@ -34,7 +34,7 @@ class _SharedReceiver:
 
 
 class InProcessWeights:
-    """The placed policies themselves act, in the learner's process. This also serves `central`."""
+    """The placed policies themselves act, in the learner's process."""
 
     weights_ref = None
 

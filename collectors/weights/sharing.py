@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
+from collectors.errors import InputError
 from collectors.policy.tensors import Weights
 from collectors.runtime.shared_memory import Descriptor, SharedBlock, format_bytes
 
@@ -19,7 +20,7 @@ _ALIGNMENT = 64
 
 def _require_shareable(device: torch.device) -> None:
     if device.type not in ("cpu", "cuda"):
-        raise ValueError(
+        raise InputError(
             f"processes cannot share weights on {device.type}; use policy_device='cpu', or "
             "MultiSyncCollector with weights='central'"
         )
@@ -35,7 +36,7 @@ class SharedInPlace:
         storages = {t.untyped_storage() for t in weights.values() if t.is_cpu and not t.is_shared()}
         needed = sum(storage.nbytes() + os.sysconf("SC_PAGE_SIZE") for storage in storages)
         if _SHM.is_dir() and needed > (free := shutil.disk_usage(_SHM).free):
-            raise ValueError(
+            raise InputError(
                 f"weights='shared' needs {format_bytes(needed)} in {_SHM}, "
                 f"which has {format_bytes(free)} free; "
                 "use weights='snapshot' or 'central', which need none, or raise it (docker run --shm-size)"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Protocol
 
 from collectors.batches.pools import Slot
+from collectors.errors import InputTypeError
 from collectors.workers.messages import RolloutRequest
 from collectors.workers.worker import RolloutWorker
 
@@ -62,8 +63,8 @@ def hang_message(worker: int, pid: int, waited: float, limit: float) -> str:
     )
 
 
-def unpicklable(error: Exception) -> TypeError:
-    return TypeError(
+def unpicklable(error: Exception) -> InputTypeError:
+    return InputTypeError(
         f"what goes to a worker must be picklable, and this is not: {error}; "
         "create such objects inside the env function or policy_factory"
     )

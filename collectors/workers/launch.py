@@ -10,7 +10,7 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any
 
-START_METHODS = ("forkserver", "spawn")
+START_METHODS = ("forkserver", "spawn")  # a fork of a process that has run torch can deadlock
 
 
 def start_worker_server() -> None:

@@ -5,6 +5,7 @@ from collectors.runtime.imports import import_for_good
 import_for_good(
     "gymnasium.envs.classic_control",
     "collectors.replay",
-    "collectors.weights.choice",
+    "collectors.weights.shared",
+    "collectors.weights.snapshot",
     "collectors.workers.host",
 )

@@ -14,6 +14,7 @@ from typing import Any, cast
 
 from collectors.batches.pools import Slot
 from collectors.errors import WorkerError
+from collectors.runtime.checks import require_one_of
 from collectors.runtime.shared_memory import SharedBlock
 from collectors.workers.backend import STARTUP_SECONDS, hang_message, unpicklable
 from collectors.workers.channel import Channel
@@ -86,11 +87,7 @@ class ProcessBackend:
     in_process, maps_slots = False, True
 
     def __init__(self, size: int, timeout: float | None, start_method: str) -> None:
-        if start_method not in START_METHODS:
-            raise ValueError(
-                f"start_method={start_method} is not offered; use forkserver or spawn, "
-                "since a fork of a process that has run torch can deadlock"
-            )
+        require_one_of("start_method", start_method, START_METHODS)
         self.size, self._timeout, self._start_method = size, timeout, start_method
         self._children: dict[int, _Child] = {}
         self._block = SharedBlock.allocate(8 * HEARTBEAT_STRIDE * size)

@@ -35,16 +35,12 @@ class SyncScheduler:
     def next(self, random_batches: int, batches_left: float) -> tuple[int, Slot]:
         supervisor, slot = self.supervisor, self.pool.take()
         request = RolloutRequest(slot.index, random_batches > 0, self.strategy.weights_ref)
-        todo = set(supervisor.workers)
+        todo, server = set(supervisor.workers), None if request.random else self.server
         while todo:
             for worker in todo:
                 supervisor.request(worker, request, slot)
             # A replaced worker writes all its rows again, so nothing half-written is delivered.
-            redo = (
-                self.server.serve(supervisor, slot.arrays, todo)
-                if self.server and not request.random
-                else set()
-            )
+            redo = server.serve(supervisor, slot.arrays, todo) if server else set()
             todo -= redo
             while todo:
                 try:

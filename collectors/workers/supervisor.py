@@ -26,6 +26,7 @@ class WorkerSupervisor:
     def __init__(self, backend: WorkerBackend, max_restarts: int, counters: Counters) -> None:
         self.backend, self.counters = backend, counters
         self.workers = range(backend.size)
+        self.fills_replay = backend.in_process or backend.maps_slots  # workers write into it themselves
         self.pids: list[int] = []
         self.graphs: str | None = None
         self._restarts_left = self._max_restarts = max_restarts
@@ -81,6 +82,17 @@ class WorkerSupervisor:
     def request(self, worker: int, request: RolloutRequest, slot: Slot) -> None:
         self._requests[worker] += 1
         self.backend.collect(worker, request, slot, self._rollout_specs[worker].rows)
+
+    def wait_for_inputs(self, worker: int) -> bool:
+        try:
+            self.backend.receive(worker)
+        except WorkerError as error:
+            self.replace(error)
+            return False
+        return True
+
+    def release(self, worker: int) -> None:
+        self.backend.submit(worker, None)
 
     def count(self, report: RolloutReport) -> None:
         self.counters.env_seconds += report.env_seconds

@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.functional import huber_loss
 
+from collectors.errors import InputError
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
 from runner.algorithms.blocks.off_policy import TD_ERROR, OffPolicy, OffPolicySettings, Pace, Transitions
@@ -37,7 +38,7 @@ class DQN(OffPolicy):
     def build(self, plan: Architecture) -> None:
         settings, space = self.settings, self.setup.action_space
         if not isinstance(space, gym.spaces.Discrete):
-            raise ValueError(
+            raise InputError(
                 f"DQN needs a Discrete action space, but the env's is {space}; "
                 "use algo=ppo, or algo=sac for a Box"
             )

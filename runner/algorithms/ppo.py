@@ -11,6 +11,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from collectors.errors import InputError
 from collectors.graphs import Captured
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
@@ -88,7 +89,7 @@ class PPO(OnPolicy):
 
     def __kl_in(self, metrics: Metrics) -> Tensor:
         if "train/approx_kl" not in metrics:
-            raise ValueError(
+            raise InputError(
                 f"algo.target_kl and algo.lr_schedule=adaptive need train/approx_kl among the metrics of "
                 f"{type(self).__name__}.loss; add it as PPO.loss does"
             )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from collectors.errors import InputError
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
 from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Pace, Transitions
@@ -25,7 +26,7 @@ class REDQSettings(OffPolicySettings, Pace, TemperatureSettings):
     def __post_init__(self) -> None:
         rules.check(self)
         if self.target_critics > self.critics:
-            raise ValueError(
+            raise InputError(
                 f"algo.target_critics={self.target_critics} is more than algo.critics={self.critics}; "
                 "lower the one or raise the other"
             )

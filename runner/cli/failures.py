@@ -1,6 +1,5 @@
 """Tells bad input, which deserves one short message, from a bug, which deserves its traceback."""
 
-import dis
 import logging
 import signal
 import sys
@@ -9,24 +8,16 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+from collectors.errors import OnecopyError
+
 _ROOT = Path(__file__).parents[2]
 OUR_CODE = (f"{_ROOT / 'runner'}/", f"{_ROOT / 'collectors'}/")
 LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<")
-REFUSALS = (ValueError, TypeError, ImportError, OSError, MemoryError, FloatingPointError, RuntimeError)
 
 
 def speaks_for_itself(error: BaseException) -> bool:
     """Whether the message says it all: we raised it on purpose, or the system refused us a file."""
-    if not isinstance(error, REFUSALS) or _involves_user_code(error):
-        return False
-    innermost = error.__traceback__
-    while innermost is not None and innermost.tb_next is not None:
-        innermost = innermost.tb_next
-    if innermost is None or isinstance(error, OSError):
-        return True
-    code = innermost.tb_frame.f_code
-    deliberate = code.co_code[innermost.tb_lasti] == dis.opmap["RAISE_VARARGS"]
-    return deliberate and code.co_filename.startswith(OUR_CODE)
+    return isinstance(error, OnecopyError | OSError) and not _involves_user_code(error)
 
 
 def _involves_user_code(error: BaseException | None) -> bool:

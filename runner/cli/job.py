@@ -15,6 +15,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from collectors import start_worker_server
+from collectors.errors import InputError
+from collectors.runtime.files import write_whole
 from collectors.runtime.imports import import_for_good
 from runner.cli.failures import one_line, speaks_for_itself
 from runner.cli.signals import StopSignals
@@ -115,14 +117,14 @@ class Job:
     def _changes_since_saved(self) -> dict[str, str] | None:
         """How the config differs from that of the run to resume; None for a new run."""
         if self._resume_asked and Path(str(self._resume_asked)).resolve() != self._folder:
-            raise ValueError(f"resume={self._resume_asked} works only on the command line; give it there")
+            raise InputError(f"resume={self._resume_asked} works only on the command line; give it there")
         if not (self._resume_asked or run_folder.holds_run(self._folder)):
             return None
         if self._resume_asked or run_folder.requeued():
             changed = saved.changes(saved.read_config(self._folder), self._plain)
             if self._resume_asked or not changed:
                 return changed
-        raise ValueError(
+        raise InputError(
             f"{self._folder} already holds a run; resume it with resume={self._folder}, "
             "or choose another folder with hydra.run.dir="
         )
@@ -131,7 +133,7 @@ class Job:
         if changed is None:
             self._write_record()
         if self._unresolved:
-            raise ValueError(self._unresolved)
+            raise InputError(self._unresolved)
         config = check_config(self._plain)
         saved.check_resumable(changed or {})
         before = run_folder.read_summary(self._folder)
@@ -166,7 +168,7 @@ class Job:
     def _write_record(self) -> None:
         self._owns_record = True
         (self._folder / run_folder.SUMMARY).unlink(missing_ok=True)
-        run_folder.write_whole(self._folder / saved.FILE_NAME, OmegaConf.to_yaml(self._plain).encode())
+        write_whole(self._folder / saved.FILE_NAME, OmegaConf.to_yaml(self._plain).encode())
         if self._resume_asked:
             return  # .hydra/ goes on saying how the run was launched
         (self._folder / ".hydra").mkdir(exist_ok=True)

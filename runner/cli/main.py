@@ -8,6 +8,7 @@ from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
+from collectors.errors import InputError
 from runner.cli.failures import run_command
 from runner.cli.job import run_job
 from runner.cli.sweep import run_sweep
@@ -34,7 +35,7 @@ def _dispatch(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     config_name = args.config_name or "config"
     if folders and folders[-1] != "null":
         if args.multirun:
-            raise ValueError("resume= takes one run at a time; leave out -m")
+            raise InputError("resume= takes one run at a time; leave out -m")
         folder = Path(folders[-1].strip("'\"")).expanduser().resolve()
         config_name, overrides = resume.CONFIG_NAME, resume.prepare_resume(folder, overrides)
     args.overrides = overrides

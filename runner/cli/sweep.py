@@ -15,6 +15,7 @@ from types import FrameType
 from hydra._internal.hydra import Hydra
 from omegaconf import DictConfig
 
+from collectors.errors import InputError
 from runner.cli.job import Sweep, run_job
 from runner.config.composer import parse
 from runner.storage import run_folder
@@ -25,10 +26,10 @@ def run_sweep(hydra: Hydra, config_name: str, overrides: list[str], config: Dict
     in_file = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
     by_key = {item.key_or_group: item for item in map(parse, in_file + overrides)}
     if "hydra.run.dir" in by_key and "hydra.sweep.dir" not in by_key:
-        raise ValueError("this is a sweep, which has no hydra.run.dir; name its folder with hydra.sweep.dir=")
+        raise InputError("this is a sweep, which has no hydra.run.dir; name its folder with hydra.sweep.dir=")
     folder = Path(config.hydra.sweep.dir).resolve()
     if any(map(run_folder.holds_run, _job_folders(folder))) and not run_folder.requeued():
-        raise ValueError(
+        raise InputError(
             f"{folder} already holds a sweep; choose another hydra.sweep.dir, "
             "or resume one of its runs with resume="
         )

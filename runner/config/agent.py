@@ -9,6 +9,8 @@ import torch
 
 import collectors
 from collectors import EnvRecipe
+from collectors.envs.spaces import walk
+from collectors.errors import InputTypeError
 from collectors.runtime.devices import resolve_device
 from runner.algorithms.interface import Algorithm, Setup
 from runner.config.saved import ORIGINAL_VALUES
@@ -40,9 +42,7 @@ def learner_device(name: str) -> torch.device:
 
 
 def has_images(space: gym.Space) -> bool:
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        return any(map(has_images, space.values() if isinstance(space, gym.spaces.Dict) else space))
-    return is_image(space)
+    return any(is_image(leaf) for _, leaf in walk(space))
 
 
 def policy_devices(config: Config, setup: Setup) -> torch.device | list[torch.device] | None:
@@ -85,7 +85,7 @@ def build_setup(config: Config, recipe: EnvRecipe, scratch_dir: Path | None = No
 def build_algorithm(config: Config, setup: Setup) -> Algorithm:
     cls = config.algo.locate()
     if not hasattr(cls, "Settings"):
-        raise TypeError(
+        raise InputTypeError(
             f"algo._target_={config.algo.name} is not an algorithm, as it has no Settings dataclass; "
             "follow runner.algorithms.interface.Algorithm"
         )

@@ -23,6 +23,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from collectors.errors import InputError
 from collectors.runtime.imports import import_extra
 from runner.config.dotted_keys import flatten
 from runner.config.saved import BUILT_IN
@@ -47,7 +48,7 @@ def open_hydra(config_dir: str | None) -> Iterator[Hydra]:
     if config_dir is not None:
         folder = Path(config_dir).expanduser().resolve()
         if not folder.is_dir():
-            raise ValueError(f"--config-dir {config_dir} is not a folder; check the path")
+            raise InputError(f"--config-dir {config_dir} is not a folder; check the path")
         # Hydra would put it last, where a file with a built-in's name is ignored without a word.
         SourcesRegistry.instance().register(UserFolder)
         search_path.prepend(
@@ -84,7 +85,7 @@ def parse(argument: str) -> Override:
         if equals and key in FREE_TEXT_KEYS and "${" not in value:
             return parser.parse_overrides([f"{key}={quoted(value)}"])[0]
         remedy = f"quote the value, as in \"{key}='...'\"" if equals else "write it as key=value"
-        raise ValueError(f"cannot read the argument {argument!r}; {remedy}") from None
+        raise InputError(f"cannot read the argument {argument!r}; {remedy}") from None
 
 
 def preview(hydra: Hydra, config_name: str, overrides: list[str]) -> DictConfig:
@@ -97,7 +98,7 @@ def explained(hydra: Hydra, config_name: str, overrides: list[str]) -> Iterator[
     """Turns a config that cannot be composed into a `ValueError` with a remedy."""
     for group in (item.removesuffix("=null") for item in overrides if item.endswith("=null")):
         if options := hydra.config_loader.get_group_options(group):
-            raise ValueError(
+            raise InputError(
                 f"{group}=null is not an option; leave it out, or use one of {', '.join(options)}"
             )
     try:
@@ -108,24 +109,24 @@ def explained(hydra: Hydra, config_name: str, overrides: list[str]) -> Iterator[
             import_extra(f"hydra_plugins.hydra_{SWEEP_PLUGINS[option]}", "sweep")
         parent, _, meant = group.partition("/")
         if meant and hydra.config_loader.get_group_options(meant):
-            raise ValueError(
+            raise InputError(
                 f"a file in {parent}/ has `{meant}: {option}` in its defaults; "
                 f"write `override /{meant}: {option}`"
             ) from None
         if not error.options:
-            raise ValueError(f"{str(error).splitlines()[0]}; check the name and --config-dir") from None
+            raise InputError(f"{str(error).splitlines()[0]}; check the name and --config-dir") from None
         remedy = f"use one of {', '.join(error.options)}"
         if any(source.provider == "command-line" for source in hydra.config_loader.get_sources()):
             remedy += " (your own files must end in .yaml)"
         if group == "env":
             remedy += f", or for a Gymnasium id, env=gym env.id={option}"
-        raise ValueError(f"{group}={option} is not an option; {remedy}") from None
+        raise InputError(f"{group}={option} is not an option; {remedy}") from None
     except yaml.YAMLError as error:
-        raise ValueError(f"a config file is not valid YAML; correct it: {error}") from None
+        raise InputError(f"a config file is not valid YAML; correct it: {error}") from None
     except (HydraException, OmegaConfBaseException) as error:
         if not (missing := re.match(r"Could not override '([^']+)'\.\nTo append", str(error))):
-            raise ValueError(f"{error}\n{error.__cause__ or ''}".strip()) from None
-        raise ValueError(_missing_key(hydra, config_name, overrides, missing[1])) from None
+            raise InputError(f"{error}\n{error.__cause__ or ''}".strip()) from None
+        raise InputError(_missing_key(hydra, config_name, overrides, missing[1])) from None
 
 
 def _missing_key(hydra: Hydra, config_name: str, overrides: list[str], key: str) -> str:

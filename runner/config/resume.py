@@ -4,6 +4,7 @@ from pathlib import Path
 
 from hydra.core.config_store import ConfigStore
 
+from collectors.errors import InputError
 from runner.config.composer import quoted
 from runner.config.saved import read_config
 
@@ -19,11 +20,11 @@ def prepare_resume(folder: Path, overrides: list[str]) -> list[str]:
     for override in overrides:
         key, _, value = override.lstrip("+").partition("=")
         if key == "hydra.run.dir" and Path(value).resolve() != folder:
-            raise ValueError(f"a run resumes in its own folder; leave out {override}, or resume a copy of it")
+            raise InputError(f"a run resumes in its own folder; leave out {override}, or resume a copy of it")
         if key in OPEN_GROUPS + FIXED_GROUPS and value == saved["choices"].get(key):
             continue  # loading the option again would undo what the run had set on top of it
         if key in FIXED_GROUPS:
-            raise ValueError(
+            raise InputError(
                 f"cannot resume with {override} (the run has {key}={saved['choices'].get(key)}); "
                 "leave it out, or start a new run"
             )

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
+from collectors.errors import InputError
 from runner.config.dotted_keys import flatten
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -31,13 +32,13 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not path.is_file():
         jobs = sorted(folder.glob(f"*/{FILE_NAME}"))
         remedy = f"name one of the runs in it, such as {jobs[0].parent}" if jobs else "check the path"
-        raise ValueError(f"{folder} is not a run folder, as it has no {FILE_NAME}; {remedy}")
+        raise InputError(f"{folder} is not a run folder, as it has no {FILE_NAME}; {remedy}")
     try:
         saved: Any = OmegaConf.to_container(OmegaConf.load(path))
     except (yaml.YAMLError, UnicodeDecodeError) as error:
-        raise ValueError(f"{path} is damaged; correct it: {error}") from None
+        raise InputError(f"{path} is damaged; correct it: {error}") from None
     if not isinstance(saved, dict) or "choices" not in saved:
-        raise ValueError(f"{path} is not the config of a run; name a folder that `python -m runner` wrote")
+        raise InputError(f"{path} is not the config of a run; name a folder that `python -m runner` wrote")
     return _filled(saved, _defaults(saved.get("algo", {}).get("_target_")))
 
 
@@ -74,4 +75,4 @@ def changes(saved: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
 def check_resumable(changed: Mapping[str, str]) -> None:
     misfits = [phrase for key, phrase in changed.items() if key.startswith(FIXED_KEYS)]
     if misfits:
-        raise ValueError(f"cannot resume with {', '.join(misfits)}; leave it out, or start a new run")
+        raise InputError(f"cannot resume with {', '.join(misfits)}; leave it out, or start a new run")

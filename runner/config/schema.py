@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+from collectors.errors import InputError
 from runner.config.typed import Bounds, ImportTarget, convert
 
 Count = Annotated[int, Bounds(1)]
@@ -89,7 +90,7 @@ class Config:
 def check_config(plain: dict[str, Any]) -> Config:
     for group in plain["choices"]:
         if isinstance(option := plain.get(group), str):
-            raise ValueError(
+            raise InputError(
                 f"a config file cannot choose an option with `{group}: {option}`; "
                 f"write `defaults: [override /{group}: {option}]` at its top"
             )

@@ -12,6 +12,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal
 
+from collectors.errors import InputError, InputTypeError, MissingPackageError
+from collectors.runtime.checks import require_count, require_one_of
+
 KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -33,12 +36,12 @@ class ImportTarget:
         try:
             found = pkgutil.resolve_name(self.name)
         except (ImportError, AttributeError, ValueError) as error:
-            raise ImportError(
+            raise MissingPackageError(
                 f"{self.key}._target_={self.name} cannot be imported ({error}); give it as module.Name, "
                 "where the module is installed or in the current folder"
             ) from error
         if not callable(found):
-            raise TypeError(f"{self.key}._target_={self.name} is not a class or function; name one")
+            raise InputTypeError(f"{self.key}._target_={self.name} is not a class or function; name one")
         return found
 
     def partial(self, takes_one: bool = False) -> Callable[..., Any]:
@@ -50,7 +53,9 @@ class ImportTarget:
             if takes_one:
                 signature.bind(None, **arguments)
         except TypeError as error:
-            raise TypeError(f"{self.key} does not fit {self.name}: {error}; correct its arguments") from None
+            raise InputTypeError(
+                f"{self.key} does not fit {self.name}: {error}; correct its arguments"
+            ) from None
         return functools.partial(found, **arguments)
 
 
@@ -73,16 +78,13 @@ def convert(hint: Any, value: Any, key: str = "") -> Any:
     if origin is Annotated:
         value = convert(members[0], value, key)
         for bound in members[1:]:
-            if isinstance(bound, Bounds) and value < bound.minimum:
-                raise ValueError(f"{key}={value} is too small; use {bound.minimum} or more")
-            if isinstance(bound, Bounds) and value > bound.maximum:
-                raise ValueError(f"{key}={value} is too large; use {bound.maximum} or less")
+            if isinstance(bound, Bounds):
+                require_count(key, value, bound.minimum, bound.maximum)
         return value
     if origin is Literal:
         if isinstance(value, bool) and (word := "on" if value else "off") in members:
             value = word  # YAML reads a bare on or off as true or false
-        if value not in members:
-            raise ValueError(f"{key}={value} is not an option; use one of {', '.join(map(str, members))}")
+        require_one_of(key, value, members)
         return value
     if origin is ImportTarget:
         return _target(value, key)
@@ -109,7 +111,7 @@ def convert(hint: Any, value: Any, key: str = "") -> Any:
 
 def _expect(kind: type, value: Any, key: str, wanted: str) -> None:
     if not isinstance(value, kind):
-        raise TypeError(f"{key}={'null' if value is None else repr(value)} must be {wanted}")
+        raise InputTypeError(f"{key}={'null' if value is None else repr(value)} must be {wanted}")
 
 
 def _scalar(kind: type, value: Any, key: str) -> Any:
@@ -121,7 +123,7 @@ def _scalar(kind: type, value: Any, key: str) -> Any:
     if kind in (float, str) and type(value) in (int, float):
         value = kind(value)
     if type(value) is not kind or (isinstance(value, float) and math.isnan(value)):
-        raise TypeError(f"{key}={'null' if value is None else repr(value)} must be {KINDS[kind]}")
+        raise InputTypeError(f"{key}={'null' if value is None else repr(value)} must be {KINDS[kind]}")
     return value
 
 
@@ -143,7 +145,9 @@ def _union(members: tuple[Any, ...], value: Any, key: str) -> Any:
 
 def _target(value: Any, key: str) -> ImportTarget:
     if not (isinstance(value, Mapping) and isinstance(value.get("_target_"), str)):
-        raise TypeError(f"{key}={value!r} must name a class or function, as in {{_target_: module.Name}}")
+        raise InputTypeError(
+            f"{key}={value!r} must name a class or function, as in {{_target_: module.Name}}"
+        )
     arguments = {name: item for name, item in value.items() if name not in ("_target_", "_partial_")}
     return ImportTarget(key, value["_target_"], arguments)
 
@@ -152,7 +156,7 @@ def _optional_partial(value: Mapping[str, Any], key: str) -> Callable[..., Any] 
     if value["_target_"] is not None:
         return _target(value, key).partial()
     if len(value) > 1:
-        raise ValueError(f"{key} has arguments but nothing to give them to; set {key}._target_=module.Name")
+        raise InputError(f"{key} has arguments but nothing to give them to; set {key}._target_=module.Name")
     return None
 
 
@@ -163,11 +167,11 @@ def _dataclass(cls: Any, value: Any, key: str) -> Any:
     for name in value:
         if "." in str(name):
             nested = f"{name.replace('.', ': {')}: ...{'}' * name.count('.')}"
-            raise ValueError(f"a config file cannot have the dotted key {name}; nest it, as `{nested}`")
+            raise InputError(f"a config file cannot have the dotted key {name}; nest it, as `{nested}`")
         if name not in fields:
-            raise ValueError(unknown_key(f"{prefix}{name}", (prefix + known for known in fields)))
+            raise InputError(unknown_key(f"{prefix}{name}", (prefix + known for known in fields)))
     for name, field in fields.items():
         if name not in value and field.default is field.default_factory is dataclasses.MISSING:
-            raise ValueError(f"{prefix}{name} has no value; set it with +{prefix}{name}=...")
+            raise InputError(f"{prefix}{name} has no value; set it with +{prefix}{name}=...")
     hints = typing.get_type_hints(cls, include_extras=True)
     return cls(**{name: convert(hints[name], item, prefix + name) for name, item in value.items()})

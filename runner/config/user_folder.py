@@ -6,6 +6,8 @@ from pathlib import Path
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.plugins.config_source import ConfigResult
 
+from collectors.errors import InputError
+
 WHOLE_CONFIG_GROUPS = ("experiment/", "preset/")
 
 
@@ -21,7 +23,7 @@ class UserFolder(FileConfigSource):
         try:
             text = path.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:
-            raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+            raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
         result = super().load_config(config_path)
         if header := re.search(r"^\s*#\s*@package\s+(\S+)", text, re.MULTILINE):
             result.header["package"] = header[1]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import gymnasium as gym
 
+from collectors.errors import InputError
 from collectors.replay import ReplayBuffer
 from runner.datasets.local_minari import METADATA, LocalMinariDataset
 from runner.datasets.recorded import MANIFEST, RecordedDataset
@@ -27,7 +28,7 @@ def load_dataset(
     dataset = _open(os.fspath(source))
     require_same(dataset.spaces, describe(observation_space, action_space), source, dataset.env_id)
     if dataset.num_steps == 0:
-        raise ValueError(f"dataset {source} holds no steps; record a longer run")
+        raise InputError(f"dataset {source} holds no steps; record a longer run")
     replay.capacity = max(replay.capacity, len(replay) + dataset.num_steps)
     for batch in dataset:
         replay.extend(batch)
@@ -44,7 +45,7 @@ def _open(source: str) -> RecordedDataset | LocalMinariDataset:
     if not path.exists() and re.fullmatch(r"[-\w]+(/[-\w]+)*-v\d+", source):
         return LocalMinariDataset(source)
     problem = f"has no {MANIFEST} and no Minari data" if path.exists() else "does not exist"
-    raise ValueError(
+    raise InputError(
         f"dataset {path} {problem}; name a folder written with record=DIR, "
         "or a local Minari dataset's id or folder"
     )

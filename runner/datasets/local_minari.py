@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from collectors.replay.layout import IS_INIT, REWARD, TERMINATED, TRUNCATED, Arrays, Key
+from collectors.batches.layout import ACTION, IS_INIT, OBSERVATION, REWARD, TERMINATED, TRUNCATED, Key
+from collectors.envs.spaces import FlatSpace
+from collectors.errors import InputError
+from collectors.replay.layout import Arrays
 from collectors.runtime.imports import import_extra
-from runner.datasets.spaces import batch_dtype, describe, leaves
+from runner.datasets.spaces import describe
 
 METADATA = "metadata.json"
 
@@ -24,14 +27,14 @@ class LocalMinariDataset:
 
         self._folder = folder = source if isinstance(source, Path) else get_dataset_path(source) / "data"
         if not (folder / METADATA).is_file():
-            raise ValueError(
+            raise InputError(
                 f"dataset {source} is no folder and no local Minari dataset (looked in {folder.parent}); "
                 f"check the path, or fetch it with: minari download {source}"
             )
         try:
             # Without stored spaces, Minari would import and run whatever env the file names.
             if not {"observation_space", "action_space"} <= set(MinariStorage.read_raw_metadata(folder)):
-                raise ValueError("its metadata gives no spaces")
+                raise InputError("its metadata gives no spaces")
             self._dataset = dataset = minari.MinariDataset(folder)
             self.num_steps = int(dataset.total_steps)
         except (AssertionError, KeyError, OSError, ValueError) as error:
@@ -56,20 +59,18 @@ class LocalMinariDataset:
             TRUNCATED: np.asarray(episode.truncations, bool).reshape(steps, 1),
             IS_INIT: np.arange(steps)[:, None] == 0,
         }
-        for key, space in leaves(self._dataset.action_space, ("action",)):
-            arrays[key] = _leaf(episode.actions, key, space, steps)
-        for key, space in leaves(self._dataset.observation_space, ("observation",)):
-            observations = _leaf(episode.observations, key, space, steps + 1)
+        arrays |= _leaves(episode.actions, FlatSpace(self._dataset.action_space, ACTION), steps)
+        flat = FlatSpace(self._dataset.observation_space, OBSERVATION)
+        for key, observations in _leaves(episode.observations, flat, steps + 1).items():
             arrays[key], arrays["next", *key] = observations[:-1], observations[1:]
         return {key: array[None] for key, array in arrays.items()}
 
-    def _unreadable(self, error: Exception) -> ValueError:
-        return ValueError(
+    def _unreadable(self, error: Exception) -> InputError:
+        return InputError(
             f"the Minari dataset in {self._folder} cannot be read ({error}); fetch or make it again"
         )
 
 
-def _leaf(values: Any, key: Key, space: Any, count: int) -> np.ndarray:
-    for name in key[1:]:
-        values = values[name if isinstance(values, Mapping) else int(name)]
-    return np.asarray(values, batch_dtype(space)).reshape(count, *space.shape)
+def _leaves(values: Any, flat: FlatSpace, count: int) -> dict[Key, np.ndarray]:
+    pairs = zip(flat.fields.items(), flat.split(values), strict=True)
+    return {key: np.asarray(leaf, dtype).reshape(count, *shape) for (key, (shape, dtype)), leaf in pairs}

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collectors.replay.layout import IS_INIT, TRAJ_IDS, Arrays, ReplayLayout
+from collectors.batches.layout import IS_INIT, TRAJ_IDS
+from collectors.errors import InputError
+from collectors.replay.layout import Arrays, ReplayLayout
 from collectors.replay.steps import split
-from runner.storage.run_folder import write_whole
+from collectors.runtime.files import write_whole
 
 FORMAT_VERSION = 1
 MANIFEST = "dataset.json"
@@ -24,9 +26,7 @@ FRAME = ("frame",)  # each step's number in the run's count of frames, by which 
 
 
 def write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
-    write_whole(
-        folder / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=1).encode()
-    )
+    write_whole(folder / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=1))
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -37,10 +37,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         if version == FORMAT_VERSION:
             return {name: manifest[name] for name in ("env_id", "run_id", "spaces")}
     except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(
+        raise InputError(
             f"{path} is damaged, or not from record= ({error!r}); name another folder"
         ) from error
-    raise ValueError(
+    raise InputError(
         f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade onecopy"
     )
 
@@ -82,7 +82,7 @@ class Shard(NamedTuple):
                 RuntimeError,
                 ValueError,
             ) as e:
-                raise ValueError(f"{self.path} is damaged ({e}); delete it to use the other shards") from e
+                raise InputError(f"{self.path} is damaged ({e}); delete it to use the other shards") from e
 
 
 def list_shards(folder: Path) -> list[Shard]:
@@ -100,12 +100,12 @@ def write_shard(shard: Shard, arrays: Arrays) -> None:
     steps = split(arrays, layout)
     if steps is None:
         return
-    keys = [json.dumps(field.key) for field in layout.observations + layout.columns]
+    keys = [json.dumps(key) for key in layout.observations | layout.columns]
     stored = {"keys": np.array(keys), "ends": steps.ends}
     stored |= {f"values/{i}": values for i, values in enumerate(steps.observations + steps.columns)}
     stored |= {f"finals/{i}": successors[steps.ends] for i, successors in enumerate(steps.successors)}
     # Images shrink many times over, stacked ones above all. Floats would only cost time.
-    has_images = any(field.dtype == np.uint8 for field in layout.observations)
+    has_images = any(field.dtype == np.uint8 for field in layout.observations.values())
     compression = zipfile.ZIP_DEFLATED if has_images else zipfile.ZIP_STORED
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w", compression, compresslevel=1) as archive:

@@ -2,39 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from collectors.replay.layout import Key
+from collectors.batches.layout import ACTION, OBSERVATION
+from collectors.envs.spaces import FlatSpace
+from collectors.errors import InputError
 
 Description = dict[str, dict[str, Any]]
 
 
-def leaves(space: gym.Space, key: Key) -> Iterator[tuple[Key, gym.Space]]:
-    """The parts of a space, under the keys that they have in a batch."""
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        for name, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
-            yield from leaves(part, (*key, str(name)))
-    else:
-        yield key, space
-
-
-def batch_dtype(space: gym.Space) -> np.dtype:
-    """The dtype that a collector gives a leaf's values."""
-    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
-        return np.dtype(np.int64)
-    dtype = np.dtype(space.dtype)
-    return np.dtype(np.float32) if dtype.kind == "f" else dtype
-
-
 def describe(observation_space: gym.Space, action_space: gym.Space) -> Description:
     """What must agree for data to be usable. That leaves out the bounds of observations."""
+    both = FlatSpace(observation_space, OBSERVATION), FlatSpace(action_space, ACTION)
     description = {}
-    for key, space in (*leaves(observation_space, ("observation",)), *leaves(action_space, ("action",))):
-        facts: dict[str, Any] = {"shape": list(space.shape or ()), "dtype": batch_dtype(space).name}
+    for (key, field), space in (
+        pair for flat in both for pair in zip(flat.fields.items(), flat.spaces, strict=True)
+    ):
+        facts: dict[str, Any] = {"shape": list(field.shape), "dtype": field.dtype.name}
         if isinstance(space, gym.spaces.Discrete):
             facts |= {"n": int(space.n), "start": int(space.start)}
         elif isinstance(space, gym.spaces.MultiDiscrete):
@@ -57,7 +45,7 @@ def require_same(dataset: Mapping[str, Any], env: Description, source: object, e
         if dataset.get(name) != env.get(name)
     ]
     if differences:
-        raise ValueError(
+        raise InputError(
             f"the spaces of dataset {source} do not match the env's: {'; '.join(differences)}. "
             f"Use the env that it was recorded from{f', {env_id}' if env_id else ''}"
         )

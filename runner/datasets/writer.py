@@ -12,10 +12,24 @@ import gymnasium as gym
 import numpy as np
 from tensordict import TensorDictBase
 
+from collectors.batches.layout import (
+    ACTION,
+    BOOKKEEPING,
+    IS_INIT,
+    MASK,
+    OBSERVATION,
+    REWARD,
+    TERMINATED,
+    TRAJ_IDS,
+    TRUNCATED,
+    Key,
+    successor,
+)
+from collectors.envs.spaces import FlatSpace
+from collectors.errors import InputError
 from collectors.replay import layout
-from collectors.replay.layout import IS_INIT, MASK, REWARD, TERMINATED, TRAJ_IDS, TRUNCATED, Key
 from runner.datasets import recorded
-from runner.datasets.spaces import batch_dtype, describe, leaves, require_same
+from runner.datasets.spaces import describe, require_same
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +58,7 @@ class DatasetWriter:
         spaces = describe(observation_space, action_space)
         if folder.exists() and not (folder / recorded.MANIFEST).exists():
             if not folder.is_dir() or any(not path.name.startswith(".") for path in folder.iterdir()):
-                raise ValueError(f"{folder} already holds other data; record into a new or empty folder")
+                raise InputError(f"{folder} already holds other data; record into a new or empty folder")
         elif folder.exists():
             recorded.read_manifest(folder)  # refuse another program's dataset.json before adding a file
         folder.mkdir(parents=True, exist_ok=True)
@@ -54,7 +68,7 @@ class DatasetWriter:
             if recorded.list_shards(folder):
                 manifest = recorded.read_manifest(folder)
                 if manifest["run_id"] != run_id or not (run_id or resume_frames):
-                    raise ValueError(
+                    raise InputError(
                         f"{folder} already holds another run's dataset, or this run's from before it was "
                         "moved or copied; record into a new or empty folder, or use record=null"
                     )
@@ -67,17 +81,14 @@ class DatasetWriter:
         except BaseException as error:
             self._lock.close()
             if isinstance(error, BlockingIOError):
-                raise ValueError(
+                raise InputError(
                     f"another run is recording into {folder}; give each its own folder"
                 ) from None
             raise
 
-        self._expected: dict[Key, tuple[tuple[int, ...], np.dtype]] = {REWARD: ((1,), np.dtype(np.float32))}
-        self._expected |= dict.fromkeys((TERMINATED, TRUNCATED, IS_INIT), ((1,), np.dtype(bool)))
-        self._expected[TRAJ_IDS] = ((), np.dtype(np.int64))
-        for key in (("observation",), ("next", "observation"), ("action",)):
-            for leaf, space in leaves(action_space if key == ("action",) else observation_space, key):
-                self._expected[leaf] = (space.shape or (), batch_dtype(space))
+        self._expected = {key: BOOKKEEPING[key] for key in (REWARD, TERMINATED, TRUNCATED, IS_INIT, TRAJ_IDS)}
+        for key in (OBSERVATION, successor(OBSERVATION), ACTION):
+            self._expected |= FlatSpace(action_space if key == ACTION else observation_space, key).fields
         self._frames = resume_frames
         self._begin_shard()
 
@@ -105,14 +116,14 @@ class DatasetWriter:
     def write(self, batch: TensorDictBase) -> None:
         """Add a collector's `[envs, time]` batch, less its masked steps."""
         if self._lock.closed:
-            raise ValueError(f"the writer of {self.folder} is closed; open a new one")
+            raise InputError(f"the writer of {self.folder} is closed; open a new one")
         arrays, count = layout.to_arrays(batch), batch.numel()
         steps: dict[Key, np.ndarray] = {recorded.FRAME: np.arange(self._frames, self._frames + count)}
         for key, (shape, dtype) in self._expected.items():
             if key not in arrays:
                 raise layout.missing(key)
             if arrays[key].shape[2:] != shape and not (key == TRAJ_IDS and arrays[key].size == count):
-                raise ValueError(
+                raise InputError(
                     f"the batch's {'.'.join(key)} has shape {list(arrays[key].shape[2:])} per step, "
                     f"but the dataset's has {list(shape)}; give the writer the spaces of the batch's env"
                 )

@@ -9,11 +9,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction_type
+from tensordict.nn import InteractionType, set_interaction_type
 from tensordict.nn.probabilistic import interaction_type
 
 from collectors import EnvRecipe
+from collectors.batches.layout import ACTION, IS_INIT, OBSERVATION, as_key, successor
+from collectors.envs.spaces import FlatSpace
+from collectors.errors import InputError
+from collectors.policy.calling import wrap
 from runner.algorithms.interface import Algorithm, Setup
 from runner.config import agent as parts
 from runner.config.saved import read_config
@@ -52,43 +55,45 @@ def _choose(checkpoints: Checkpoints, choice: str) -> tuple[Path, dict[str, Any]
     names = [path.name for path in checkpoints.newest_first()]
     names = ["last"] * bool(names) + ["best"] * (checkpoints.folder / BEST).exists() + names
     remedy = f"use one of {', '.join(names)}" if names else "the run has saved none yet"
-    raise ValueError(f"there is no checkpoint {choice!r} in {checkpoints.folder}; {remedy}")
+    raise InputError(f"there is no checkpoint {choice!r} in {checkpoints.folder}; {remedy}")
 
 
 class TrainedPolicy:
     """Maps one env's raw observation to an action for `env.step`. `module` is the batched torch module."""
 
-    def __init__(self, run: TrainedRun, deterministic: bool = True) -> None:
-        self.module = run.algorithm.policy
-        self._setup, self._initial_state = run.setup, run.algorithm.policy_state or {}
+    def __init__(self, algorithm: Algorithm, setup: Setup, deterministic: bool = True) -> None:
+        self.module, self._device = algorithm.policy, setup.device
+        self._observations = FlatSpace(setup.observation_space, OBSERVATION)
+        self._actions = FlatSpace(setup.action_space, ACTION)
+        self._initial_state = {as_key(key): x[None] for key, x in (algorithm.policy_state or {}).items()}
         self._interaction = InteractionType.DETERMINISTIC if deterministic else InteractionType.RANDOM
+        self._act = wrap(self.module, False, [*self._observations.fields], [*self._initial_state]).function
         forward = functools.partial(_by_default, self._interaction, self.module.forward)
         self.module.eval().forward = functools.update_wrapper(forward, self.module.forward)
         self.reset()
 
     def reset(self) -> None:
         """Start a new episode, which clears a recurrent policy's memory."""
-        self._carried = {key: value[None].clone() for key, value in self._initial_state.items()}
-        self._carried["is_init"] = torch.ones(1, 1, dtype=torch.bool)
+        self._carried = {**self._initial_state, IS_INIT: torch.ones(1, 1, dtype=torch.bool)}
 
     def __call__(self, observation: Any) -> Any:
-        inputs = {"observation": to_tensors(observation, self._setup.observation_space), **self._carried}
-        step = TensorDict(inputs, batch_size=[1]).to(self._setup.device)
+        inputs, flat = dict(self._carried), self._observations
+        for (key, (shape, dtype)), leaf in zip(flat.fields.items(), flat.split(observation), strict=True):
+            if np.shape(leaf) != shape:
+                raise InputError(
+                    f"the observation has shape {np.shape(leaf)}, but the policy takes one of shape {shape}; "
+                    "for a batch, call policy.module"
+                )
+            inputs[key] = torch.from_numpy(np.array(leaf, dtype)[None])
         with torch.no_grad(), set_interaction_type(self._interaction):
-            self._act(step)
-        self._carried = {key: step["next", key] for key in self._initial_state}
-        self._carried["is_init"] = torch.zeros(1, 1, dtype=torch.bool)
-        return from_tensors(step["action"], self._setup.action_space)
-
-    def _act(self, step: TensorDictBase) -> None:
-        module: Any = self.module
-        if isinstance(module, TensorDictModuleBase):
-            step.update(module(step))
-            return
-        outputs = module(*(step[key] for key in getattr(module, "in_keys", ["observation"])))
-        keys = getattr(module, "out_keys", ["action"])
-        for key, output in zip(keys, outputs if isinstance(outputs, tuple) else [outputs], strict=True):
-            step[key] = output
+            outputs = self._act({key: tensor.to(self._device, copy=True) for key, tensor in inputs.items()})
+        self._carried = {key: outputs[successor(key)] for key in self._initial_state}
+        self._carried[IS_INIT] = torch.zeros(1, 1, dtype=torch.bool)
+        actions = []
+        for key, space in zip(self._actions.fields, self._actions.spaces, strict=True):
+            action = outputs[key][0].numpy(force=True).astype(space.dtype)
+            actions.append(action.item() if isinstance(space, gym.spaces.Discrete) else action)
+        return self._actions.join(actions)
 
 
 def _by_default(interaction: InteractionType, forward: Any, *args: Any, **kwargs: Any) -> Any:
@@ -108,34 +113,5 @@ def load_policy(
 
     `checkpoint` is "last", "best", or the name or path of one in the run's checkpoints/.
     """
-    return TrainedPolicy(load_run(run_dir, checkpoint, device), deterministic)
-
-
-def to_tensors(observation: Any, space: gym.Space) -> Any:
-    """A batch of one, laid out as collectors lay out observations."""
-    if entries := _entries(space):
-        return {str(key): to_tensors(observation[key], part) for key, part in entries.items()}
-    array = np.array(
-        observation, dtype=np.float32 if np.issubdtype(space.dtype, np.floating) else space.dtype
-    )
-    if array.shape != space.shape:
-        raise ValueError(
-            f"the observation has shape {array.shape}, but the policy takes one of shape {space.shape}; "
-            "for a batch, call policy.module"
-        )
-    tensor = torch.from_numpy(array[None])
-    return tensor.long() if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete) else tensor
-
-
-def from_tensors(action: Any, space: gym.Space) -> Any:
-    if entries := _entries(space):
-        values = {key: from_tensors(action[str(key)], part) for key, part in entries.items()}
-        return values if isinstance(space, gym.spaces.Dict) else tuple(values.values())
-    array = action[0].numpy(force=True).astype(space.dtype)
-    return array.item() if isinstance(space, gym.spaces.Discrete) else array
-
-
-def _entries(space: gym.Space) -> dict[Any, gym.Space]:
-    if isinstance(space, gym.spaces.Dict):
-        return dict(space.spaces)
-    return dict(enumerate(space.spaces)) if isinstance(space, gym.spaces.Tuple) else {}
+    run = load_run(run_dir, checkpoint, device)
+    return TrainedPolicy(run.algorithm, run.setup, deterministic)

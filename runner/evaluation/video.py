@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from collectors.errors import InputError
 from collectors.runtime.imports import import_extra
 from runner.evaluation.loading import TrainedPolicy, TrainedRun
 
@@ -11,9 +12,9 @@ def record_video(run: TrainedRun, path: Path, seed: int, max_steps: int) -> None
     import_extra("imageio_ffmpeg", "video")
     with run.recipe.make() as env:
         if "rgb_array" not in env.metadata.get("render_modes", ["rgb_array"]):
-            raise ValueError(f"{run.config.env.id} cannot render to rgb_array; leave out --video")
+            raise InputError(f"{run.config.env.id} cannot render to rgb_array; leave out --video")
     path.parent.mkdir(exist_ok=True)
-    policy = TrainedPolicy(run)
+    policy = TrainedPolicy(run.algorithm, run.setup)
     with run.recipe.make(render_mode="rgb_array") as env:
         observation, _ = env.reset(seed=seed)
         with imageio.get_writer(path, fps=env.metadata.get("render_fps", 30), macro_block_size=2) as video:

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from collectors.errors import InputError
+
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 UNBOUNDED = 1e30  # some envs give the largest float for a bound that they do not have
 
@@ -154,7 +156,7 @@ def build_distribution(space: gym.Space, initial_std: float) -> Distribution:
         return Bernoulli(space)
     if isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating):
         return Gaussian(space, initial_std)
-    raise ValueError(
+    raise InputError(
         f"the on-policy algorithms cannot serve the action space {space}; wrap the env so that it takes a "
         "Discrete, MultiDiscrete, MultiBinary or floating-point Box"
     )

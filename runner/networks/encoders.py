@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from collectors.envs import spaces
+from collectors.errors import InputError, InputTypeError
 from runner.networks.nested import Observation, subspaces
 from runner.storage.migrations import FlatBox
 
@@ -25,10 +27,12 @@ def is_image(space: gym.Space) -> bool:
 
 def without_image_stacks(space: gym.Space) -> gym.Space:
     """An equal space, whose `[frames, height, width, channels]` parts are not taken for images."""
-    if isinstance(space, gym.spaces.Dict):
-        return gym.spaces.Dict([(name, without_image_stacks(part)) for name, part in space.items()])
-    if isinstance(space, gym.spaces.Tuple):
-        return gym.spaces.Tuple(map(without_image_stacks, space))
+    if parts := [(name, without_image_stacks(part)) for name, part in spaces.subspaces(space).items()]:
+        return (
+            gym.spaces.Dict(parts)
+            if isinstance(space, gym.spaces.Dict)
+            else gym.spaces.Tuple(dict(parts).values())
+        )
     if isinstance(space, gym.spaces.Box) and is_image(space) and len(space.shape) == 4:
         return FlatBox(space.low, space.high, dtype=np.uint8)
     return space
@@ -109,7 +113,9 @@ class Custom(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
-            raise TypeError(f"algo.network built a {type(module).__name__}; it must build a torch.nn.Module")
+            raise InputTypeError(
+                f"algo.network built a {type(module).__name__}; it must build a torch.nn.Module"
+            )
         self.module = module
 
     def forward(self, observation: Observation) -> Tensor:
@@ -136,7 +142,7 @@ def build_encoder(space: gym.Space, custom: EncoderFactory | None = None) -> tup
     if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
         counts = np.ravel(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec).astype(np.int64)
         return OneHot(counts, np.ravel(space.start).astype(np.int64)), int(counts.sum())
-    raise ValueError(
+    raise InputError(
         f"no network takes the observation space {space}; wrap the env so that it observes a Box, Discrete, "
         "MultiDiscrete or MultiBinary, or a Dict or Tuple of those"
     )
@@ -154,5 +160,5 @@ def _feature_count(encoder: nn.Module, space: gym.Space) -> int:
         features = encoder(_blank_observations(space, 2))
     if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != 2:
         got = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
-        raise ValueError(f"algo.network turned 2 observations into {got}; it must return [2, features]")
+        raise InputError(f"algo.network turned 2 observations into {got}; it must return [2, features]")
     return features.shape[1]

@@ -8,16 +8,14 @@ from typing import Any
 import gymnasium as gym
 from torch import Tensor
 
+from collectors.envs import spaces
+
 Observation = Any  # a tensor, or a mapping from names to observations
 
 
 def subspaces(space: gym.Space) -> dict[str, gym.Space] | None:
     """The parts of a Dict or Tuple space, under their names in a batch; None for any other space."""
-    if isinstance(space, gym.spaces.Dict):
-        return {str(name): part for name, part in space.items()}
-    if isinstance(space, gym.spaces.Tuple):
-        return {str(index): part for index, part in enumerate(space)}
-    return None
+    return {str(name): part for name, part in spaces.subspaces(space).items()} or None
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:

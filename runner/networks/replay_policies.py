@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from collectors.errors import InputError
 from runner.networks.distributions import HALF_LOG_2PI, UNBOUNDED
 from runner.networks.exploration import exploring
 from runner.networks.nested import Observation
@@ -28,12 +29,12 @@ class ActionScale(nn.Module):
     def __init__(self, space: gym.Space, algorithm: str) -> None:
         super().__init__()
         if not (isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)):
-            raise ValueError(
+            raise InputError(
                 f"{algorithm} needs continuous actions (a floating-point Box), but the env's action space is "
                 f"{space}; use algo=ppo, or algo=dqn for a Discrete space"
             )
         if not (np.abs([space.low, space.high]) < UNBOUNDED).all():
-            raise ValueError(
+            raise InputError(
                 f"{algorithm} needs bounded actions, but the env's action space is {space}; "
                 "give it finite bounds, or use algo=ppo"
             )

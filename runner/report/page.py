@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jinja2
 
+from collectors.runtime.files import write_whole
 from runner.report import charts, table
 from runner.report.comparison import Comparison
 
@@ -19,6 +20,4 @@ def write_page(comparison: Comparison, path: Path) -> None:
         lstrip_blocks=True,
     )
     page = templates.get_template("page.html.jinja").render(comparison=comparison, charts=charts, table=table)
-    partial = path.with_suffix(".partial")
-    partial.write_text(page, encoding="utf-8")
-    partial.replace(path)
+    write_whole(path, page)

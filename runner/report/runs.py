@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from collectors.errors import InputError
 from runner.config.dotted_keys import flatten
 from runner.tracking.metrics_file import read_metrics
 
@@ -61,12 +62,12 @@ class StoredRun:
 def read_runs(folder: Path) -> list[StoredRun]:
     """The runs directly in a sweep's folder, or the one run whose folder it is."""
     if not folder.is_dir():
-        raise ValueError(f"{folder} is not a folder; give the folder of a sweep or of a run")
+        raise InputError(f"{folder} is not a folder; give the folder of a sweep or of a run")
     folders = [folder] if _holds_run(folder) else sorted(filter(_holds_run, folder.iterdir()))
     if not folders:
         inner = sorted(filter(_holds_run, folder.glob("*/*")))
         remedy = f"try {inner[-1].parent}" if inner else "give the folder of a sweep or of a run"
-        raise ValueError(f"{folder} holds no runs; {remedy}")
+        raise InputError(f"{folder} holds no runs; {remedy}")
     folders.sort(key=lambda path: len(path.name))  # job 2 before job 10
     return [_read_run(path) for path in folders]
 

@@ -16,8 +16,9 @@ from typing import Any
 
 import torch
 
+from collectors.errors import InputError, InputTypeError
 from collectors.replay import ReplayBuffer
-from runner.storage.run_folder import write_whole
+from collectors.runtime.files import write_whole
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ FORMAT_VERSION = 2  # runner/networks/migrations.py maps the tensors of format 1
 STATE, REPLAY, BEST = "state.pt", "replay", "best.pt"
 
 
-class DamagedCheckpoint(ValueError):
+class DamagedCheckpoint(InputError):
     pass
 
 
@@ -44,7 +45,7 @@ def read_state(path: Path) -> dict[str, Any]:
     if not isinstance(state, dict) or "format_version" not in state:
         raise DamagedCheckpoint(f"{file} is not a checkpoint of this program")
     if state["format_version"] > FORMAT_VERSION:
-        raise ValueError(
+        raise InputError(
             f"{file} has format version {state['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade onecopy"
         )
@@ -71,7 +72,7 @@ class Checkpoints:
             else:
                 return path, state
         if candidates:
-            raise ValueError(f"every checkpoint in {self.folder} is damaged; restore one, or start a new run")
+            raise InputError(f"every checkpoint in {self.folder} is damaged; restore one, or start a new run")
         return None
 
     def set_aside_after(self, frames: int) -> None:
@@ -127,7 +128,7 @@ def _serialised(state: Mapping[str, Any], replay_checksums: Mapping[str, int]) -
     torch.save({"format_version": FORMAT_VERSION, "replay_checksums": replay_checksums, **state}, content)
     content.seek(0)
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(content):
-        raise TypeError(
+        raise InputTypeError(
             f"the algorithm's state holds {', '.join(unsafe)}, which could not be loaded safely; "
             "return only tensors and plain containers from state_dict()"
         )

@@ -13,10 +13,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from runner.tracking.metrics_file import FILE_NAME as METRICS
+from collectors.errors import InputError
+from collectors.runtime.files import write_whole
 
 SUMMARY_VERSION = 1
-LOCK, SUMMARY, LOG = ".lock", "summary.json", "runner.log"
+LOCK, SUMMARY, LOG, METRICS = ".lock", "summary.json", "runner.log", "metrics.jsonl"
 FILE_ONLY = {"file_only": True}  # as a log call's `extra`, keeps the record off the console
 
 
@@ -49,7 +50,7 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ValueError(
+            raise InputError(
                 f"{folder} is in use by another run (process {lock_holder(folder)}); "
                 "wait for it, stop it, or choose another folder with hydra.run.dir="
             ) from None
@@ -67,21 +68,8 @@ def lock_holder(folder: Path) -> str:
     return (folder / LOCK).read_text().strip()
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Whatever happens, `path` holds either its old content or the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
-    write_whole(folder / SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
+    write_whole(folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
 
 
 def read_summary(folder: Path) -> dict[str, Any]:

@@ -10,14 +10,14 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from collectors.runtime.files import write_whole
+from runner.storage.run_folder import METRICS
 from runner.tracking.interface import RunInfo
-
-FILE_NAME = "metrics.jsonl"
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     """The rows that a run has written so far, without any line that a crash tore."""
-    path = folder / FILE_NAME
+    path = folder / METRICS
     if not path.exists():
         return []
     rows = []
@@ -42,10 +42,8 @@ class MetricsFile:
     """Appends each row at once, so that a killed run loses none. NaN and infinity are written as null."""
 
     def __init__(self, run: RunInfo) -> None:
-        self._path = run.folder / FILE_NAME
-        kept = self._path.with_suffix(".partial")
-        kept.write_text("".join(map(self._line, rows_before_resume(run))), encoding="utf-8")
-        kept.replace(self._path)
+        self._path = run.folder / METRICS
+        write_whole(self._path, "".join(map(self._line, rows_before_resume(run))))
 
     def log(self, row: Mapping[str, float | Path]) -> None:
         with self._path.open("a", encoding="utf-8") as file:

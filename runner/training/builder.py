@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from collectors import EnvRecipe
+from collectors.errors import InputError
 from collectors.graphs import Graphs
 from runner.algorithms.interface import Algorithm, Setup
 from runner.config import agent as parts
@@ -81,13 +82,13 @@ def open_loggers(config: Config, run: RunInfo) -> list[Logger]:
 def _check_data_source(config: Config, algorithm: Algorithm) -> None:
     name = type(algorithm).__name__
     if algorithm.offline and config.dataset is None:
-        raise ValueError(
+        raise InputError(
             f"{name} learns from a dataset; give dataset=DIR, which record=DIR writes in any run"
         )
     if algorithm.offline and config.record is not None:
-        raise ValueError(f"{name} collects nothing to record; leave out record={config.record}")
+        raise InputError(f"{name} collects nothing to record; leave out record={config.record}")
     if not algorithm.offline and config.dataset is not None:
-        raise ValueError(
+        raise InputError(
             f"{name} collects its own data; leave out dataset={config.dataset}, or use algo=cql or iql"
         )
 
@@ -98,19 +99,19 @@ def _restore(
     replay = None if algorithm.offline else algorithm.replay
     if (newest := checkpoints.load_newest(with_replay=replay is not None)) is None:
         if read_summary(checkpoints.folder.parent).get("status") == "finished":
-            raise ValueError(
+            raise InputError(
                 f"there is no checkpoint in {checkpoints.folder} to resume from; start a new run"
             )
         log.warning("The run had not saved a checkpoint yet, so it starts over.")
         return None
     path, state = newest
     if not config.checkpoint.keep:
-        raise ValueError(
+        raise InputError(
             "cannot resume with checkpoint.keep=0, as the run's last checkpoint would not hold its result; "
             "use 1 or more"
         )
     if config.total_frames < state["frames"] and "total_frames" in changed:
-        raise ValueError(
+        raise InputError(
             f"cannot resume with total_frames={config.total_frames}, as the run has reached "
             f"{state['frames']} frames; give a larger number"
         )
@@ -121,7 +122,7 @@ def _restore(
     except (ValueError, RuntimeError, KeyError) as error:
         if not (suspects := [text for key, text in changed.items() if key.startswith(("algo.", "env."))]):
             raise
-        raise ValueError(
+        raise InputError(
             f"cannot resume with {', '.join(suspects)}, which does not fit the checkpoint; "
             f"leave it out, or start a new run ({error})"
         ) from None

@@ -7,11 +7,17 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from collectors.errors import OnecopyError
+
 MAX_UNREAD = 256  # batches; it bounds how long a run that has diverged goes on
 
 
-def diverged(symptom: str, frames: int) -> FloatingPointError:
-    return FloatingPointError(
+class DivergedError(OnecopyError, FloatingPointError):
+    """A loss or a weight is no longer finite."""
+
+
+def diverged(symptom: str, frames: int) -> DivergedError:
+    return DivergedError(
         f"{symptom} at frame {frames}; lower the learning rate, or check the env for NaN values"
     )
 

@@ -33,7 +33,7 @@ from tests.collectors.tiny_envs import Counter, vector_of_counters
         (MultiSyncCollector, {"total_frames": 0}, "total_frames=0"),
         (MultiSyncCollector, {"seed": -1}, "seed=-1"),
         (MultiSyncCollector, {"timeout": 0}, "timeout=0"),
-        (MultiSyncCollector, {"start_method": "fork"}, "use forkserver or spawn"),
+        (MultiSyncCollector, {"start_method": "fork"}, "use one of forkserver, spawn"),
         (MultiSyncCollector, {"frames_per_bach": 8}, "frames_per_bach; did you mean frames_per_batch"),
         (MultiSyncCollector, {"exploration_type": "greedy"}, "deterministic"),
         (MultiSyncCollector, {"policy_device": ["cpu"] * 3}, "3 devices for 2 workers"),

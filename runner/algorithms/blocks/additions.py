@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from collectors.errors import InputError
 from runner.algorithms.blocks.descent import Descent
 from runner.algorithms.blocks.state import check_fit, find_parts, load_modules, save_modules
 
@@ -65,7 +66,7 @@ class Additions:
             elif parameter in self._unowned:
                 self._adopt(descent, parameter)
             else:
-                raise ValueError(
+                raise InputError(
                     f"a parameter of shape {list(parameter.shape)} gets a gradient from {_name_of(descent)}, "
                     "but belongs to no optimiser; detach it, or keep it or its optimiser in an attribute of "
                     f"{self._title}"
@@ -82,7 +83,7 @@ class Additions:
             self._survey()
         for parameter, before in initial.items():
             if parameter in self._unowned and parameter.grad is not None and torch.equal(parameter, before):
-                raise ValueError(
+                raise InputError(
                     f"{self._title}.{self._unowned[parameter]} gets a gradient, but belongs to no optimiser; "
                     "give it to one that is an attribute, or call requires_grad_(False) on it"
                 )

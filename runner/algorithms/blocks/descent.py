@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from collectors.runtime.checks import require_one_of
 from runner.algorithms.interface import Setup
 
 Metrics = dict[str, Tensor]
@@ -43,9 +44,8 @@ class Descent(nn.Module):
         norm_metric: str | None = None,
     ) -> None:
         super().__init__()
-        for name, allowed in (("compile", COMPILE_MODES), ("precision", PRECISIONS)):
-            if getattr(setup, name) not in allowed:
-                raise ValueError(f"{name}={getattr(setup, name)} is unknown; use one of {', '.join(allowed)}")
+        require_one_of("compile", setup.compile, COMPILE_MODES)
+        require_one_of("precision", setup.precision, PRECISIONS)
         self.loss, self._lr, self.max_grad_norm, self.epsilon = loss, lr, max_grad_norm, epsilon
         # RMSprop is Adam without momentum and with a shorter memory.
         self.betas = (0.9, 0.999) if optimizer == "adam" else (0.0, 0.99)

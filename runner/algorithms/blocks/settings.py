@@ -9,6 +9,8 @@ from dataclasses import MISSING, Field, field, fields
 from types import MappingProxyType
 from typing import Any
 
+from collectors.runtime.checks import require
+
 
 def rule(wanted: str, accepts: Callable[[Any], bool], optional: bool = False) -> Any:
     if optional:
@@ -71,8 +73,6 @@ def is_own(settings: Any, name: str) -> bool:
 def check(settings: Any, node: str = "algo") -> None:
     """Refuse, by name, the first setting that breaks its rule."""
     for setting in fields(settings):
-        value = getattr(settings, setting.name)
-        if "accepts" in setting.metadata and not setting.metadata["accepts"](value):
-            raise ValueError(
-                f"{node}.{setting.name}={value!r} is not allowed; use {setting.metadata['wanted']}"
-            )
+        value, rule = getattr(settings, setting.name), setting.metadata
+        if "accepts" in rule:
+            require(f"{node}.{setting.name}", repr(value), rule["accepts"](value), rule["wanted"])

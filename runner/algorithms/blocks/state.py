@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from collectors.errors import InputError
 from runner.algorithms.blocks.descent import Descent
 from runner.networks.memory import Memory
 from runner.networks.mlp import MLP
@@ -57,7 +58,7 @@ def check_fit(tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> Non
     for name in {**tensors, **saved}:
         here, there = (list(side[name].shape) if name in side else "absent" for side in (tensors, saved))
         if here != there:
-            raise ValueError(
+            raise InputError(
                 f"{name} is {there} in the checkpoint but {here} with these settings; "
                 "keep the algorithm, networks and env that it was trained with"
             )

@@ -7,6 +7,8 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from collectors.runtime.files import write_whole
+
 FILE_NAME = "wandb/link.json"
 
 
@@ -30,6 +32,4 @@ class Link:
             return None
 
     def write(self, folder: Path) -> None:
-        partial = (folder / FILE_NAME).with_suffix(".partial")
-        partial.write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n", encoding="utf-8")
-        partial.replace(folder / FILE_NAME)
+        write_whole(folder / FILE_NAME, json.dumps(dataclasses.asdict(self), indent=2) + "\n")

@@ -13,6 +13,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from collectors.errors import InputError
+from collectors.runtime.checks import require_one_of
 from runner.config.dotted_keys import flatten
 from runner.tracking.interface import RunInfo
 from runner.tracking.metrics_file import rows_before_resume
@@ -45,8 +47,7 @@ class WandbLogger:
         group: str | None = None,
         tags: Sequence[str] = (),
     ) -> None:
-        if mode not in MODES:
-            raise ValueError(f"logger.mode={mode} is unknown; use one of {', '.join(MODES)}")
+        require_one_of("logger.mode", mode, MODES)
         self._thread: threading.Thread | None = None
         if mode == "disabled" or (mode == "auto" and os.environ.get("WANDB_MODE") == "disabled"):
             return
@@ -55,7 +56,7 @@ class WandbLogger:
         _check_names(str(project), self._tags)
         self._why_offline = "logger.mode=offline" if mode == "offline" else login_problem()
         if mode == "online" and self._why_offline:
-            raise ValueError(
+            raise InputError(
                 f"logger.mode=online, but W&B cannot go online ({self._why_offline}); "
                 "run `wandb login`, or use logger.mode=auto"
             )
@@ -155,10 +156,10 @@ def _check_names(project: str, tags: Sequence[str]) -> None:
     try:
         wandb.Settings(project=project)
     except wandb.Error as error:
-        raise ValueError(f"logger.project is refused by W&B: {first_line(error)}") from None
+        raise InputError(f"logger.project is refused by W&B: {first_line(error)}") from None
     for tag in tags:
         if not 1 <= len(tag) <= 64:
-            raise ValueError(f"logger.tags holds {tag!r}; W&B takes tags of 1 to 64 characters")
+            raise InputError(f"logger.tags holds {tag!r}; W&B takes tags of 1 to 64 characters")
 
 
 def _open(

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from collectors.errors import InputError
 from runner.tracking.weights_and_biases.client import first_line, load_client, login_problem
 from runner.tracking.weights_and_biases.link import Link
 
@@ -40,9 +41,9 @@ def publish_report(title: str, sections: Sequence[Section]) -> str:
     folders = [folder for section in sections for runs in section.run_sets.values() for folder in runs]
     links = {folder: link for folder in folders if (link := Link.read(folder))}
     if not links:
-        raise ValueError("--wandb needs runs that logged to W&B, and these did not; train with logger=wandb")
+        raise InputError("--wandb needs runs that logged to W&B, and these did not; train with logger=wandb")
     if problem := login_problem():
-        raise ValueError(f"--wandb cannot go online ({problem}); run `wandb login`")
+        raise InputError(f"--wandb cannot go online ({problem}); run `wandb login`")
     if offline := [folder for folder, link in links.items() if link.offline_ids]:
         paths = [str(path) for folder in offline for path in sorted(folder.glob("wandb/offline-run-*"))]
         command = shlex.join(["wandb", "sync", *paths])
