@@ -22,6 +22,7 @@ precision: float32  # or tf32 or bfloat16
 resume: null  # a run folder to resume
 record: null  # a folder to write the collected transitions to
 dataset: null  # for offline algorithms: a recorded folder, or a local Minari dataset
+callbacks: []  # each is {_target_: my_module.MyCallback, its_argument: value}
 log_every_frames: null  # null: a hundredth of the run, and at most 20,000
 
 collector:

@@ -1,17 +1,20 @@
 """A Hydra application that trains with `collectors` and logs to Weights & Biases."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from runner.evaluation.loading import load_policy
+    from runner.evaluation.loading import evaluate_policy, load_policy
+    from runner.training.callbacks import Callback, CallbackError
+    from runner.training.train import Result, train
 
-__all__ = ["load_policy"]
+__all__ = ["Callback", "CallbackError", "Result", "evaluate_policy", "load_policy", "train"]
+_HOMES = ("evaluation.loading", "training.callbacks", "training.train")
 
 
 def __getattr__(name: str) -> Any:
     # On demand, so that `--help` and a mistyped key need not wait for torch.
-    if name == "load_policy":
-        from runner.evaluation.loading import load_policy
-
-        return load_policy
+    for home in _HOMES if name in __all__ else ():
+        if found := getattr(import_module(f"runner.{home}"), name, None):
+            return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,13 +1,12 @@
 """`python -m runner.evaluate RUN_DIR`: the return of a trained policy, and on request a video of it."""
 
 import argparse
-import dataclasses
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
-from runner.cli.failures import run_command
+from runner.cli.exit_codes import run_command
 from runner.config.saved import read_config
 
 
@@ -31,17 +30,12 @@ def _evaluate(args: argparse.Namespace) -> int:
     read_config(args.run_dir)  # a wrong folder is refused before torch is imported
     if args.video and sys.platform == "linux" and "DISPLAY" not in os.environ:
         os.environ.setdefault("MUJOCO_GL", "egl")  # read when MuJoCo is imported
-    from runner.evaluation.evaluator import Evaluator
     from runner.evaluation.loading import load_run
     from runner.evaluation.video import record_video
     from runner.tracking.weights_and_biases import send_evaluation
 
     run = load_run(args.run_dir, args.checkpoint, args.device)
-    evaluator = dataclasses.replace(
-        Evaluator.from_config(run.config, run.recipe),
-        episodes=args.episodes or run.config.eval.episodes or 10,
-        seed=run.config.seed if args.seed is None else args.seed,
-    )
+    evaluator = run.evaluator(args.episodes, args.seed)
     scores = evaluator.scores(run.algorithm)
     assert scores is not None
     returns, lengths = scores.T

@@ -14,8 +14,7 @@ from tensordict.nn import set_interaction_type
 from collectors.batches.arrays import Array, Arrays, HostArrays
 from collectors.batches.layout import Field, Key
 from collectors.graphs import Graphs
-from collectors.policy.calling import is_trusted, wrap
-from collectors.policy.probing import check_outputs
+from collectors.policy.calling import check_outputs, is_trusted, wrap
 from collectors.policy.speedups import compiled, graphed, padded
 from collectors.runtime.devices import CPU
 from collectors.runtime.seeding import PrivateRandom

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import CudaGraphModule, TensorDictModule, TensorDictModuleBase
 
-from collectors.batches.layout import ACTION, IS_INIT, OBSERVATION, Key, as_key, nest
+from collectors.batches.layout import ACTION, IS_INIT, OBSERVATION, Field, Key, as_key, nest
 from collectors.errors import PolicyError
 
 Flat = dict[Key, Any]
@@ -134,3 +135,22 @@ def _by_position(
         return outputs
 
     return call
+
+
+def check_outputs(outputs: Flat, expected: Mapping[Key, Field], count: int) -> None:
+    for key, (shape, dtype) in expected.items():
+        name = "/".join(key)
+        if outputs.get(key) is None:
+            found = ", ".join("/".join(key) for key, value in outputs.items() if value is not None)
+            raise PolicyError(f"the policy must output {name!r}, but gives {found or 'nothing'}")
+        try:
+            value = torch.as_tensor(outputs[key])
+        except (TypeError, ValueError, RuntimeError):
+            raise PolicyError(
+                f"the policy's {name!r} is a {type(outputs[key]).__name__}, not a tensor"
+            ) from None
+        if value.shape != (count, *shape) or (value.is_floating_point() and dtype == np.int64):
+            raise PolicyError(
+                f"the policy's {name!r} is {value.dtype} of shape {list(value.shape)}, but {count} envs need "
+                f"{dtype} of shape {[count, *shape]}; a discrete action is an index, not scores or one-hot"
+            )

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from collectors.batches.layout import BOOKKEEPING, FLOAT32, IS_INIT, Field, Key, successor
 from collectors.errors import PolicyError
-from collectors.policy.calling import Flat, has_keys
+from collectors.policy.actor import PolicyActor
+from collectors.policy.calling import check_outputs, has_keys
 from collectors.runtime.seeding import PrivateRandom
-
-if TYPE_CHECKING:
-    from collectors.policy.actor import PolicyActor
 
 
 def field_of(value: Any, batch_dims: int) -> Field:
@@ -50,25 +48,6 @@ def probe(actor: PolicyActor, observation: list[np.ndarray]) -> dict[Key, Field]
         if not isinstance(value, torch.Tensor) or value.shape[:1] != (count,):
             raise PolicyError(f"the policy's output {'/'.join(key)!r} must be a tensor with one row per env")
     return {key: field_of(value, 1) for key, value in extra.items()}
-
-
-def check_outputs(outputs: Flat, expected: Mapping[Key, Field], count: int) -> None:
-    for key, (shape, dtype) in expected.items():
-        name = "/".join(key)
-        if outputs.get(key) is None:
-            found = ", ".join("/".join(key) for key, value in outputs.items() if value is not None)
-            raise PolicyError(f"the policy must output {name!r}, but gives {found or 'nothing'}")
-        try:
-            value = torch.as_tensor(outputs[key])
-        except (TypeError, ValueError, RuntimeError):
-            raise PolicyError(
-                f"the policy's {name!r} is a {type(outputs[key]).__name__}, not a tensor"
-            ) from None
-        if value.shape != (count, *shape) or (value.is_floating_point() and dtype == np.int64):
-            raise PolicyError(
-                f"the policy's {name!r} is {value.dtype} of shape {list(value.shape)}, but {count} envs need "
-                f"{dtype} of shape {[count, *shape]}; a discrete action is an index, not scores or one-hot"
-            )
 
 
 @contextmanager

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import multiprocessing
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing import forkserver
 from multiprocessing.process import BaseProcess
 from types import ModuleType
@@ -13,6 +14,16 @@ from typing import Any
 START_METHODS = ("forkserver", "spawn")  # a fork of a process that has run torch can deadlock
 
 
+@contextmanager
+def _default_method_left_open() -> Iterator[None]:
+    """Starting any process fixes the default start method, which the program may still want to choose."""
+    unset = multiprocessing.get_start_method(allow_none=True) is None
+    yield
+    if unset:
+        multiprocessing.set_start_method(None, force=True)
+
+
+@_default_method_left_open()
 def start_worker_server() -> None:
     """Start the process that workers are forked from, and return at once.
 
@@ -23,6 +34,7 @@ def start_worker_server() -> None:
     forkserver.ensure_running()
 
 
+@_default_method_left_open()
 def launch(start_method: str, target: Callable[..., None], *args: Any) -> BaseProcess:
     if start_method == "forkserver":
         start_worker_server()

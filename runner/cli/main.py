@@ -1,19 +1,18 @@
 """`python -m runner`: from the arguments to one job, a sweep of them, or Hydra's own help."""
 
 import argparse
-from pathlib import Path
 
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
+from hydra.core.config_store import ConfigStore
 from hydra.types import RunMode
-from omegaconf import OmegaConf
 
 from collectors.errors import InputError
-from runner.cli.failures import run_command
+from runner.cli.exit_codes import run_command
 from runner.cli.job import run_job
 from runner.cli.sweep import run_sweep
-from runner.config import composer, resume
-from runner.storage.run_folder import launch_name
+from runner.config import composer
+from runner.config.overrides import RESUMED, read_overrides
 
 
 def main(argv: list[str]) -> int:
@@ -23,24 +22,23 @@ def main(argv: list[str]) -> int:
     args = parser.parse_intermixed_args(argv)
     if args.config_path or args.experimental_rerun:
         parser.error("use --config-dir for your own config files, and resume=RUN_DIR to resume a run")
-    name = launch_name(argv)
-    OmegaConf.register_new_resolver("launch_name", lambda: name, replace=True)
-    return run_command(lambda: _dispatch(parser, args))
+    return run_command(lambda: _dispatch(parser, args, argv))
 
 
-def _dispatch(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
-    # A run folder is taken as typed, since Hydra would read a comma or an equals sign in it as syntax.
-    folders = [item.removeprefix("resume=") for item in args.overrides if item.startswith("resume=")]
-    overrides = [str(composer.parse(item).input_line) for item in args.overrides if item[:7] != "resume="]
-    config_name = args.config_name or "config"
-    if folders and folders[-1] != "null":
-        if args.multirun:
-            raise InputError("resume= takes one run at a time; leave out -m")
-        folder = Path(folders[-1].strip("'\"")).expanduser().resolve()
-        config_name, overrides = resume.CONFIG_NAME, resume.prepare_resume(folder, overrides)
+def _dispatch(parser: argparse.ArgumentParser, args: argparse.Namespace, argv: list[str]) -> int:
+    config_name, overrides = read_overrides(args.overrides, args.config_name or "config")
+    if args.multirun and config_name == RESUMED:
+        raise InputError("resume= takes one run at a time; leave out -m")
     args.overrides = overrides
 
-    with composer.open_hydra(args.config_dir) as hydra, composer.explained(hydra, config_name, overrides):
+    with (
+        composer.open_hydra(args.config_dir, argv) as hydra,
+        composer.explained(hydra, config_name, overrides),
+    ):
+        if optuna := ConfigStore.instance().repo["hydra"]["sweeper"].get("optuna.yaml"):
+            # As defaults, which a file or the command line can change: a job's result is a return, and a
+            # failed trial should not end the study.
+            optuna.node.direction, optuna.node.max_failure_rate = "maximize", 1.0
         if args.help:
             hydra.app_help(config_name, parser, args)
         elif args.hydra_help:

@@ -7,13 +7,15 @@ import threading
 from types import FrameType
 from typing import Any, NoReturn
 
+from runner.training.stopping import StopRequest
 
-class StopSignals:
+
+class StopSignals(StopRequest):
     _pool_is_stopping = False  # a launcher's pool outlives a job's SystemExit, and hands out the next job
 
+    received: signal.Signals | None = None
+
     def __init__(self) -> None:
-        self.received: signal.Signals | None = None  # save and stop
-        self.save_requested = False  # save and go on
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> "StopSignals":

@@ -16,8 +16,9 @@ from hydra._internal.hydra import Hydra
 from omegaconf import DictConfig
 
 from collectors.errors import InputError
-from runner.cli.job import Sweep, run_job
+from runner.cli.job import run_job
 from runner.config.composer import parse
+from runner.config.launch import Sweep
 from runner.storage import run_folder
 
 

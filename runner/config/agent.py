@@ -1,74 +1,37 @@
-"""Builds the env, the algorithm and the collector that a config describes."""
+"""The env and the algorithm that a config describes, for training and for loading alike."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import torch
+from gymnasium.envs.registration import EnvSpec
 
-import collectors
 from collectors import EnvRecipe
-from collectors.envs.spaces import walk
-from collectors.errors import InputTypeError
+from collectors.errors import InputError, InputTypeError
 from collectors.runtime.devices import resolve_device
 from runner.algorithms.interface import Algorithm, Setup
-from runner.config.saved import ORIGINAL_VALUES
+from runner.config.saved import ORIGINAL_VALUES, is_python_env
 from runner.config.schema import Config
 from runner.config.typed import convert
-from runner.networks.encoders import is_image, without_image_stacks
+from runner.networks.encoders import without_image_stacks
 
-WORKER_OPTIONS = ("num_workers", "timeout", "max_restarts")
-# Each kind's class, and the options that it takes besides those that all do.
-COLLECTORS = {
-    "single": ("Collector", ()),
-    "multisync": ("MultiSyncCollector", (*WORKER_OPTIONS, "start_method")),
-    "multiasync": ("MultiAsyncCollector", (*WORKER_OPTIONS, "start_method", "max_backlog")),
-    "ray": ("RayCollector", (*WORKER_OPTIONS, "sync", "address", "resources", "max_backlog")),
-}
-SHARED_OPTIONS = (
-    "frames_per_batch",
-    "max_frames_per_traj",
-    "reset_at_each_iter",
-    "compile_policy",
-    "cudagraph_policy",
-)
+EnvFactory = Callable[..., Any]
 
 
-def learner_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    return resolve_device(name)
+@dataclasses.dataclass(frozen=True)
+class Agent:
+    config: Config
+    recipe: EnvRecipe
+    setup: Setup
+    algorithm: Algorithm
 
 
-def has_images(space: gym.Space) -> bool:
-    return any(is_image(leaf) for _, leaf in walk(space))
-
-
-def policy_devices(config: Config, setup: Setup) -> torch.device | list[torch.device] | None:
-    """Where the policy acts; None is wherever the learner is."""
-    if isinstance(config.policy_device, tuple):
-        return [resolve_device(name) for name in config.policy_device]
-    if config.policy_device is not None:
-        return learner_device(config.policy_device)
-    if setup.device.type == "cpu" or config.weights.strategy == "central":
-        return None
-    # A small network's step costs less on the CPU than its trip to the accelerator. Ray's actors have
-    # no accelerator unless they reserve one.
-    stays = has_images(setup.observation_space) or "device" in config.env.kwargs
-    return setup.device if stays and config.collector.kind != "ray" else torch.device("cpu")
-
-
-def build_recipe(config: Config) -> EnvRecipe:
-    env = config.env
-    wrappers = tuple(wrapper.partial(takes_one=True) for wrapper in env.wrappers)
-    return EnvRecipe(env.id, env.backend, kwargs=env.kwargs, wrappers=wrappers, autoreset=env.autoreset)
-
-
-def build_setup(config: Config, recipe: EnvRecipe, scratch_dir: Path | None = None) -> Setup:
-    device = learner_device(config.device)
+def build_agent(config: Config, env: EnvFactory | None = None, scratch_dir: Path | None = None) -> Agent:
+    device, recipe = learner_device(config.device), _build_recipe(config, env)
     observation_space, action_space = recipe.spaces()
-    return Setup(
+    setup = Setup(
         observation_space if config.env.image_stacks else without_image_stacks(observation_space),
         action_space,
         device,
@@ -78,11 +41,39 @@ def build_setup(config: Config, recipe: EnvRecipe, scratch_dir: Path | None = No
         precision=config.precision,
         scratch_dir=scratch_dir,
         graphs=config.graphs,
-        num_envs=count_envs(config),
+        num_envs=config.collector.total_envs,
     )
+    return Agent(config, recipe, setup, _build_algorithm(config, setup))
 
 
-def build_algorithm(config: Config, setup: Setup) -> Algorithm:
+def learner_device(name: str) -> torch.device:
+    return resolve_device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+
+
+def name_of_env(env: EnvFactory) -> str:
+    if not callable(env):
+        remedy = f'the overrides "env=gym", "env.id={env}"' if isinstance(env, str) else "env=lambda: MyEnv()"
+        raise InputTypeError(
+            f"env must be a class or a function that builds a new env at each call, not {env!r}; use {remedy}"
+        )
+    return f"<{getattr(getattr(env, 'func', env), '__name__', type(env).__name__).strip('<>')}>"
+
+
+def _build_recipe(config: Config, factory: EnvFactory | None) -> EnvRecipe:
+    env, spec = config.env, None
+    if factory is not None:
+        name_of_env(factory)
+        spec = EnvSpec("python", factory, vector_entry_point=factory)
+    elif is_python_env(env.id):
+        raise InputError(
+            f"this run's env was the Python object {env.id}, which its folder cannot hold; give it again, as "
+            'env= of train("resume=RUN_DIR"), load_policy or evaluate_policy'
+        )
+    wrappers = tuple(wrapper.partial(takes_one=True) for wrapper in env.wrappers)
+    return EnvRecipe(env.id, env.backend, env.kwargs, wrappers, env.autoreset, spec)
+
+
+def _build_algorithm(config: Config, setup: Setup) -> Algorithm:
     cls = config.algo.locate()
     if not hasattr(cls, "Settings"):
         raise InputTypeError(
@@ -100,33 +91,3 @@ def build_algorithm(config: Config, setup: Setup) -> Algorithm:
         if name in known or (name, value) not in unused.items()
     }
     return cls(setup, convert(cls.Settings, arguments, "algo"))
-
-
-def count_envs(config: Config) -> int:
-    collector = config.collector
-    return collector.num_envs or (1 if collector.kind == "single" else collector.num_workers)
-
-
-def build_collector(
-    config: Config, setup: Setup, recipe: EnvRecipe, algorithm: Algorithm, observer: Any
-) -> Any:
-    name, own_options = COLLECTORS[config.collector.kind]
-    options = {key: getattr(config.collector, key) for key in SHARED_OPTIONS + own_options}
-    if config.collector.cudagraph_policy and config.graphs in ("on", "check"):
-        options["cudagraph_policy"] = config.graphs
-    return getattr(collectors, name)(
-        recipe,
-        algorithm.policy,
-        policy_state=algorithm.policy_state,
-        init_random_frames=algorithm.init_random_frames,
-        replay_buffer=algorithm.replay,
-        num_envs=count_envs(config),
-        total_frames=config.total_frames,
-        weights=config.weights.strategy,
-        policy_device=policy_devices(config, setup),
-        storing_device=setup.device if algorithm.replay is None else "cpu",
-        info_keys=config.env.info_keys,
-        observer=observer,
-        seed=config.seed,
-        **{key: value for key, value in options.items() if value is not None},
-    )

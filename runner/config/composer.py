@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,10 +15,12 @@ from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -29,9 +32,11 @@ from runner.config.dotted_keys import flatten
 from runner.config.saved import BUILT_IN
 from runner.config.typed import unknown_key
 from runner.config.user_folder import UserFolder
+from runner.storage.run_folder import launch_name
 
 log = logging.getLogger(__name__)
 
+SINGLETONS: tuple[type, ...] = (GlobalHydra, HydraConfig, JobRuntime, version.VersionBase)
 FREE_TEXT_KEYS = ("name", "record", "dataset", "hydra.run.dir", "hydra.sweep.dir")
 SWEEP_PLUGINS = {
     "joblib": "joblib_launcher",
@@ -42,8 +47,8 @@ SWEEP_PLUGINS = {
 
 
 @contextlib.contextmanager
-def open_hydra(config_dir: str | None) -> Iterator[Hydra]:
-    version.setbase("1.3")
+def open_hydra(config_dir: str | os.PathLike[str] | None, arguments: list[str]) -> Iterator[Hydra]:
+    """A Hydra application that calls this gets its own singletons back afterwards."""
     search_path = create_config_search_path(str(BUILT_IN))
     if config_dir is not None:
         folder = Path(config_dir).expanduser().resolve()
@@ -57,14 +62,17 @@ def open_hydra(config_dir: str | None) -> Iterator[Hydra]:
         for built_in in sorted(BUILT_IN.rglob("*.yaml")):
             if (own := folder / built_in.relative_to(BUILT_IN)).is_file() and own != built_in:
                 log.warning("%s replaces the built-in file of that name", own)
-    if optuna := ConfigStore.instance().repo["hydra"]["sweeper"].get("optuna.yaml"):
-        # As defaults, which a file or the command line can change: a job's result is a return, and a
-        # failed trial should not end the study.
-        optuna.node.direction, optuna.node.max_failure_rate = "maximize", 1.0
+    name = launch_name(arguments)
+    OmegaConf.register_new_resolver("launch_name", lambda: name, replace=True)
+    theirs = {cls: Singleton._instances.pop(cls) for cls in SINGLETONS if cls in Singleton._instances}
     try:
+        version.setbase("1.3")
         yield Hydra.create_main_hydra2("runner", search_path)
     finally:
-        GlobalHydra.instance().clear()
+        OmegaConf.clear_resolver("launch_name")
+        for cls in SINGLETONS:
+            Singleton._instances.pop(cls, None)
+        Singleton._instances.update(theirs)
 
 
 def quoted(text: str) -> str:

@@ -21,6 +21,7 @@ FIXED_KEYS = ("env.id", "algo._target_", "algo.network", "algo.activation", "see
 # For each key that is newer than the first release, the value that gives a run without it its behaviour.
 ORIGINAL_VALUES: dict[str, Any] = {
     "graphs": "auto",  # a graph changes no result
+    "callbacks": [],
     "env.image_stacks": False,
     "algo.target_kl": None,
 }
@@ -60,6 +61,11 @@ def _filled(saved: dict[str, Any], defaults: dict[str, Any], prefix: str = "") -
         elif name not in saved:
             config[name] = ORIGINAL_VALUES.get(prefix + name, default)
     return config
+
+
+def is_python_env(env_id: str) -> bool:
+    """A config can hold only the name of an env that was given as an object, and has it in angle brackets."""
+    return str(env_id).startswith("<")
 
 
 def changes(saved: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:

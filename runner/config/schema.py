@@ -29,6 +29,10 @@ class CollectorConfig:
     resources: dict[str, float]
 
     @property
+    def total_envs(self) -> int:
+        return self.num_envs or (1 if self.kind == "single" else self.num_workers)
+
+    @property
     def uses_worker_server(self) -> bool:
         return self.kind in ("multisync", "multiasync") and self.start_method != "spawn"
 
@@ -76,6 +80,7 @@ class Config:
     resume: str | None
     record: str | None
     dataset: str | None
+    callbacks: tuple[ImportTarget, ...]
     log_every_frames: Count | None
     collector: CollectorConfig
     weights: WeightsConfig

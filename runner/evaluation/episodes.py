@@ -1,11 +1,23 @@
 """Raw returns and lengths of episodes, which span batches that may each come from a different worker."""
 
 import numpy as np
+import torch
+from tensordict import TensorDict
+
+
+def per_step(tensor: torch.Tensor) -> np.ndarray:
+    """An `[envs, time]` or `[envs, time, 1]` entry of a batch, as an `[envs, time]` array."""
+    return tensor.numpy(force=True).reshape(tensor.shape[:2])
 
 
 class EpisodeTracker:
     def __init__(self, num_envs: int) -> None:
         self.running = np.zeros((num_envs, 2))  # each env's return and length so far
+
+    def add_batch(self, batch: TensorDict, envs: np.ndarray) -> np.ndarray:
+        after, mask = batch.get("next"), batch.get("collector").get("mask", None)
+        flags = per_step(batch.get("is_init")), per_step(after.get("done"))
+        return self.add(envs, per_step(after.get("reward")), *flags, None if mask is None else per_step(mask))
 
     def add(
         self,

@@ -9,9 +9,8 @@ import torch
 
 from collectors import Collector, EnvRecipe
 from runner.algorithms.interface import Algorithm
-from runner.config.schema import Config
-from runner.evaluation.episodes import EpisodeTracker
-from runner.training.sources import finished_episodes, per_step
+from runner.config.agent import Agent
+from runner.evaluation.episodes import EpisodeTracker, per_step
 
 MOST_ENVS = 16
 STEPS_PER_BATCH = 50
@@ -29,7 +28,8 @@ class Evaluator:
     device: torch.device | None = None  # where the policy acts, if not where it is
 
     @classmethod
-    def from_config(cls, config: Config, recipe: EnvRecipe, device: torch.device | None = None) -> Self:
+    def of(cls, agent: Agent, device: torch.device | None = None) -> Self:
+        config, recipe = agent.config, agent.recipe
         max_steps = min(config.eval.max_steps, config.collector.max_frames_per_traj or config.eval.max_steps)
         return cls(recipe, config.eval.episodes, max_steps, config.seed, device)
 
@@ -64,7 +64,7 @@ class Evaluator:
                     return None
                 batch = next(collector)[:, :steps_left]
                 rows = per_step(batch["next", "done"]).nonzero()[0].tolist()
-                for env, score in zip(rows, finished_episodes(tracker, batch, envs), strict=True):
+                for env, score in zip(rows, tracker.add_batch(batch, envs), strict=True):
                     scores.setdefault(env, score)
                 if len(scores) == num_envs:
                     break

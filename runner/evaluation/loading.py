@@ -12,38 +12,45 @@ import torch
 from tensordict.nn import InteractionType, set_interaction_type
 from tensordict.nn.probabilistic import interaction_type
 
-from collectors import EnvRecipe
 from collectors.batches.layout import ACTION, IS_INIT, OBSERVATION, as_key, successor
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError
 from collectors.policy.calling import wrap
-from runner.algorithms.interface import Algorithm, Setup
-from runner.config import agent as parts
+from collectors.runtime.checks import require_count
+from runner.config.agent import Agent, EnvFactory, build_agent
 from runner.config.saved import read_config
-from runner.config.schema import Config, check_config
+from runner.config.schema import check_config
+from runner.evaluation.evaluator import Evaluator, statistics
+from runner.storage import random_state
 from runner.storage.checkpoints import BEST, Checkpoints, read_state
+
+PathLike = str | os.PathLike[str]
 
 
 @dataclasses.dataclass(frozen=True)
-class TrainedRun:
-    config: Config
-    recipe: EnvRecipe
-    setup: Setup
-    algorithm: Algorithm
+class TrainedRun(Agent):
     checkpoint: Path
     frames: int
 
+    def evaluator(self, episodes: int | None, seed: int | None) -> Evaluator:
+        """By default, with the run's own settings."""
+        episodes = (
+            (self.config.eval.episodes or 10) if episodes is None else require_count("episodes", episodes)
+        )
+        seed = self.config.seed if seed is None else require_count("seed", seed, least=0)
+        return dataclasses.replace(Evaluator.of(self), episodes=episodes, seed=seed)
 
-def load_run(run_dir: str | os.PathLike[str], checkpoint: str | os.PathLike[str], device: str) -> TrainedRun:
+
+def load_run(
+    run_dir: PathLike, checkpoint: PathLike, device: str, env: EnvFactory | None = None
+) -> TrainedRun:
     folder = Path(run_dir).expanduser()
     config = check_config(read_config(folder) | {"device": device, "compile": "off", "graphs": "off"})
     path, state = _choose(Checkpoints(folder), os.fspath(checkpoint))
-    recipe = parts.build_recipe(config)
-    setup = parts.build_setup(config, recipe)
-    with torch.random.fork_rng(devices=[]):  # leave the caller's random numbers as they were
-        algorithm = parts.build_algorithm(config, setup)
-    algorithm.load_state_dict(state["algorithm"])
-    return TrainedRun(config, recipe, setup, algorithm, path, state["frames"])
+    with random_state.kept():
+        agent = build_agent(config, env)
+    agent.algorithm.load_state_dict(state["algorithm"])
+    return TrainedRun(**vars(agent), checkpoint=path, frames=state["frames"])
 
 
 def _choose(checkpoints: Checkpoints, choice: str) -> tuple[Path, dict[str, Any]]:
@@ -61,7 +68,8 @@ def _choose(checkpoints: Checkpoints, choice: str) -> tuple[Path, dict[str, Any]
 class TrainedPolicy:
     """Maps one env's raw observation to an action for `env.step`. `module` is the batched torch module."""
 
-    def __init__(self, algorithm: Algorithm, setup: Setup, deterministic: bool = True) -> None:
+    def __init__(self, agent: Agent, deterministic: bool = True) -> None:
+        algorithm, setup = agent.algorithm, agent.setup
         self.module, self._device = algorithm.policy, setup.device
         self._observations = FlatSpace(setup.observation_space, OBSERVATION)
         self._actions = FlatSpace(setup.action_space, ACTION)
@@ -103,15 +111,32 @@ def _by_default(interaction: InteractionType, forward: Any, *args: Any, **kwargs
 
 
 def load_policy(
-    run_dir: str | os.PathLike[str],
-    checkpoint: str | os.PathLike[str] = "last",
+    run_dir: PathLike,
+    checkpoint: PathLike = "last",
     *,
     device: str = "cpu",
     deterministic: bool = True,
+    env: EnvFactory | None = None,
 ) -> TrainedPolicy:
     """The policy of a run, observation normalisation included: `action = policy(observation)`.
 
-    `checkpoint` is "last", "best", or the name or path of one in the run's checkpoints/.
+    `checkpoint` is "last", "best", or the name or path of one in the run's checkpoints/. A run that `train`
+    was given an `env` for needs it again.
     """
-    run = load_run(run_dir, checkpoint, device)
-    return TrainedPolicy(run.algorithm, run.setup, deterministic)
+    return TrainedPolicy(load_run(run_dir, checkpoint, device, env), deterministic)
+
+
+def evaluate_policy(
+    run_dir: PathLike,
+    checkpoint: PathLike = "last",
+    *,
+    episodes: int | None = None,
+    seed: int | None = None,
+    device: str = "cpu",
+    env: EnvFactory | None = None,
+) -> dict[str, float]:
+    """The `eval/*` metrics of a run's policy, as `python -m runner.evaluate` scores it."""
+    run = load_run(run_dir, checkpoint, device, env)
+    scores = run.evaluator(episodes, seed).scores(run.algorithm)
+    assert scores is not None
+    return statistics(scores)

@@ -14,7 +14,7 @@ def record_video(run: TrainedRun, path: Path, seed: int, max_steps: int) -> None
         if "rgb_array" not in env.metadata.get("render_modes", ["rgb_array"]):
             raise InputError(f"{run.config.env.id} cannot render to rgb_array; leave out --video")
     path.parent.mkdir(exist_ok=True)
-    policy = TrainedPolicy(run.algorithm, run.setup)
+    policy = TrainedPolicy(run)
     with run.recipe.make(render_mode="rgb_array") as env:
         observation, _ = env.reset(seed=seed)
         with imageio.get_writer(path, fps=env.metadata.get("render_fps", 30), macro_block_size=2) as video:

@@ -10,10 +10,12 @@ import pickle
 import shutil
 import zipfile
 import zlib
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from collectors.errors import InputError, InputTypeError
@@ -22,7 +24,7 @@ from collectors.runtime.files import write_whole
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2  # runner/networks/migrations.py maps the tensors of format 1
+FORMAT_VERSION = 2  # migrations.py maps the tensors of format 1
 STATE, REPLAY, BEST = "state.pt", "replay", "best.pt"
 
 
@@ -86,14 +88,14 @@ class Checkpoints:
     def save(self, state: Mapping[str, Any], replay: ReplayBuffer | None) -> None:
         final, partial = self.folder / f"frames-{state['frames']:012d}", self.folder / ".partial"
         if final.exists():  # the same frames, since evaluated: only the state has changed
-            write_whole(final / STATE, _serialised(state, _checksums(final / REPLAY)))
+            write_whole(final / STATE, _stamped(state, _checksums(final / REPLAY)))
             return
         shutil.rmtree(partial, ignore_errors=True)
         try:
             partial.mkdir(parents=True)
             if replay is not None:
                 replay.save(partial / REPLAY)
-            write_whole(partial / STATE, _serialised(state, _checksums(partial / REPLAY)))
+            write_whole(partial / STATE, _stamped(state, _checksums(partial / REPLAY)))
             for path in (*partial.rglob("*"), partial):
                 _sync(path)
             partial.rename(final)
@@ -105,7 +107,7 @@ class Checkpoints:
 
     def save_best(self, state: Mapping[str, Any]) -> None:
         self.folder.mkdir(exist_ok=True)
-        write_whole(self.folder / BEST, _serialised(state, {}))
+        write_whole(self.folder / BEST, _stamped(state, {}))
 
     def best_return(self) -> float:
         try:
@@ -122,17 +124,31 @@ def tensors_in(state: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
-def _serialised(state: Mapping[str, Any], replay_checksums: Mapping[str, int]) -> bytes:
+def portable(value: Any) -> Any:
+    """A copy on the CPU, without the numpy numbers that a checkpoint may not hold."""
+    if type(value) in (dict, OrderedDict):
+        return {key: portable(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(portable, value))
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def serialised(state: Any, what: str = "the algorithm's state") -> bytes:
     # In memory, since torch reports a full disk as an obscure RuntimeError.
-    content = io.BytesIO()
-    torch.save({"format_version": FORMAT_VERSION, "replay_checksums": replay_checksums, **state}, content)
+    torch.save(state, content := io.BytesIO())
     content.seek(0)
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(content):
         raise InputTypeError(
-            f"the algorithm's state holds {', '.join(unsafe)}, which could not be loaded safely; "
+            f"{what} holds {', '.join(unsafe)}, which could not be loaded safely; "
             "return only tensors and plain containers from state_dict()"
         )
     return content.getvalue()
+
+
+def _stamped(state: Mapping[str, Any], replay_checksums: Mapping[str, int]) -> bytes:
+    return serialised({"format_version": FORMAT_VERSION, "replay_checksums": replay_checksums, **state})
 
 
 def _checksums(folder: Path) -> dict[str, int]:

@@ -1,7 +1,8 @@
 """The process-wide random generators, which a user's own algorithm or env may draw from too."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -30,3 +31,14 @@ def restore(state: Mapping[str, Any]) -> None:
     np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
     torch.set_rng_state(state["torch"])
     torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+
+
+@contextmanager
+def kept() -> Iterator[None]:
+    """Leaves the caller's random numbers as they were."""
+    state, python = capture(), random.getstate()
+    try:
+        yield
+    finally:
+        restore(state)
+        random.setstate(python)  # with the normal deviate that it may hold back

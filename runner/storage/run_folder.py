@@ -79,20 +79,19 @@ def read_summary(folder: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def logging_to(folder: Path) -> Iterator[None]:
-    """Sends log records to standard error and to the run's own log, and nowhere else."""
+def logging_to(folder: Path, logger: logging.Logger) -> Iterator[None]:
+    """Sends the logger's records to standard error and to the run's own log, and nowhere else."""
     console = logging.StreamHandler(sys.stderr)
     console.addFilter(lambda record: not hasattr(record, "file_only"))
     file = logging.FileHandler(folder / LOG, encoding="utf-8")
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    root = logging.getLogger()
-    handlers, level = root.handlers, root.level
-    root.handlers = [console, file]
-    root.setLevel(logging.INFO)
+    before, level = (logger.handlers, logger.propagate), logger.level
+    logger.handlers, logger.propagate = [console, file], False
+    logger.setLevel(logging.INFO)
     try:
         yield
     finally:
-        root.handlers = handlers
-        root.setLevel(level)
+        logger.handlers, logger.propagate = before
+        logger.setLevel(level)
         with contextlib.suppress(OSError):  # a full disk has been reported already
             file.close()

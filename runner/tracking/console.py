@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import logging
 import multiprocessing
 import sys
@@ -24,7 +25,7 @@ STATUS_STYLES = {"finished": "bold green", "interrupted": "bold yellow", "failed
 
 
 class Console:
-    """A progress bar on a terminal, and a plain line every few seconds anywhere else."""
+    """A progress bar on a terminal or in a notebook, and a plain line every few seconds anywhere else."""
 
     def __init__(self, run: RunInfo) -> None:
         self._run = run
@@ -32,7 +33,11 @@ class Console:
         self._console = rich.console.Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         # Jobs that run side by side share one terminal, where their bars would overwrite each other.
         alone = multiprocessing.parent_process() is None
-        self._bar = _Bar(self._console, run) if alone and self._console.is_interactive else None
+        self._bar: _Bar | _NotebookBar | None = None
+        if self._console.is_jupyter:
+            self._bar = _NotebookBar(run)
+        elif alone and self._console.is_interactive:
+            self._bar = _Bar(self._console, run)
         self._latest: dict[str, Any] = {}
         self._first_row: tuple[float, int] | None = None  # its time and frames
         self._next_output = 0.0
@@ -41,7 +46,7 @@ class Console:
         self._latest.update(row)
         now, frames = time.monotonic(), int(self._latest["frames"])
         self._first_row = self._first_row or (now, frames)
-        if now < self._next_output and "eval/return_mean" not in row:
+        if now < self._next_output and "eval/return_mean" not in row and frames < self._run.total_frames:
             return
         rate = self._latest.get("perf/frames_per_second")
         parts = [f"{format_number(rate)} frames/s"]
@@ -98,6 +103,25 @@ class Console:
         return lines
 
 
+class _NotebookBar:
+    """One output that is redrawn in place. It needs no widgets, and stays in the saved notebook."""
+
+    def __init__(self, run: RunInfo) -> None:
+        from IPython.display import DisplayHandle
+
+        self._total, self._handle = run.total_frames, DisplayHandle()
+        self._draw: Any = self._handle.display
+
+    def show(self, frames: int, description: str) -> None:
+        text = f"{frames:,}/{max(self._total, frames):,} frames  {description}"
+        bar = f'<progress value="{frames}" max="{self._total}"></progress> {html.escape(text)}'
+        self._draw({"text/html": bar, "text/plain": text}, raw=True)
+        self._draw = self._handle.update
+
+    def remove(self) -> None:
+        """A cell keeps it."""
+
+
 class _Bar:
     """Drawn only when asked, as a drawing thread would take the interpreter from training."""
 
@@ -124,7 +148,7 @@ class _Bar:
         self._progress.start()
         self._progress.console.show_cursor(True)  # a killed run could not bring it back
         # Rich has swapped the streams for ones that print above the bar, but log handlers hold the old ones.
-        for handler in logging.getLogger().handlers:
+        for handler in (*logging.root.handlers, *logging.getLogger("runner").handlers):
             if isinstance(handler, logging.StreamHandler) and handler.stream in (stdout, stderr):
                 self._streams[handler] = handler.stream
                 handler.setStream(sys.stdout if handler.stream is stdout else sys.stderr)

@@ -4,57 +4,89 @@ import hashlib
 import logging
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import torch
 
-from collectors import EnvRecipe
+import collectors
+from collectors.envs.spaces import walk
 from collectors.errors import InputError
 from collectors.graphs import Graphs
+from collectors.runtime.devices import resolve_device
 from runner.algorithms.interface import Algorithm, Setup
-from runner.config import agent as parts
+from runner.config.agent import Agent, EnvFactory, build_agent, learner_device
 from runner.config.schema import Config
 from runner.datasets import DatasetWriter, load_dataset
 from runner.evaluation.evaluator import Evaluator
+from runner.networks.encoders import is_image
 from runner.storage import random_state
 from runner.storage.checkpoints import REPLAY, Checkpoints
 from runner.storage.run_folder import read_summary
 from runner.tracking.console import Console
-from runner.tracking.interface import Logger, RunInfo
+from runner.tracking.interface import RunInfo
 from runner.tracking.metrics_file import MetricsFile
+from runner.training.callbacks import Callbacks
 from runner.training.sources import CollectorSource, DatasetSource, DataSource
 from runner.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def assemble_training(
-    config: Config, folder: Path, changed: Mapping[str, str] | None, resources: ExitStack
+WORKER_OPTIONS = ("num_workers", "timeout", "max_restarts")
+# Each kind's class, and the options that it takes besides those that all do.
+COLLECTORS = {
+    "single": ("Collector", ()),
+    "multisync": ("MultiSyncCollector", (*WORKER_OPTIONS, "start_method")),
+    "multiasync": ("MultiAsyncCollector", (*WORKER_OPTIONS, "start_method", "max_backlog")),
+    "ray": ("RayCollector", (*WORKER_OPTIONS, "sync", "address", "resources", "max_backlog")),
+}
+SHARED_OPTIONS = (
+    "frames_per_batch",
+    "max_frames_per_traj",
+    "reset_at_each_iter",
+    "compile_policy",
+    "cudagraph_policy",
+)
+
+
+def build_trainer(
+    config: Config,
+    run: RunInfo,
+    changed: Mapping[str, str] | None,
+    env: EnvFactory | None,
+    callbacks: Sequence[object],
+    resources: ExitStack,
 ) -> Trainer:
     """`changed` is None for a new run; for a resumed one, it says how the config differs from before."""
     random_state.seed_all(config.seed)
-    recipe = parts.build_recipe(config)
-    setup = parts.build_setup(config, recipe, folder / ".scratch")
-    shutil.rmtree(folder / ".scratch", ignore_errors=True)  # a killed run's
-    resources.callback(shutil.rmtree, folder / ".scratch", ignore_errors=True)
-    resources.callback(torch.set_num_threads, torch.get_num_threads())
-    if config.threads or not parts.has_images(setup.observation_space):
-        torch.set_num_threads(config.threads or 1)  # on a small network, more only wait for each other
+    hooks = Callbacks([*(callback.partial()() for callback in config.callbacks), *callbacks])
+    scratch = run.folder / ".scratch"
+    shutil.rmtree(scratch, ignore_errors=True)  # a killed run's
+    resources.callback(shutil.rmtree, scratch, ignore_errors=True)
+    threads = torch.get_num_threads()
+    resources.callback(torch.set_num_threads, threads)
+    torch.set_num_threads(config.threads or 1)  # on a small network, more only wait for each other
+    agent = build_agent(config, env, scratch)
+    algorithm, setup = agent.algorithm, agent.setup
+    if _has_images(setup.observation_space):
+        torch.set_num_threads(config.threads or threads)
 
-    algorithm = parts.build_algorithm(config, setup)
     _check_data_source(config, algorithm)
-    graphs = getattr(algorithm, "update_graphs", None)
-    if graphs is None:
+    if (graphs := getattr(algorithm, "update_graphs", None)) is None:
         graphs = Graphs("the update", config.graphs, setup.device)
         graphs.run_eagerly(
             f"{type(algorithm).__name__} is not an OnPolicy or OffPolicy, and has no update_graphs"
         )
     log.info("Update: %s", graphs)
-    checkpoints = Checkpoints(folder, config.checkpoint.keep)
+    checkpoints = Checkpoints(run.folder, config.checkpoint.keep)
     state = None if changed is None else _restore(config, algorithm, checkpoints, changed)
+    hooks.load_state_dict(state.get("callbacks", {}) if state else {})
+    run = replace(run, start_frames=state["frames"] if state else 0)
 
     source: DataSource
     if algorithm.offline:
@@ -64,19 +96,39 @@ def assemble_training(
         log.info("Loaded %d transitions from %s", size, config.dataset)
         source = DatasetSource(config.collector.frames_per_batch)
     else:
-        source = _collected(config, folder, setup, recipe, algorithm, state, resources)
+        source = _collector_source(agent, run, resources)
+    if state:
+        source.load_state_dict(state["experience"], state["frames"])
 
-    evaluator = None
-    if config.eval.episodes:
-        device = parts.policy_devices(config, setup)
-        evaluator = Evaluator.from_config(config, recipe, device[0] if isinstance(device, list) else device)
-    return Trainer(config, algorithm, graphs, source, evaluator, checkpoints, state)
-
-
-def open_loggers(config: Config, run: RunInfo) -> list[Logger]:
-    """The console comes first. The metrics file is opened last, as that cuts it back to the checkpoint."""
+    device = _policy_devices(config, setup)
+    evaluator = (
+        Evaluator.of(agent, device[0] if isinstance(device, list) else device)
+        if config.eval.episodes
+        else None
+    )
+    # The console comes first. The metrics file is opened last, as that cuts it back to the checkpoint.
     chosen = [config.logger.partial()(run)] if config.logger else []
-    return [Console(run), MetricsFile(run), *chosen]
+    return Trainer(
+        agent, graphs, source, evaluator, checkpoints, [Console(run), MetricsFile(run), *chosen], hooks, state
+    )
+
+
+def _has_images(space: gym.Space) -> bool:
+    return any(is_image(leaf) for _, leaf in walk(space))
+
+
+def _policy_devices(config: Config, setup: Setup) -> torch.device | list[torch.device] | None:
+    """Where the policy acts; None is wherever the learner is."""
+    if isinstance(config.policy_device, tuple):
+        return [resolve_device(name) for name in config.policy_device]
+    if config.policy_device is not None:
+        return learner_device(config.policy_device)
+    if setup.device.type == "cpu" or config.weights.strategy == "central":
+        return None
+    # A small network's step costs less on the CPU than its trip to the accelerator. Ray's actors have
+    # no accelerator unless they reserve one.
+    stays = _has_images(setup.observation_space) or "device" in config.env.kwargs
+    return setup.device if stays and config.collector.kind != "ray" else torch.device("cpu")
 
 
 def _check_data_source(config: Config, algorithm: Algorithm) -> None:
@@ -130,30 +182,36 @@ def _restore(
     return state
 
 
-def _collected(
-    config: Config,
-    folder: Path,
-    setup: Setup,
-    recipe: EnvRecipe,
-    algorithm: Algorithm,
-    state: Mapping[str, Any] | None,
-    resources: ExitStack,
-) -> CollectorSource:
-    recorder = None
+def _collector_source(agent: Agent, run: RunInfo, resources: ExitStack) -> CollectorSource:
+    config, setup, algorithm, recorder = agent.config, agent.setup, agent.algorithm, None
     if config.record is not None:
-        spaces, frames = (setup.observation_space, setup.action_space), state["frames"] if state else 0
-        recorder = DatasetWriter(config.record, *spaces, config.env.id, frames, _recording_id(folder))
+        spaces = setup.observation_space, setup.action_space
+        recorder = DatasetWriter(
+            config.record, *spaces, config.env.id, run.start_frames, _recording_id(run.folder)
+        )
         resources.callback(recorder.close)
-
-    def open_collector(observer: Any) -> Any:
-        return resources.enter_context(parts.build_collector(config, setup, recipe, algorithm, observer))
-
-    fills_replay = algorithm.replay is not None
-    source = CollectorSource(
-        open_collector, parts.count_envs(config), config.env.info_keys, fills_replay, recorder
+    source = CollectorSource(config.collector.total_envs, config.env.info_keys, recorder)
+    name, own_options = COLLECTORS[config.collector.kind]
+    options = {key: getattr(config.collector, key) for key in SHARED_OPTIONS + own_options}
+    if config.collector.cudagraph_policy and config.graphs in ("on", "check"):
+        options["cudagraph_policy"] = config.graphs
+    source.collector = getattr(collectors, name)(
+        agent.recipe,
+        algorithm.policy,
+        policy_state=algorithm.policy_state,
+        init_random_frames=algorithm.init_random_frames,
+        replay_buffer=algorithm.replay,
+        num_envs=config.collector.total_envs,
+        total_frames=config.total_frames,
+        weights=config.weights.strategy,
+        policy_device=_policy_devices(config, setup),
+        storing_device=setup.device if algorithm.replay is None else "cpu",
+        info_keys=config.env.info_keys,
+        observer=source.observe,
+        seed=config.seed,
+        **{key: value for key, value in options.items() if value is not None},
     )
-    if state:
-        source.load_state_dict(state["experience"])
+    resources.enter_context(source.collector)
     return source
 
 

@@ -2,15 +2,14 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 from tensordict import TensorDict
 
 from runner.datasets import DatasetWriter
-from runner.evaluation.episodes import EpisodeTracker
+from runner.evaluation.episodes import EpisodeTracker, per_step
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +19,10 @@ COSTS = ("env_seconds", "policy_seconds", "wait_seconds", "worker_restarts")
 
 class DataSource(Protocol):
     policy_version: int
+    collector: Any
 
     def take(self) -> tuple[int, TensorDict | None]:
-        """How many new frames there are, and their batch unless they are in the algorithm's replay."""
+        """How many new frames there are, and their batch."""
 
     def publish_weights(self) -> None: ...
 
@@ -37,47 +37,29 @@ class DataSource(Protocol):
 
     def state_dict(self) -> dict[str, Any]: ...
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
-
-
-def per_step(tensor: torch.Tensor) -> np.ndarray:
-    """An `[envs, time]` or `[envs, time, 1]` entry of a batch, as an `[envs, time]` array."""
-    return tensor.numpy(force=True).reshape(tensor.shape[:2])
-
-
-def finished_episodes(tracker: EpisodeTracker, batch: TensorDict, envs: np.ndarray) -> np.ndarray:
-    after, mask = batch.get("next"), batch.get("collector").get("mask", None)
-    flags = per_step(batch.get("is_init")), per_step(after.get("done"))
-    return tracker.add(envs, per_step(after.get("reward")), *flags, None if mask is None else per_step(mask))
+    def load_state_dict(self, state: Mapping[str, Any], frames: int) -> None: ...
 
 
 class CollectorSource:
-    def __init__(
-        self,
-        open_collector: Callable[[Callable[[TensorDict], None]], Any],
-        num_envs: int,
-        info_keys: tuple[str, ...],
-        fills_replay: bool,
-        recorder: DatasetWriter | None,
-    ) -> None:
+    collector: Any  # set once it is built, since it is built with `observe`
+
+    def __init__(self, num_envs: int, info_keys: tuple[str, ...], recorder: DatasetWriter | None) -> None:
         self.policy_version = 0
-        self._recorder = recorder
-        self._collector, self._num_envs = open_collector(self._observe), num_envs
-        self._info_keys, self._fills_replay = info_keys, fills_replay
+        self._num_envs, self._info_keys, self._recorder = num_envs, info_keys, recorder
         self._unseen_info = set(info_keys)
         self._tracker = EpisodeTracker(num_envs)
         self._episodes: list[np.ndarray] = []
         self._batch_means: dict[str, list[float]] = defaultdict(list)
 
     def take(self) -> tuple[int, TensorDict | None]:
-        batch = self._collector.next()
-        return batch.numel(), None if self._fills_replay else batch
+        batch = self.collector.next()
+        return batch.numel(), batch
 
-    def _observe(self, batch: TensorDict) -> None:
+    def observe(self, batch: TensorDict) -> None:
         """Called before the batch goes to the learner's device, from where reading it would mean waiting."""
         origin = batch.get("collector")
         envs = per_step(origin.get("traj_ids"))[:, 0] % self._num_envs
-        if len(ended := finished_episodes(self._tracker, batch, envs)):
+        if len(ended := self._tracker.add_batch(batch, envs)):
             self._episodes.append(ended)
         versions = per_step(origin.get("policy_version"))
         self._batch_means["train/policy_lag"].append(self.policy_version - versions.sum() / versions.size)
@@ -96,7 +78,7 @@ class CollectorSource:
             self._unseen_info.discard(key)
 
     def publish_weights(self) -> None:
-        self._collector.update_policy_weights_()
+        self.collector.update_policy_weights_()
         self.policy_version += 1
 
     def metrics(self) -> dict[str, float]:
@@ -110,26 +92,27 @@ class CollectorSource:
         return row
 
     def counters(self) -> dict[str, float]:
-        stats = self._collector.stats()
+        stats = self.collector.stats()
         return {f"copies/{name}": stats[name] for name in COPIES} | {f"perf/{n}": stats[n] for n in COSTS}
 
     def graphs(self) -> str | None:
-        return self._collector.graphs
+        return self.collector.graphs
 
     def state_dict(self) -> dict[str, Any]:
         if self._recorder is not None:
             self._recorder.flush()  # a resumed run goes on writing from the checkpoint's frames
-        return self._collector.state_dict()
+        return self.collector.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._collector.load_state_dict(state)
-        self.policy_version = self._collector.stats()["policy_version"]
+    def load_state_dict(self, state: Mapping[str, Any], frames: int) -> None:
+        # An interrupt may have come between the collector's counting a batch and the trainer's.
+        self.collector.load_state_dict({**state, "counters": state["counters"] | {"frames": frames}})
+        self.policy_version = self.collector.stats()["policy_version"]
 
 
 class DatasetSource:
     """The replay already holds the dataset, and a frame stands for one update."""
 
-    policy_version = 0
+    policy_version, collector = 0, None
 
     def __init__(self, updates_per_call: int) -> None:
         self._updates_per_call = updates_per_call
@@ -152,5 +135,5 @@ class DatasetSource:
     def state_dict(self) -> dict[str, Any]:
         return {}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], frames: int) -> None:
         """The loop's own frame count is all the state there is."""

@@ -1,20 +1,21 @@
 """The one training loop. It knows no algorithm, collector or logger in particular."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
 from collectors.graphs import Graphs
-from runner.algorithms.interface import Algorithm, Clock
-from runner.cli.signals import StopSignals
-from runner.config.schema import Config
+from runner.algorithms.interface import Clock
+from runner.config.agent import Agent
 from runner.evaluation.evaluator import Evaluator, statistics
 from runner.storage import random_state
 from runner.storage.checkpoints import Checkpoints, tensors_in
 from runner.tracking.interface import Logger
+from runner.training.callbacks import Callbacks, Run
 from runner.training.intervals import Intervals
 from runner.training.sources import DataSource
+from runner.training.stopping import StopRequest
 from runner.training.update_metrics import UpdateMetrics, diverged
 
 log = logging.getLogger(__name__)
@@ -25,58 +26,83 @@ SECONDS_PER_PROGRESS = 0.5
 class Trainer:
     def __init__(
         self,
-        config: Config,
-        algorithm: Algorithm,
+        agent: Agent,
         graphs: Graphs,
         source: DataSource,
         evaluator: Evaluator | None,
         checkpoints: Checkpoints,
+        loggers: list[Logger],
+        callbacks: Callbacks,
         state: Mapping[str, Any] | None,
     ) -> None:
-        """`state` is the checkpoint to resume from, which the algorithm and the source have loaded."""
-        self._algorithm, self._graphs, self._source = algorithm, graphs, source
-        self._evaluator, self._checkpoints = evaluator, checkpoints
-        self._total_frames = config.total_frames
-        self.frames: int = state["frames"] if state else 0
-        self._intervals = Intervals(config, self.frames)
+        """`state` is the checkpoint to resume from, which the other arguments have loaded.
+
+        The first logger shows progress, and also hears of it between rows.
+        """
+        self.agent, self.loggers, self._algorithm, self._graphs = agent, loggers, agent.algorithm, graphs
+        self._source, self._evaluator, self._checkpoints, self._callbacks = (
+            source,
+            evaluator,
+            checkpoints,
+            callbacks,
+        )
+        self._learned, frames = UpdateMetrics(), state["frames"] if state else 0
+        folder, total = checkpoints.folder.parent, agent.config.total_frames
+        self._run = Run(agent.algorithm, source.collector, folder, total, frames, self._learned.add)
+        self.frames: int = frames
+        self._intervals = Intervals(agent.config, frames)
         self._seconds = dict.fromkeys(("collect", "update", "eval", "checkpoint", "other"), 0.0)
         self._seconds.update(state["seconds"] if state else {})
         self._evaluation: dict[str, float] = state["evaluation"] if state else {}  # the latest one
         self._best_return = checkpoints.best_return()
-        self._learned = UpdateMetrics()
         self._last_row = self.frames, self._train_seconds
         self._seconds_to_last_update = self._train_seconds
         self._lap_start = perf_counter()
         if state:
             random_state.restore(state["random"])
 
-    def run(self, loggers: Sequence[Logger], signals: StopSignals) -> bool:
-        """Trains to `total_frames`, or until a signal stops it and False is returned.
-
-        The first logger shows progress, and also hears of it between rows.
-        """
+    def train(self, stop: StopRequest) -> bool:
+        """Trains to the end, or until `stop` asks for it and False is returned."""
         self._checkpoints.set_aside_after(self.frames)
+        self._callbacks.call("on_start", self._run)
+        self._callbacks.state_dict()  # one that cannot be saved fails now, and not at the first checkpoint
+        try:
+            self._loop(stop)
+            finished = self._finish(stop)
+        except KeyboardInterrupt:
+            if stop.received:
+                raise  # a second Ctrl-C
+            self._finish(stop, cut_short=True)
+            self._end()
+            raise
+        self._end()
+        return finished
+
+    @property
+    def _complete(self) -> bool:
+        return self.frames >= self.agent.config.total_frames or self._run.stopping
+
+    def _loop(self, stop: StopRequest) -> None:
         self._lap_start = next_progress = perf_counter()
-        while self.frames < self._total_frames and not signals.received:
-            self._step(signals)
-            if self.frames >= self._total_frames or signals.received:
+        while not (self._complete or stop.received or self._callbacks.failure):
+            self._step(stop)
+            if self._complete or stop.received or self._callbacks.failure:
                 break
             evaluate = self._intervals.evaluate.due(self.frames)
             at_row = self._intervals.log.due(self.frames) or evaluate
-            save = self._intervals.save_due(self.frames, at_row) or signals.save_requested
+            save = self._intervals.save_due(self.frames, at_row) or stop.save_requested
             if at_row or save:
                 self._catch_up()
             if evaluate:
-                self._evaluate(signals)
+                self._evaluate(stop)
             if at_row or save:
-                self._log(loggers)
+                self._log()
             elif self._lap_start >= next_progress:
-                loggers[0].log({"frames": self.frames, "perf/frames_per_second": self._rate()})
+                self.loggers[0].log({"frames": self.frames, "perf/frames_per_second": self._rate()})
                 next_progress = self._lap_start + SECONDS_PER_PROGRESS
             if save:
-                signals.save_requested = False
+                stop.save_requested = False
                 self._save_or_warn()
-        return self._finish(loggers, signals)
 
     def summary(self) -> dict[str, Any]:
         copies = {name: n for name, n in self._source.counters().items() if name.startswith("copies/")}
@@ -86,23 +112,28 @@ class Trainer:
             {"frames": self.frames, "train_seconds": self._seconds_to_last_update} | scores | copies | graphs
         )
 
-    def _step(self, signals: StopSignals) -> None:
+    def _step(self, stop: StopRequest) -> None:
         self._lap("other")
         try:
             frames, batch = self._source.take()
         except Exception:
             self._learned.read()  # if the weights have diverged, that is the cause
-            if not signals.received:
+            if not stop.received:
                 raise
             return  # the signal went to the workers too, and what has been learned is still whole
         self._lap("collect")
-        self.frames += frames
+        self._run.frames = self.frames = self.frames + frames
+        self._callbacks.call("on_batch", self._run, batch)
+        if self._callbacks.failure:
+            return
+        self._lap("other")
+        batch = batch if self._algorithm.replay is None else None  # the collector has put it there
         metrics = self._algorithm.update(batch, Clock(self.frames, self._source.policy_version))
         self._learned.add(self.frames, metrics)
         try:
             self._source.publish_weights()  # on a GPU, this is where the host waits for the update
         except Exception:
-            if not signals.received:
+            if not stop.received:
                 raise
         self._lap("update")
         self._seconds_to_last_update = self._train_seconds
@@ -112,37 +143,47 @@ class Trainer:
         self._learned.read()
         self._seconds_to_last_update += self._lap("update")
 
-    def _finish(self, loggers: Sequence[Logger], signals: StopSignals) -> bool:
+    def _end(self) -> None:
+        self._callbacks.call("on_end", self._run)
+        if (logged := self._learned.take_means()) and self._last_row[0] == self.frames:
+            for logger in self.loggers:
+                logger.log({"frames": self.frames, **logged})
+        if self._callbacks.failure:
+            raise self._callbacks.failure
+
+    def _finish(self, stop: StopRequest, cut_short: bool = False) -> bool:
         self._catch_up()
         evaluated = self._evaluator is None or self._evaluation.get("frames") == self.frames
-        complete = self.frames >= self._total_frames
+        complete = self._complete
         new_scores = False
         try:
-            if complete and not evaluated:
-                evaluated = new_scores = self._evaluate(signals)
+            if complete and not (evaluated or cut_short or self._callbacks.failure):
+                evaluated = new_scores = self._evaluate(stop)
         finally:  # a bug that only evaluation meets must not cost the training
             # A run that is stopped in its final evaluation writes its last row once it has resumed.
             if new_scores or (self.frames > self._last_row[0] and (evaluated or not complete)):
-                self._log(loggers)
+                self._log(whole=not cut_short)
             self._save()
         return complete and evaluated
 
-    def _evaluate(self, signals: StopSignals) -> bool:
+    def _evaluate(self, stop: StopRequest) -> bool:
         if self._evaluator is None:
             return False
         self._lap("other")
-        scores = self._evaluator.scores(self._algorithm, stop=lambda: signals.received)
+        scores = self._evaluator.scores(self._algorithm, stop=lambda: stop.received)
         self._lap("eval")
         if scores is None:
             return False
         self._evaluation = {"frames": self.frames} | statistics(scores)
+        self._callbacks.call("on_evaluation", self._run, statistics(scores))
         # Of equal scores the later wins: that policy has trained for longer.
         if self._checkpoints.keep and self._evaluation["eval/return_mean"] >= self._best_return:
             self._best_return = self._evaluation["eval/return_mean"]
             self._save_or_warn(best=True)
         return True
 
-    def _log(self, loggers: Sequence[Logger]) -> None:
+    def _log(self, whole: bool = True) -> None:
+        """A row that is not whole may lack the update's metrics, which callbacks would expect."""
         row: dict[str, float] = {"frames": self.frames} | self._source.metrics()
         row.update(self._learned.take_means())
         if self._evaluation.get("frames") == self.frames:
@@ -152,7 +193,10 @@ class Trainer:
         row.update((f"perf/{part}_seconds", s) for part, s in self._seconds.items() if part != "other")
         row.update(self._source.counters())
         self._last_row = self.frames, self._train_seconds
-        for logger in loggers:
+        if whole:
+            self._callbacks.amend(self._run, row)
+        row.update(self._learned.take_means())  # what those hooks have just logged
+        for logger in self.loggers:
             logger.log(row)
 
     def _save(self, best: bool = False) -> None:
@@ -170,6 +214,7 @@ class Trainer:
             "random": random_state.capture(),
             "seconds": self._seconds,
             "evaluation": self._evaluation,
+            "callbacks": self._callbacks.state_dict(),
         }
         try:
             if best:

@@ -7,7 +7,6 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -16,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from collectors.errors import InputError
 from runner.algorithms.blocks.descent import Descent
 from runner.algorithms.blocks.state import check_fit, find_parts, load_modules, save_modules
+from runner.storage.checkpoints import portable
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ class Additions:
         """All of the algorithm's tensors, and those of its own optimisers."""
         self._survey()
         optimizers = {name: part.state_dict() for name, part in self._optimizers().items()}
-        added = _portable({"added": self._tensors(), "optimizers": optimizers})
+        added = portable({"added": self._tensors(), "optimizers": optimizers})
         return {"tensors": save_modules(self._algorithm), **added}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> bool:
@@ -157,14 +157,3 @@ def _parameters_behind(loss: Tensor) -> set[Tensor]:
                 yield getattr(node, "variable", None)
 
     return {leaf for leaf in leaves() if isinstance(leaf, nn.Parameter)}
-
-
-def _portable(value: Any) -> Any:
-    """A copy on the CPU, without the numpy numbers that a checkpoint may not hold."""
-    if type(value) is dict:
-        return {key: _portable(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_portable, value))
-    if isinstance(value, Tensor):
-        return value.to("cpu", copy=True)
-    return value.item() if isinstance(value, np.generic) else value

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 # The client reads these once, and the user's own values win.
@@ -23,6 +25,19 @@ def load_client() -> ModuleType:
     import wandb
 
     return wandb
+
+
+@contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    """For a process that goes on: its own later use of W&B gets none of our settings."""
+    ours = [name for name in (*DEFAULTS, "WANDB_SERVICE") if name not in os.environ]
+    try:
+        yield
+    finally:
+        if "WANDB_SERVICE" in ours and "WANDB_SERVICE" in os.environ and load_client().run is None:
+            load_client().teardown()
+        for name in DEFAULTS.keys() & ours:
+            os.environ.pop(name, None)
 
 
 def login_problem() -> str | None:

@@ -98,7 +98,7 @@ def test_a_failed_save_leaves_the_last_one_whole(tmp_path, monkeypatch):
     buffer.extend(counting(0, 3))
     buffer.save(tmp_path)
     buffer.extend(counting(3, 6))
-    monkeypatch.setattr(archive.os, "fsync", disk_full)
+    monkeypatch.setattr("os.fsync", disk_full)
     with pytest.raises(OSError, match="No space"):
         buffer.save(tmp_path)
     assert len(ReplayBuffer.load(tmp_path)) == 3

@@ -1,11 +1,7 @@
 """Tells bad input, which deserves one short message, from a bug, which deserves its traceback."""
 
-import logging
-import signal
-import sys
 import sysconfig
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 
 from collectors.errors import OnecopyError
@@ -32,21 +28,3 @@ def one_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [""]
     message = lines[0] if len(lines) == 1 else f"{lines[0]} ... {lines[-1].strip()}"
     return message if speaks_for_itself(error) else f"{type(error).__name__}: {message}"
-
-
-def run_command(command: Callable[[], int]) -> int:
-    """The exit status of a command-line entry point, whose bad input ends in a line on standard error."""
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
-    try:
-        return command()
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except SystemExit as stop:
-        if isinstance(stop.code, int):
-            return stop.code
-        raise
-    except Exception as error:
-        if not speaks_for_itself(error):
-            raise
-        print(f"error: {error}", file=sys.stderr)
-        return 1

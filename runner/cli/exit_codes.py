@@ -1,0 +1,32 @@
+"""How a command ends."""
+
+import logging
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+
+from runner.training.failures import speaks_for_itself
+
+
+def print_failure(error: BaseException) -> None:
+    if speaks_for_itself(error):
+        print(f"error: {error}", file=sys.stderr)
+    else:
+        traceback.print_exception(error)
+
+
+def run_command(command: Callable[[], int]) -> int:
+    """The exit status of a command-line entry point, whose bad input ends in a line on standard error."""
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    try:
+        return command()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except SystemExit as stop:
+        if isinstance(stop.code, int):
+            return stop.code
+        raise
+    except Exception as error:
+        print_failure(error)
+        return 1

@@ -1,0 +1,131 @@
+"""What Hydra has composed for one run, as plain values. Nothing beneath this sees a `DictConfig`."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from collectors.errors import InputError
+from runner.config import composer
+from runner.config.dotted_keys import flatten
+from runner.config.overrides import read_overrides
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str
+    varied: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Launch:
+    config: dict[str, Any]  # not checked yet, since a job that is refused still has a record
+    unresolved: str | None  # what kept the config from resolving
+    folder: Path
+    group: str | None
+    resume: Any
+    hydra_files: dict[str, str]  # the content of .hydra/
+
+    @classmethod
+    def of(cls, hydra_config: DictConfig, sweep: Sweep | None = None) -> Self:
+        """Inside a Hydra job."""
+        hydra: Any = HydraConfig.get()
+        plain, unresolved = _resolve(hydra_config)
+        plain["choices"] = plain.get("choices", {}) | {
+            group: option
+            for group, option in hydra.runtime.choices.items()
+            if option and not group.startswith("hydra/")
+        }
+        plain["name"] = str(
+            plain.get("name") or _default_name(plain, OmegaConf.to_container(hydra.overrides.task), sweep)
+        )
+        resume, plain["resume"] = plain.get("resume"), None
+        files = {"config": hydra_config, "hydra": {"hydra": hydra}, "overrides": hydra.overrides.task}
+        texts = {f"{name}.yaml": OmegaConf.to_yaml(content) for name, content in files.items()}
+        return cls(
+            plain, unresolved, Path(hydra.runtime.output_dir), sweep.name if sweep else None, resume, texts
+        )
+
+    @classmethod
+    def compose(
+        cls,
+        arguments: Sequence[str],
+        call: int,
+        folder: str | os.PathLike[str] | None,
+        config_dir: str | os.PathLike[str] | None,
+        env_id: str | None,
+    ) -> Self:
+        """For `train()`. `call` tells its calls apart, as a requeued Slurm job must."""
+        where = [f"hydra.run.dir={composer.quoted(str(Path(folder).expanduser()))}"] if folder else []
+        with _own_config_store(), composer.open_hydra(config_dir, [*arguments, str(call)]) as hydra:
+            name, overrides = read_overrides([*arguments, *where], env_id=env_id)
+            with composer.explained(hydra, name, overrides):
+                config = composer.preview(hydra, name, overrides)
+                if config.hydra.mode == RunMode.MULTIRUN or any(
+                    composer.parse(x).is_sweep_override() for x in overrides
+                ):
+                    raise InputError(
+                        "train() makes one run, but these overrides are a sweep; call it in a loop"
+                    )
+                config = hydra.compose_config(name, overrides, RunMode.RUN)
+                HydraConfig.instance().set_config(config)
+                OmegaConf.set_readonly(config.hydra, False)
+                config.hydra.runtime.output_dir = str(Path(config.hydra.run.dir).resolve())
+                HydraConfig.instance().set_config(config)
+                return cls.of(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
+
+
+@contextmanager
+def _own_config_store() -> Iterator[None]:
+    """Hydra would merge a caller's stored `config`, or any option, into our file of that name."""
+    store = ConfigStore.instance()
+    theirs, store.repo = (
+        store.repo,
+        {name: x for name, x in store.repo.items() if name.startswith(("hydra", "_"))},
+    )
+    try:
+        yield
+    finally:
+        store.repo = theirs
+
+
+def _default_name(plain: dict[str, Any], overrides: Any, sweep: Sweep | None) -> str:
+    if sweep and sweep.varied:
+        values = dict(item.lstrip("+").partition("=")[::2] for item in overrides)
+        return ",".join(f"{key}={_shortened(values.get(key, ''))}" for key in sweep.varied)
+    keys = flatten(plain)
+    return f"{keys.get('choices.algo')}-{str(keys.get('env.id')).strip('<>')}-seed{keys.get('seed')}"
+
+
+def _resolve(hydra_config: DictConfig) -> tuple[dict[str, Any], str | None]:
+    """The plain config, and what kept it from resolving."""
+    plain: Any
+    try:
+        plain = OmegaConf.to_container(hydra_config, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        plain = OmegaConf.to_container(hydra_config)
+        if isinstance(error, MissingMandatoryValue):
+            return plain, f"{error.full_key} has no value; set it with {error.full_key}=..."
+        return plain, f"{error.full_key} cannot be resolved; correct it: {str(error).splitlines()[0]}"
+    # The run may be resumed from another folder. A dataset that is no path is a Minari id.
+    for key in ("record", "dataset"):
+        if type(plain.get(key)) in (str, int):
+            path = Path(str(plain[key])).expanduser()
+            plain[key] = str(path.resolve()) if key == "record" or path.exists() else plain[key]
+    return plain, None
+
+
+def _shortened(value: str) -> str:
+    """A sampled float has seventeen digits, of which a name needs few."""
+    try:
+        return f"{float(value):.4g}" if len(value) > 12 and "." in value else value
+    except ValueError:
+        return value

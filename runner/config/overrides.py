@@ -1,0 +1,52 @@
+"""From the arguments of a run to the name of Hydra's primary config, and the overrides to compose it with."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+
+from collectors.errors import InputError
+from runner.config.composer import parse, quoted
+from runner.config.saved import is_python_env, read_config
+
+RESUMED = "resumed_run"
+OPEN_GROUPS = ("collector", "weights", "logger")
+FIXED_GROUPS = ("algo", "env", "preset", "experiment")
+
+
+def read_overrides(
+    arguments: Sequence[str], config_name: str = "config", env_id: str | None = None
+) -> tuple[str, list[str]]:
+    """`env_id` stands for an env that was given as a Python object."""
+    # A run folder is taken as typed, since Hydra would read a comma or an equals sign in it as syntax.
+    folders = [item.removeprefix("resume=") for item in arguments if item.startswith("resume=")]
+    overrides = [str(parse(item).input_line) for item in arguments if not item.startswith("resume=")]
+    env = [f"env.id={quoted(env_id)}"] if env_id else []
+    if not folders or folders[-1] == "null":
+        return config_name, ["env=gym"] * bool(env) + overrides + env
+    folder = Path(folders[-1].strip("'\"")).expanduser().resolve()
+    saved = read_config(folder)
+    return RESUMED, _resuming(folder, saved, overrides + env * (not is_python_env(saved["env"]["id"])))
+
+
+def _resuming(folder: Path, saved: dict[str, Any], overrides: list[str]) -> list[str]:
+    """The saved config becomes Hydra's primary one, so that overrides apply to it as usual."""
+    kept = []
+    for override in overrides:
+        key, _, value = override.lstrip("+").partition("=")
+        if key == "hydra.run.dir" and Path(str(parse(override).value())).resolve() != folder:
+            raise InputError(f"a run resumes in its own folder; leave out {override}, or resume a copy of it")
+        if key in OPEN_GROUPS + FIXED_GROUPS and value == saved["choices"].get(key):
+            continue  # loading the option again would undo what the run had set on top of it
+        if key in FIXED_GROUPS:
+            raise InputError(
+                f"cannot resume with {override} (the run has {key}={saved['choices'].get(key)}); "
+                "leave it out, or start a new run"
+            )
+        if key == "logger":
+            del saved["logger"]  # one logger's settings mean nothing to another
+        kept.append(override)
+    defaults = ["_self_", *({group: None} for group in OPEN_GROUPS), "application"]
+    ConfigStore.instance().store(RESUMED, {"defaults": defaults, **saved})
+    return [*kept, f"resume={quoted(str(folder))}", f"hydra.run.dir={quoted(str(folder))}"]

@@ -1,0 +1,166 @@
+"""One whole run. It takes its folder, trains, and records how that ended, whichever way it did."""
+
+import contextlib
+import logging
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import OmegaConf
+
+from collectors import start_worker_server
+from collectors.errors import InputError
+from collectors.runtime.files import write_whole
+from runner.config import saved
+from runner.config.launch import Launch
+from runner.config.schema import Config, check_config
+from runner.storage import run_folder
+from runner.tracking.interface import Logger, RunInfo
+from runner.training.failures import one_line
+from runner.training.stopping import StopRequest
+
+if TYPE_CHECKING:
+    from runner.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class Job:
+    """`logger` is the one whose records go to runner.log. `load` imports the modules that bring in torch."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        stop: StopRequest,
+        logger: logging.Logger,
+        load: Callable[[str], object],
+        env: Any = None,
+        callbacks: Sequence[object] = (),
+    ) -> None:
+        self._launch, self._stop, self._logger, self._load = launch, stop, logger, load
+        self._env, self._callbacks, self._folder = env, callbacks, launch.folder
+        self.trainer: Trainer | None = None
+        self._loggers: list[Logger] = []
+        self._owns_record = False  # a resume that is refused must leave the run as it was
+        self._summary: dict[str, Any] = {
+            "format_version": run_folder.SUMMARY_VERSION,
+            "status": "interrupted",
+            "name": launch.config["name"],
+            "frames": 0,
+            "train_seconds": 0.0,
+            "eval/return_mean": None,
+            "eval/return_std": None,
+            "error": None,
+        }
+
+    def run(self) -> dict[str, Any]:
+        """Returns the run's summary, or records why it failed and raises that."""
+        self._changes_since_saved()  # refuses another's folder before so much as a lock file is put in it
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with run_folder.locked(self._folder):
+            changed = self._changes_since_saved()
+            with run_folder.logging_to(self._folder, self._logger):
+                try:
+                    self._train(changed)
+                except (Exception, SystemExit) as error:
+                    # A signal also reaches the workers, and may have ended one that was starting.
+                    if self._loggers or not self._stop.received:
+                        self._summary.update(status="failed", error=one_line(error))
+                        log.error("The run failed:", exc_info=error, extra=run_folder.FILE_ONLY)
+                        raise
+                finally:
+                    self._close()
+        return self._summary
+
+    def _changes_since_saved(self) -> dict[str, str] | None:
+        """How the config differs from that of the run to resume; None for a new run."""
+        if self._launch.resume and Path(str(self._launch.resume)).resolve() != self._folder:
+            raise InputError(
+                f"resume={self._launch.resume} works only as an override; give it on the command line"
+            )
+        if not (self._launch.resume or run_folder.holds_run(self._folder)):
+            return None
+        if self._launch.resume or run_folder.requeued():
+            changed = saved.changes(saved.read_config(self._folder), self._launch.config)
+            if self._launch.resume or not changed:
+                return changed
+        raise InputError(
+            f"{self._folder} already holds a run; resume it with resume={self._folder}, "
+            "or choose another folder with hydra.run.dir="
+        )
+
+    def _train(self, changed: dict[str, str] | None) -> None:
+        if changed is None:
+            self._write_record()
+        if self._launch.unresolved:
+            raise InputError(self._launch.unresolved)
+        config = check_config(self._launch.config)
+        saved.check_resumable(changed or {})
+        before = run_folder.read_summary(self._folder)
+        if before.get("status") == "finished" and "total_frames" not in (changed or {}):
+            log.info(
+                "This run has finished its %d frames; raise total_frames to resume it.", before["frames"]
+            )
+            self._summary = before
+            return
+
+        if config.collector.uses_worker_server:
+            start_worker_server()  # it imports torch while this process does
+        self._load("runner.training.builder")
+        from runner.training.builder import build_trainer
+
+        with contextlib.ExitStack() as resources:
+            trainer = build_trainer(
+                config, self._run_info(config), changed, self._env, self._callbacks, resources
+            )
+            self.trainer, self._loggers = trainer, trainer.loggers
+            if changed is not None:
+                self._write_record()
+            try:
+                finished = trainer.train(self._stop)
+            finally:
+                self._summary.update(trainer.summary())
+        self._summary["status"] = "finished" if finished else "interrupted"
+
+    def _run_info(self, config: Config) -> RunInfo:
+        return RunInfo(
+            self._folder, config.name, self._launch.group, self._launch.config, config.total_frames
+        )
+
+    def _write_record(self) -> None:
+        self._owns_record = True
+        (self._folder / run_folder.SUMMARY).unlink(missing_ok=True)
+        write_whole(self._folder / saved.FILE_NAME, OmegaConf.to_yaml(self._launch.config))
+        if self._launch.resume:
+            return  # .hydra/ goes on saying how the run was launched
+        (self._folder / ".hydra").mkdir(exist_ok=True)
+        for name, text in self._launch.hydra_files.items():
+            write_whole(self._folder / ".hydra" / name, text)
+
+    def _close(self) -> None:
+        if self._summary["status"] == "interrupted" and any(self._folder.glob("checkpoints/frames-*")):
+            resume = f"resume={self._folder}"
+            how = (
+                f"python -m runner {shlex.quote(resume)}"
+                if self._logger is logging.root
+                else f"train({resume!r}, ...)"
+            )
+            log.info("To resume: %s", how)
+        if not self._loggers and self._owns_record and (self._launch.group or "WANDB_SWEEP_ID" in os.environ):
+            # Whoever watches the sweep should see this job fail, unless its config is too bad for that too.
+            with contextlib.suppress(ValueError, TypeError, ImportError):
+                if (config := check_config(self._launch.config)).logger:
+                    self._loggers = [config.logger.partial()(self._run_info(config))]
+        try:
+            if self._owns_record:
+                run_folder.write_summary(self._folder, self._summary)
+        except OSError as error:
+            failure = OSError(f"cannot write {self._folder / run_folder.SUMMARY}: {error.strerror}")
+            if self._summary["status"] != "failed":  # or that failure is on its way up
+                self._summary.update(status="failed", error=str(failure))
+                raise failure from None
+        finally:
+            for logger in reversed(self._loggers):
+                logger.close(self._summary)

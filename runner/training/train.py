@@ -1,0 +1,71 @@
+"""`train()`: a run from Python, which leaves the process as it found it."""
+
+import importlib
+import itertools
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from collectors.errors import InputTypeError
+from runner.config.agent import EnvFactory, name_of_env
+from runner.config.launch import Launch
+from runner.evaluation.loading import TrainedPolicy, load_policy
+from runner.storage import random_state
+from runner.tracking.metrics_file import read_metrics
+from runner.tracking.weights_and_biases import leaving_no_trace
+from runner.training.job import Job
+from runner.training.stopping import StopRequest
+
+_ONE_AT_A_TIME = threading.RLock()  # runs would share torch's generators, and Hydra's singletons
+_calls = itertools.count()
+
+
+@dataclass(frozen=True)
+class Result:
+    summary: dict[str, Any]  # as in summary.json
+    metrics: list[dict[str, Any]] = field(repr=False)  # the rows of metrics.jsonl
+    folder: Path
+    _get_policy: Callable[[], TrainedPolicy] = field(repr=False)
+
+    @cached_property
+    def policy(self) -> TrainedPolicy:
+        """The final weights, as `load_policy` gives them."""
+        return self._get_policy()
+
+
+def train(
+    *overrides: str,
+    callbacks: Iterable[object] = (),
+    env: EnvFactory | None = None,
+    folder: str | os.PathLike[str] | None = None,
+    config_dir: str | os.PathLike[str] | None = None,
+) -> Result:
+    """Does what `python -m runner` does with these overrides, and raises if that fails.
+
+    `env` is an env class, or a function that builds an env. A `KeyboardInterrupt` saves, and is raised again.
+    """
+    for override in overrides:
+        if not isinstance(override, str):
+            raise InputTypeError(
+                f'give each override as text, as in train("seed=1", "algo=sac"), not {override!r}'
+            )
+    if not isinstance(callbacks, Iterable):
+        raise InputTypeError(f"callbacks must be a list; use callbacks=[{type(callbacks).__name__}()]")
+    with _ONE_AT_A_TIME, random_state.kept(), leaving_no_trace():
+        env_id = None if env is None else name_of_env(env)
+        launch = Launch.compose(overrides, next(_calls), folder, config_dir, env_id)
+        job = Job(
+            launch, StopRequest(), logging.getLogger("runner"), importlib.import_module, env, [*callbacks]
+        )
+        summary = job.run()
+    if job.trainer is None:  # it had finished before
+        return Result(
+            summary, read_metrics(launch.folder), launch.folder, lambda: load_policy(launch.folder, env=env)
+        )
+    policy = TrainedPolicy(job.trainer.agent)
+    return Result(summary, read_metrics(launch.folder), launch.folder, lambda: policy)

@@ -1,0 +1,45 @@
+import ast
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# The return that each must reach. Random actions get 22 on CartPole, and never finish the chain or the lock.
+RETURNS = {
+    "own_env": 0.9,
+    "own_network": 200,
+    "auxiliary_loss": 200,
+    "intrinsic_reward": 1,
+    "curriculum": 1,
+    "own_loop": 100,
+}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_it_is_short_uses_nothing_private_and_learns(path, tmp_path):
+    text = path.read_text()
+    assert len(text.splitlines()) < 60
+    nodes = list(ast.walk(ast.parse(text)))
+    assert not [
+        node.attr for node in nodes if isinstance(node, ast.Attribute) and node.attr[0] == "_" != node.attr[1]
+    ]
+    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert {name for name in imported if name.startswith(("runner", "collectors"))} <= {
+        "runner",
+        "collectors",
+        "runner.algorithms.ppo",
+    }
+
+    command, environment = (
+        [sys.executable, path, "logger=none", "device=cpu"],
+        os.environ | {"PYTHONPATH": str(ROOT)},
+    )
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    [score] = [
+        line.removeprefix("return: ") for line in done.stdout.splitlines() if line.startswith("return: ")
+    ]
+    assert float(score) >= RETURNS[path.stem]
