@@ -54,7 +54,3 @@ class DeviceArrays:
 
 
 Arrays = HostArrays | DeviceArrays
-
-
-def arrays_on(device: torch.device | None) -> Arrays:
-    return HostArrays() if device is None else DeviceArrays(device)

@@ -19,7 +19,7 @@ from collectors.errors import MissingPackageError, SetupError
 from collectors.runtime.checks import require_one_of
 from collectors.runtime.imports import import_extra
 
-Seeds = Sequence[int | None]
+EnvSeeds = Sequence[int | None]
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class EnvRecipe:
         recipe = replace(self, kwargs={**self.kwargs, **kwargs}) if renders else self
         return OneOfVector(lambda seed: recipe.make_vector([seed]), kwargs.get("render_mode"), renders)
 
-    def make_vector(self, seeds: Seeds) -> VectorEnv:
+    def make_vector(self, seeds: EnvSeeds) -> VectorEnv:
         """A vector env with one env for each of `seeds`, which only EnvPool needs this early."""
         return _VECTOR_BACKENDS[self.backend](self.resolved(), seeds)
 
@@ -128,13 +128,13 @@ def _import_user_module(module: str, env_id: str) -> ModuleType:
         ) from None
 
 
-def _gymnasium(kind: Callable[..., VectorEnv], recipe: EnvRecipe, seeds: Seeds) -> VectorEnv:
+def _gymnasium(kind: Callable[..., VectorEnv], recipe: EnvRecipe, seeds: EnvSeeds) -> VectorEnv:
     return kind(
         [recipe.make] * len(seeds), copy=False, autoreset_mode=AutoresetMode[recipe.autoreset.upper()]
     )
 
 
-def _native(recipe: EnvRecipe, seeds: Seeds, **defaults: Any) -> VectorEnv:
+def _native(recipe: EnvRecipe, seeds: EnvSeeds, **defaults: Any) -> VectorEnv:
     if recipe.spec is None or recipe.spec.vector_entry_point is None:
         raise SetupError(f"{recipe.id} has no native vector env; use the backend separate, sync or async")
     return recipe._wrap(
@@ -142,7 +142,7 @@ def _native(recipe: EnvRecipe, seeds: Seeds, **defaults: Any) -> VectorEnv:
     )
 
 
-def _ale(recipe: EnvRecipe, seeds: Seeds) -> VectorEnv:
+def _ale(recipe: EnvRecipe, seeds: EnvSeeds) -> VectorEnv:
     if recipe.spec is None or not str(recipe.spec.entry_point).startswith("ale_py"):
         raise SetupError(
             f"{recipe.id} is not an Atari game; use an id such as ALE/Pong-v5, or another backend"
@@ -151,13 +151,13 @@ def _ale(recipe: EnvRecipe, seeds: Seeds) -> VectorEnv:
     return _native(recipe, seeds, autoreset_mode=AutoresetMode.SAME_STEP, reward_clipping=False)
 
 
-def _envpool(recipe: EnvRecipe, seeds: Seeds) -> VectorEnv:
+def _envpool(recipe: EnvRecipe, seeds: EnvSeeds) -> VectorEnv:
     envpool = import_extra("envpool", "envpool")
     chosen = [int(gym.utils.seeding.np_random()[0].integers(2**31)) if s is None else s for s in seeds]
     return recipe._wrap(recipe._checked(envpool.make_gymnasium, recipe.id, num_envs=len(seeds), seed=chosen))
 
 
-_VECTOR_BACKENDS: dict[str, Callable[[EnvRecipe, Seeds], VectorEnv]] = {
+_VECTOR_BACKENDS: dict[str, Callable[[EnvRecipe, EnvSeeds], VectorEnv]] = {
     "sync": partial(_gymnasium, SyncVectorEnv),
     "async": partial(_gymnasium, AsyncVectorEnv),
     "native": _native,

@@ -72,7 +72,7 @@ class EnvSource:
                 raise SetupError(
                     f"an env function returned a {type(one).__name__}; it must return a gymnasium.Env"
                 )
-        if len(set(map(id, built))) < count:
+        if len({id(one.unwrapped) for one in built}) < count:
             raise SetupError(
                 "the env function returned the same env twice; it must build a new one at each call"
             )

@@ -15,7 +15,7 @@ from tensordict import TensorDict, TensorDictBase
 from collectors.batches.layout import Key, nest
 from collectors.errors import InputError, InputTypeError
 from collectors.replay import archive
-from collectors.replay.layout import Arrays, ReplayLayout, to_arrays, to_numpy
+from collectors.replay.layout import FlatBatch, ReplayLayout, to_arrays, to_numpy
 from collectors.replay.samplers import Prioritized, Uniform, WithoutReplacement
 from collectors.replay.steps import split
 from collectors.replay.storage import Storage
@@ -112,7 +112,7 @@ class ReplayBuffer:
             raise InputError("a replay buffer has no memory to share yet; call allocate(example) first")
         return {**self.__dict__, "_chooser": None}
 
-    def allocate(self, example: TensorDictBase | Arrays, num_envs: int = 1) -> None:
+    def allocate(self, example: TensorDictBase | FlatBatch, num_envs: int = 1) -> None:
         """Reserve room for batches like `example`, or check that the room already reserved suits them."""
         layout = ReplayLayout.of(to_arrays(example), self.frame_stack, self.extra_keys)
         self._storage_for(layout, _count("num_envs", num_envs), "the batch")
@@ -126,7 +126,7 @@ class ReplayBuffer:
             )
         return self._storage
 
-    def extend(self, batch: TensorDictBase | Arrays, first_env: int = 0) -> None:
+    def extend(self, batch: TensorDictBase | FlatBatch, first_env: int = 0) -> None:
         """Add the unmasked steps of an `[envs, time]` batch, whose rows are the envs from `first_env` on."""
         if first_env < 0:
             raise InputError(f"first_env={first_env} must be 0 or more")

@@ -27,7 +27,7 @@ from collectors.batches.layout import (
 )
 from collectors.errors import InputError, InputTypeError
 
-Arrays = Mapping[Key, np.ndarray]
+FlatBatch = Mapping[Key, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class ReplayLayout:
     frame_stack: int
 
     @classmethod
-    def of(cls, arrays: Arrays, frame_stack: int = 1, extra_keys: Sequence[Key] = ()) -> ReplayLayout:
+    def of(cls, arrays: FlatBatch, frame_stack: int = 1, extra_keys: Sequence[Key] = ()) -> ReplayLayout:
         """The layout of `[envs, time, ...]` arrays."""
 
         def under(prefix: Key) -> dict[Key, Field]:
@@ -111,7 +111,7 @@ def missing(key: Key) -> InputError:
     return InputError(f"the batch has no {'.'.join(key)}; pass a batch laid out as a collector's")
 
 
-def to_arrays(batch: Any, wanted: Container[str] | None = None) -> Arrays:
+def to_arrays(batch: Any, wanted: Container[str] | None = None) -> FlatBatch:
     """A batch's leaves as `[envs, time, ...]` numpy views. A batch of one dimension is one env's steps.
 
     With `wanted`, entries under any other name are passed over.

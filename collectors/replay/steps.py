@@ -8,7 +8,7 @@ import numpy as np
 
 from collectors.batches.layout import IS_INIT, MASK, REWARD, TERMINATED, TRAJ_IDS, TRUNCATED
 from collectors.errors import InputError
-from collectors.replay.layout import Arrays, ReplayLayout, described, missing
+from collectors.replay.layout import FlatBatch, ReplayLayout, described, missing
 
 
 @dataclass(slots=True)
@@ -27,7 +27,7 @@ class FlatSteps:
     stops: np.ndarray
 
 
-def split(arrays: Arrays, layout: ReplayLayout, keep: int | None = None) -> FlatSteps | None:
+def split(arrays: FlatBatch, layout: ReplayLayout, keep: int | None = None) -> FlatSteps | None:
     """Check a batch against the layout, and take at most its last `keep` steps. None if it has no step."""
     try:
         lead = arrays[REWARD].shape[:2]

@@ -70,7 +70,28 @@ def _build_recipe(config: Config, factory: EnvFactory | None) -> EnvRecipe:
             'env= of train("resume=RUN_DIR"), load_policy or evaluate_policy'
         )
     wrappers = tuple(wrapper.partial(takes_one=True) for wrapper in env.wrappers)
-    return EnvRecipe(env.id, env.backend, env.kwargs, wrappers, env.autoreset, spec)
+    recipe = EnvRecipe(env.id, env.backend, env.kwargs, wrappers, env.autoreset, spec)
+    if factory is not None and env.backend != "native":
+        _require_new_envs(recipe)
+    return recipe
+
+
+def _require_new_envs(recipe: EnvRecipe) -> None:
+    """One env that stood for many would train and score without a word, and wrongly."""
+    try:
+        with recipe.make() as env:
+            first = env.unwrapped
+    except TypeError as error:
+        if "must inherit" not in str(error):
+            raise
+        raise InputTypeError(
+            f"{error} A function that builds a vector env needs env.backend=native."
+        ) from None
+    with recipe.make() as env:
+        if env.unwrapped is first:
+            raise InputError(
+                "the env function returned the same env twice; it must build a new one at each call"
+            )
 
 
 def _build_algorithm(config: Config, setup: Setup) -> Algorithm:
@@ -81,13 +102,8 @@ def _build_algorithm(config: Config, setup: Setup) -> Algorithm:
             "follow runner.algorithms.interface.Algorithm"
         )
     # A class that was written for an earlier release may be run with today's built-in file.
-    known = {field.name for field in dataclasses.fields(cls.Settings)}
-    unused = {
-        key.removeprefix("algo."): value for key, value in ORIGINAL_VALUES.items() if key[:5] == "algo."
-    }
-    arguments = {
-        name: value
-        for name, value in config.algo.arguments.items()
-        if name in known or (name, value) not in unused.items()
-    }
+    known, arguments = {field.name for field in dataclasses.fields(cls.Settings)}, dict(config.algo.arguments)
+    for name in arguments.keys() - known:
+        if (f"algo.{name}", arguments[name]) in ORIGINAL_VALUES.items():
+            del arguments[name]
     return cls(setup, convert(cls.Settings, arguments, "algo"))

@@ -1,5 +1,6 @@
 """From the arguments of a run to the name of Hydra's primary config, and the overrides to compose it with."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ def read_overrides(
     env = [f"env.id={quoted(env_id)}"] if env_id else []
     if not folders or folders[-1] == "null":
         return config_name, ["env=gym"] * bool(env) + overrides + env
-    folder = Path(folders[-1].strip("'\"")).expanduser().resolve()
+    folder = Path(re.sub(r"""^(['"])(.*)\1$""", r"\2", folders[-1])).expanduser().resolve()
     saved = read_config(folder)
     return RESUMED, _resuming(folder, saved, overrides + env * (not is_python_env(saved["env"]["id"])))
 

@@ -11,7 +11,7 @@ import numpy as np
 from collectors.batches.layout import ACTION, IS_INIT, OBSERVATION, REWARD, TERMINATED, TRUNCATED, Key
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError
-from collectors.replay.layout import Arrays
+from collectors.replay.layout import FlatBatch
 from collectors.runtime.imports import import_extra
 from runner.datasets.spaces import describe
 
@@ -42,7 +42,7 @@ class LocalMinariDataset:
         self.env_id = dataset.env_spec.id if dataset.env_spec else None
         self.spaces = describe(dataset.observation_space, dataset.action_space)
 
-    def __iter__(self) -> Iterator[Arrays]:
+    def __iter__(self) -> Iterator[FlatBatch]:
         try:
             for episode in self._dataset.iterate_episodes():
                 if len(episode.rewards):
@@ -50,7 +50,7 @@ class LocalMinariDataset:
         except (KeyError, OSError, ValueError) as error:
             raise self._unreadable(error) from error
 
-    def _to_batch(self, episode: Any) -> Arrays:
+    def _to_batch(self, episode: Any) -> FlatBatch:
         """One episode as `[1, steps, ...]` arrays."""
         steps = len(episode.rewards)
         arrays: dict[Key, np.ndarray] = {

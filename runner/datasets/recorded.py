@@ -16,7 +16,7 @@ import numpy as np
 
 from collectors.batches.layout import IS_INIT, TRAJ_IDS
 from collectors.errors import InputError
-from collectors.replay.layout import Arrays, ReplayLayout
+from collectors.replay.layout import FlatBatch, ReplayLayout
 from collectors.replay.steps import split
 from collectors.runtime.files import write_whole
 
@@ -52,7 +52,7 @@ class Shard(NamedTuple):
     stop: int
     path: Path
 
-    def read(self) -> Arrays:
+    def read(self) -> FlatBatch:
         """`[1, steps, ...]` arrays under a batch's keys."""
         with self._opened() as stored:
             ends, arrays = stored["ends"], {}
@@ -94,7 +94,7 @@ def shard_at(folder: Path, start: int, stop: int) -> Shard:
     return Shard(start, stop, folder / f"frames-{start:012d}-{stop:012d}.npz")
 
 
-def write_shard(shard: Shard, arrays: Arrays) -> None:
+def write_shard(shard: Shard, arrays: FlatBatch) -> None:
     """Store `[1, steps, ...]` arrays, keeping a successor only where it is not the next observation."""
     layout = ReplayLayout.of(arrays, extra_keys=[IS_INIT, TRAJ_IDS, FRAME])
     steps = split(arrays, layout)
@@ -122,5 +122,5 @@ class RecordedDataset:
         self._shards = list_shards(folder)
         self.num_steps = sum(shard.count_steps() for shard in self._shards)
 
-    def __iter__(self) -> Iterator[Arrays]:
+    def __iter__(self) -> Iterator[FlatBatch]:
         return (shard.read() for shard in self._shards)

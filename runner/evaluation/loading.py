@@ -76,8 +76,9 @@ class TrainedPolicy:
         self._initial_state = {as_key(key): x[None] for key, x in (algorithm.policy_state or {}).items()}
         self._interaction = InteractionType.DETERMINISTIC if deterministic else InteractionType.RANDOM
         self._act = wrap(self.module, False, [*self._observations.fields], [*self._initial_state]).function
-        forward = functools.partial(_by_default, self._interaction, self.module.forward)
-        self.module.eval().forward = functools.update_wrapper(forward, self.module.forward)
+        if isinstance(self.module, torch.nn.Module):
+            forward = functools.partial(_by_default, self._interaction, self.module.forward)
+            self.module.eval().forward = functools.update_wrapper(forward, self.module.forward)
         self.reset()
 
     def reset(self) -> None:

@@ -12,7 +12,7 @@ from typing import TypeVar
 from runner.report.runs import StoredRun
 from runner.report.statistics import ConfidenceInterval, estimate
 
-Key = TypeVar("Key", bound=Hashable)
+GroupKey = TypeVar("GroupKey", bound=Hashable)
 
 # Runs that differ only in these top-level keys repeat one experiment.
 NOT_COMPARED = {"seed", "name", "resume", "logger", "hydra"}
@@ -175,8 +175,8 @@ def _differs(key: str, runs: Sequence[StoredRun]) -> bool:
     return len({run.setting(key) for run in runs if run.settings or key in run.overrides}) > 1
 
 
-def _split(runs: Iterable[StoredRun], by: Callable[[StoredRun], Key]) -> dict[Key, list[StoredRun]]:
-    parts: dict[Key, list[StoredRun]] = {}
+def _split(runs: Iterable[StoredRun], by: Callable[[StoredRun], GroupKey]) -> dict[GroupKey, list[StoredRun]]:
+    parts: dict[GroupKey, list[StoredRun]] = {}
     for run in runs:
         parts.setdefault(by(run), []).append(run)
     return parts

@@ -3,6 +3,7 @@
 A checkpoint appears under its name only once it is whole and on disk.
 """
 
+import copy
 import io
 import logging
 import os
@@ -10,7 +11,7 @@ import pickle
 import shutil
 import zipfile
 import zlib
-from collections import OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -125,14 +126,28 @@ def tensors_in(state: Any) -> Iterator[torch.Tensor]:
 
 
 def portable(value: Any) -> Any:
-    """A copy on the CPU, without the numpy numbers that a checkpoint may not hold."""
-    if type(value) in (dict, OrderedDict):
-        return {key: portable(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
+    """A copy on the CPU, in the types that a checkpoint may hold. `restored` turns it back."""
+    if type(value) in (dict, OrderedDict, Counter):
+        return type(value)({portable(key): portable(item) for key, item in value.items()})
+    if type(value) in (list, tuple, set):
         return type(value)(map(portable, value))
+    if isinstance(value, deque):
+        return {"<deque>": portable(list(value)), "maxlen": value.maxlen}
+    if isinstance(value, np.ndarray):
+        return {"<array>": torch.from_numpy(value.copy())}
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)
     return value.item() if isinstance(value, np.generic) else value
+
+
+def restored(value: Any) -> Any:
+    if isinstance(value, dict) and "<deque>" in value:
+        return deque(restored(value["<deque>"]), value["maxlen"])
+    if isinstance(value, dict) and "<array>" in value:
+        return value["<array>"].numpy().copy()
+    if isinstance(value, dict):
+        return type(value)({key: restored(item) for key, item in value.items()})
+    return type(value)(map(restored, value)) if type(value) in (list, tuple) else copy.deepcopy(value)
 
 
 def serialised(state: Any, what: str = "the algorithm's state") -> bytes:

@@ -10,7 +10,7 @@ from typing import Any
 
 from collectors.errors import InputTypeError
 from runner.algorithms.interface import Algorithm
-from runner.storage.checkpoints import portable, serialised
+from runner.storage.checkpoints import portable, restored, serialised
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Callback:
         """After the last checkpoint, unless the run has failed."""
 
     def state_dict(self) -> Any:
-        """Tensors, numbers, text and plain containers, to be saved in each checkpoint."""
+        """Tensors, arrays, numbers, text and plain containers, to be saved in each checkpoint."""
 
     def load_state_dict(self, state: Any) -> None:
         """Called on resuming."""
@@ -83,10 +83,9 @@ class Callbacks:
         for callback in callbacks:
             title = type(callback).__name__
             seen[title] += 1
+            name = title if seen[title] == 1 else f"{title}#{seen[title]}"
             for hook in _hooks_of(callback):
-                self._hooks[hook][title if seen[title] == 1 else f"{title}#{seen[title]}"] = getattr(
-                    callback, hook
-                )
+                self._hooks[hook][name] = getattr(callback, hook)
 
     def call(self, hook: str, *args: Any) -> None:
         for name, method in self._hooks[hook].items():
@@ -100,7 +99,8 @@ class Callbacks:
                 with self._guard(name, "on_log"):
                     method(run, mine := dict(row))
                     row |= {
-                        key: x if isinstance(x, int | str | Path) else float(x) for key, x in mine.items()
+                        key: x if isinstance(x, int | str | Path | None) else float(x)
+                        for key, x in mine.items()
                     }
 
     def state_dict(self) -> dict[str, Any]:
@@ -116,7 +116,7 @@ class Callbacks:
         for name, state in states.items():
             if method := self._hooks["load_state_dict"].get(name):
                 with self._guard(name, "load_state_dict"):
-                    method(state)
+                    method(restored(state))
             else:
                 log.warning("The run had the callback %s, and resumes without it.", name)
         if self.failure:
@@ -128,7 +128,8 @@ class Callbacks:
             yield
         except (Exception, SystemExit) as error:
             if self.failure is None:
-                self.failure = CallbackError(f"the callback {name}.{hook} raised {error!r}")
+                stale = "; the checkpoint has the last state that it did give" * (hook == "state_dict")
+                self.failure = CallbackError(f"the callback {name}.{hook} raised {error!r}{stale}")
                 self.failure.__cause__ = error
 
 

@@ -88,7 +88,7 @@ class Job:
                 return changed
         raise InputError(
             f"{self._folder} already holds a run; resume it with resume={self._folder}, "
-            "or choose another folder with hydra.run.dir="
+            "or choose another folder, with hydra.run.dir= or train's folder="
         )
 
     def _train(self, changed: dict[str, str] | None) -> None:
@@ -101,7 +101,7 @@ class Job:
         before = run_folder.read_summary(self._folder)
         if before.get("status") == "finished" and "total_frames" not in (changed or {}):
             log.info(
-                "This run has finished its %d frames; raise total_frames to resume it.", before["frames"]
+                "This run has finished its %d frames; raise total_frames to train further.", before["frames"]
             )
             self._summary = before
             return
@@ -142,12 +142,9 @@ class Job:
     def _close(self) -> None:
         if self._summary["status"] == "interrupted" and any(self._folder.glob("checkpoints/frames-*")):
             resume = f"resume={self._folder}"
-            how = (
-                f"python -m runner {shlex.quote(resume)}"
-                if self._logger is logging.root
-                else f"train({resume!r}, ...)"
+            log.info(
+                "To resume: python -m runner %s\nFrom Python: train(%r, ...)", shlex.quote(resume), resume
             )
-            log.info("To resume: %s", how)
         if not self._loggers and self._owns_record and (self._launch.group or "WANDB_SWEEP_ID" in os.environ):
             # Whoever watches the sweep should see this job fail, unless its config is too bad for that too.
             with contextlib.suppress(ValueError, TypeError, ImportError):

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from tensordict import TensorDict
@@ -15,29 +15,6 @@ log = logging.getLogger(__name__)
 
 COPIES = ("policy_copies", "weight_bytes_copied", "batch_bytes_copied")
 COSTS = ("env_seconds", "policy_seconds", "wait_seconds", "worker_restarts")
-
-
-class DataSource(Protocol):
-    policy_version: int
-    collector: Any
-
-    def take(self) -> tuple[int, TensorDict | None]:
-        """How many new frames there are, and their batch."""
-
-    def publish_weights(self) -> None: ...
-
-    def metrics(self) -> dict[str, float]:
-        """What has happened since the last call."""
-
-    def counters(self) -> dict[str, float]:
-        """Totals over the whole run."""
-
-    def graphs(self) -> str | None:
-        """What has become of `collector.cudagraph_policy`, if it is set."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: Mapping[str, Any], frames: int) -> None: ...
 
 
 class CollectorSource:
@@ -52,6 +29,7 @@ class CollectorSource:
         self._batch_means: dict[str, list[float]] = defaultdict(list)
 
     def take(self) -> tuple[int, TensorDict | None]:
+        """How many new frames there are, and their batch."""
         batch = self.collector.next()
         return batch.numel(), batch
 
@@ -82,6 +60,7 @@ class CollectorSource:
         self.policy_version += 1
 
     def metrics(self) -> dict[str, float]:
+        """What has happened since the last call."""
         row = {name: float(sum(means) / len(means)) for name, means in self._batch_means.items()}
         if self._episodes:
             episodes = np.concatenate(self._episodes)
@@ -92,6 +71,7 @@ class CollectorSource:
         return row
 
     def counters(self) -> dict[str, float]:
+        """Totals over the whole run."""
         stats = self.collector.stats()
         return {f"copies/{name}": stats[name] for name in COPIES} | {f"perf/{n}": stats[n] for n in COSTS}
 
@@ -137,3 +117,6 @@ class DatasetSource:
 
     def load_state_dict(self, state: Mapping[str, Any], frames: int) -> None:
         """The loop's own frame count is all the state there is."""
+
+
+DataSource = CollectorSource | DatasetSource

@@ -1,5 +1,6 @@
 """`train()`: a run from Python, which leaves the process as it found it."""
 
+import gc
 import importlib
 import itertools
 import logging
@@ -10,6 +11,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from collectors.errors import InputTypeError
 from runner.config.agent import EnvFactory, name_of_env
@@ -28,7 +31,7 @@ _calls = itertools.count()
 @dataclass(frozen=True)
 class Result:
     summary: dict[str, Any]  # as in summary.json
-    metrics: list[dict[str, Any]] = field(repr=False)  # the rows of metrics.jsonl
+    metrics: list[dict[str, Any]] = field(repr=False)  # the rows of metrics.jsonl, one for each `frames`
     folder: Path
     _get_policy: Callable[[], TrainedPolicy] = field(repr=False)
 
@@ -56,16 +59,19 @@ def train(
             )
     if not isinstance(callbacks, Iterable):
         raise InputTypeError(f"callbacks must be a list; use callbacks=[{type(callbacks).__name__}()]")
-    with _ONE_AT_A_TIME, random_state.kept(), leaving_no_trace():
+    with _ONE_AT_A_TIME, random_state.kept(), leaving_no_trace(), torch.enable_grad():
         env_id = None if env is None else name_of_env(env)
         launch = Launch.compose(overrides, next(_calls), folder, config_dir, env_id)
         job = Job(
             launch, StopRequest(), logging.getLogger("runner"), importlib.import_module, env, [*callbacks]
         )
         summary = job.run()
-    if job.trainer is None:  # it had finished before
-        return Result(
-            summary, read_metrics(launch.folder), launch.folder, lambda: load_policy(launch.folder, env=env)
-        )
-    policy = TrainedPolicy(job.trainer.agent)
-    return Result(summary, read_metrics(launch.folder), launch.folder, lambda: policy)
+    policy = job.trainer and TrainedPolicy(job.trainer.agent)  # a run that had finished has no trainer
+    del job
+    gc.collect()  # an algorithm refers to itself, and a loop over seeds must not keep each one's replay
+    rows: dict[int, dict[str, Any]] = {}
+    for row in read_metrics(launch.folder):
+        rows.setdefault(row["frames"], {}).update(row)
+    return Result(
+        summary, [*rows.values()], launch.folder, lambda: policy or load_policy(launch.folder, env=env)
+    )

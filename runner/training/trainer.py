@@ -40,15 +40,12 @@ class Trainer:
         The first logger shows progress, and also hears of it between rows.
         """
         self.agent, self.loggers, self._algorithm, self._graphs = agent, loggers, agent.algorithm, graphs
-        self._source, self._evaluator, self._checkpoints, self._callbacks = (
-            source,
-            evaluator,
-            checkpoints,
-            callbacks,
-        )
+        self._source, self._evaluator, self._checkpoints = source, evaluator, checkpoints
+        self._callbacks = callbacks
         self._learned, frames = UpdateMetrics(), state["frames"] if state else 0
         folder, total = checkpoints.folder.parent, agent.config.total_frames
         self._run = Run(agent.algorithm, source.collector, folder, total, frames, self._learned.add)
+        self._run.stopping = state is not None and state.get("stopped_short_of") == total
         self.frames: int = frames
         self._intervals = Intervals(agent.config, frames)
         self._seconds = dict.fromkeys(("collect", "update", "eval", "checkpoint", "other"), 0.0)
@@ -122,14 +119,15 @@ class Trainer:
                 raise
             return  # the signal went to the workers too, and what has been learned is still whole
         self._lap("collect")
-        self._run.frames = self.frames = self.frames + frames
+        self._run.frames = frames = self.frames + frames
         self._callbacks.call("on_batch", self._run, batch)
         if self._callbacks.failure:
             return
         self._lap("other")
         batch = batch if self._algorithm.replay is None else None  # the collector has put it there
-        metrics = self._algorithm.update(batch, Clock(self.frames, self._source.policy_version))
-        self._learned.add(self.frames, metrics)
+        metrics = self._algorithm.update(batch, Clock(frames, self._source.policy_version))
+        self._learned.add(frames, metrics)
+        self.frames = frames  # only now, so that a resume makes up for a batch that was not learned from
         try:
             self._source.publish_weights()  # on a GPU, this is where the host waits for the update
         except Exception:
@@ -153,6 +151,7 @@ class Trainer:
 
     def _finish(self, stop: StopRequest, cut_short: bool = False) -> bool:
         self._catch_up()
+        self._run.frames = self.frames
         evaluated = self._evaluator is None or self._evaluation.get("frames") == self.frames
         complete = self._complete
         new_scores = False
@@ -162,7 +161,7 @@ class Trainer:
         finally:  # a bug that only evaluation meets must not cost the training
             # A run that is stopped in its final evaluation writes its last row once it has resumed.
             if new_scores or (self.frames > self._last_row[0] and (evaluated or not complete)):
-                self._log(whole=not cut_short)
+                self._log()
             self._save()
         return complete and evaluated
 
@@ -182,19 +181,18 @@ class Trainer:
             self._save_or_warn(best=True)
         return True
 
-    def _log(self, whole: bool = True) -> None:
-        """A row that is not whole may lack the update's metrics, which callbacks would expect."""
+    def _log(self) -> None:
         row: dict[str, float] = {"frames": self.frames} | self._source.metrics()
         row.update(self._learned.take_means())
         if self._evaluation.get("frames") == self.frames:
             row.update(self._evaluation)
         row["perf/seconds"] = sum(self._seconds.values())
-        row["perf/frames_per_second"] = self._rate()
+        if self.frames > self._last_row[0]:
+            row["perf/frames_per_second"] = self._rate()
         row.update((f"perf/{part}_seconds", s) for part, s in self._seconds.items() if part != "other")
         row.update(self._source.counters())
         self._last_row = self.frames, self._train_seconds
-        if whole:
-            self._callbacks.amend(self._run, row)
+        self._callbacks.amend(self._run, row)
         row.update(self._learned.take_means())  # what those hooks have just logged
         for logger in self.loggers:
             logger.log(row)
@@ -214,6 +212,7 @@ class Trainer:
             "random": random_state.capture(),
             "seconds": self._seconds,
             "evaluation": self._evaluation,
+            "stopped_short_of": self._run.total_frames if self._run.stopping else None,
             "callbacks": self._callbacks.state_dict(),
         }
         try:

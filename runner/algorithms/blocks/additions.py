@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from collectors.errors import InputError
 from runner.algorithms.blocks.descent import Descent
 from runner.algorithms.blocks.state import check_fit, find_parts, load_modules, save_modules
-from runner.storage.checkpoints import portable
+from runner.storage.checkpoints import portable, restored
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +122,7 @@ class Additions:
             tensor.copy_(saved[name].to(tensor.device))
         optimizers, theirs = self._optimizers(), state.get("optimizers", {})
         for name in optimizers.keys() & theirs.keys():
-            optimizers[name].load_state_dict(_on_devices_of(optimizers[name], copy.deepcopy(theirs[name])))
+            optimizers[name].load_state_dict(_on_devices_of(optimizers[name], restored(theirs[name])))
         if lost := [*(state.get("added", {}).keys() - tensors.keys()), *(theirs.keys() - optimizers.keys())]:
             log.warning("%s has no %s yet, so it is not loaded; make it in __init__", self._title, min(lost))
         return not optimizers

@@ -7,19 +7,23 @@ import os
 import random
 import re
 import signal
+from collections import Counter, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 import runner
+from collectors.envs.tensor_pendulum import TensorPendulum
 from runner import Callback, CallbackError, evaluate, evaluate_policy, load_policy
 from tests.runner.runs import DIAL, ROOT, TINY_PPO, Run
 from tests.runner.user_code import Ladder
 
+ONLY_ONE = Ladder()
 USER_CONF = DIAL[0].removeprefix("--config-dir=")
 
 
@@ -94,7 +98,8 @@ def test_calls_from_several_threads_each_give_their_seeds_numbers():
         ([["seed=1"]], {}, "each override as text"),
         ([], {"env": Ladder()}, "env=lambda: MyEnv"),
         ([], {"env": "CartPole-v1"}, "env.id=CartPole-v1"),
-        ([], {"env": dict}, "must inherit from the gymnasium.Env"),
+        ([], {"env": partial(TensorPendulum, 2)}, "needs env.backend=native"),
+        ([], {"env": lambda only=ONLY_ONE: only}, "the same env twice"),
         ([], {"callbacks": Callback()}, r"callbacks=\[Callback\(\)\]"),
         ([], {"callbacks": [Callback]}, r"is a class; give Callback\(\)"),
         ([], {"callbacks": [type("Sb3", (Callback,), {"on_step": print})()]}, "Sb3 has no hook"),
@@ -242,7 +247,7 @@ class Faulty(Diary):
 @pytest.mark.parametrize(
     ("hook", "frames", "updates"),
     [
-        ("on_batch", 50, 4),
+        ("on_batch", 40, 4),
         ("on_log", 40, 4),
         ("on_evaluation", 60, 6),
         ("state_dict", 60, 6),
@@ -262,14 +267,16 @@ def test_an_exception_names_the_callback_and_every_update_is_saved(hook, frames,
 
 def test_a_state_that_cannot_be_saved_is_refused_before_any_training(tmp_path):
     diary = Diary()
-    diary.batches = np.zeros(3)
-    with pytest.raises(CallbackError, match=r"Diary\.state_dict.*numpy.*only tensors and plain containers"):
+    diary.batches = defaultdict(int)
+    with pytest.raises(
+        CallbackError, match=r"Diary\.state_dict.*defaultdict.*only tensors and plain containers"
+    ):
         dial(callbacks=[diary])
     assert Run(tmp_path / "run").summary["frames"] == 0
 
 
 @pytest.mark.parametrize("collector", ["single", "multisync"])
-@pytest.mark.parametrize(("hook", "frames"), [("on_batch", 50), ("on_evaluation", 200)])
+@pytest.mark.parametrize(("hook", "frames"), [("on_batch", 40), ("on_evaluation", 200)])
 def test_an_interrupt_saves_and_is_raised_again(hook, frames, collector, tmp_path, capfd):
     with pytest.raises(KeyboardInterrupt):
         dial(f"collector={collector}", callbacks=[Faulty(hook, KeyboardInterrupt())])
@@ -278,6 +285,62 @@ def test_an_interrupt_saves_and_is_raised_again(hook, frames, collector, tmp_pat
     assert f"train('resume={run.folder}'" in capfd.readouterr().err
     dial("resume=run")
     assert (run.summary["status"], run.column("frames")) == ("finished", list(range(10, 201, 10)))
+
+
+def test_a_run_that_was_stopped_stays_stopped_when_it_resumes_to_finish():
+    faulty = Faulty("on_end", KeyError())
+    faulty.stop_at = 50
+    with pytest.raises(CallbackError):
+        dial(callbacks=[faulty])
+    assert dial("resume=run").summary.items() >= {"status": "finished", "frames": 50}.items()
+    assert dial("resume=run", "total_frames=70").summary["frames"] == 70
+
+
+def test_the_last_row_is_whole_after_a_stop_at_a_row_and_a_figure_at_the_end():
+    class Late:
+        def on_log(self, run, row):
+            row["my/none"] = None
+            run.stop()
+
+        def on_end(self, run):
+            run.log("my/end", 1)
+
+    [row] = dial(callbacks=[Late()]).metrics
+    assert (
+        row.items()
+        >= {"frames": 10, "loss/dial": 1, "eval/return_mean": 6, "my/end": 1, "my/none": None}.items()
+    )
+    assert row["perf/frames_per_second"] > 0
+
+
+def test_arrays_deques_and_counters_come_back_as_they_were_saved():
+    first, resumed = Diary(), Diary()
+    first.state_dict = lambda: [
+        np.eye(2, dtype=np.int8)[::-1],
+        deque([np.float32(1)], 5),
+        Counter({np.int64(3): 2}),
+    ]
+    resumed.load_state_dict = (loaded := []).extend
+    dial("total_frames=10", callbacks=[first])
+    dial("resume=run", "total_frames=20", callbacks=[resumed])
+    assert repr(loaded) == repr([np.int8([[0, 1], [1, 0]]), deque([1.0], 5), Counter({3: 2})])
+
+
+def test_a_loop_over_runs_keeps_no_replay_open():
+    results, descriptors = [], []
+    for name in ("a", "it's'", "c"):
+        with torch.no_grad():
+            results.append(
+                runner.train("algo=dqn", "logger=none", "total_frames=1280", "eval.episodes=0", folder=name)
+            )
+        descriptors.append(psutil.Process().num_fds())
+    assert descriptors[0] == descriptors[2]
+    assert runner.train("resume=it's'").summary == results[1].summary
+
+
+def test_a_vector_env_object_is_called_with_the_number_of_envs():
+    result = runner.train(*TINY_PPO, "logger=none", "env.backend=native", env=TensorPendulum)
+    assert result.summary["eval/length_mean"] == 200
 
 
 def test_the_documented_examples_run():
