@@ -7,7 +7,7 @@ from benchmarks.commands import command
 from tests.runner.counting import launches_per_batch, waits_per_batch
 
 SMALL = "algo.hidden=[16,16]"  # a network's width changes no count
-REPLAY = "env=pendulum algo.init_random_frames=0 total_frames=448"
+REPLAY = "env=pendulum algo.init_random_frames=0 total_frames=768"
 OFFLINE = "env=pendulum collector.frames_per_batch=100 total_frames=700 dataset={dataset}"
 # Each command, and the updates or minibatches in one of its batches.
 COMMANDS = {

@@ -86,5 +86,12 @@ def nest(flat: Mapping[Key, Array], batch_size: tuple[int, ...]) -> TensorDict:
         for name in key[:-1]:
             branch = branch.setdefault(name, {})
         branch[key[-1]] = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
-    # The constructor would spend longer checking these shapes than a small env takes to step.
-    return TensorDict._new_unsafe(tree, torch.Size(batch_size))
+    return _unchecked(tree, torch.Size(batch_size))
+
+
+def _unchecked(tree: dict[str, Any], size: torch.Size) -> TensorDict:
+    """The constructor would spend longer checking shapes than a small env takes to step."""
+    for name, value in tree.items():
+        if type(value) is dict:
+            tree[name] = _unchecked(value, size)
+    return TensorDict._new_unsafe(tree, batch_size=size, nested=False)

@@ -60,14 +60,14 @@ def process_state():
     ]
     generators = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
     signals = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-    return loggers, generators, signals, dict(os.environ), torch.get_num_threads(), gc.get_freeze_count()
+    return loggers, generators, signals, dict(os.environ), torch.get_num_threads()
 
 
 @pytest.mark.parametrize(
     "overrides", [["threads=2", "collector=multisync"], ["algo.mishap=bug", "algo.mishap_at=20"]]
 )
 def test_it_changes_nothing_about_the_process_even_if_it_fails(overrides):
-    before, during = process_state(), []
+    before, during, frozen = process_state(), [], gc.get_freeze_count()
 
     class Look:
         def on_start(self, run):
@@ -77,6 +77,7 @@ def test_it_changes_nothing_about_the_process_even_if_it_fails(overrides):
         dial(*overrides, callbacks=[Look()])
     assert process_state() == before
     assert during == [before[2]]
+    assert gc.get_freeze_count() <= frozen  # what an earlier command froze may have died since
 
 
 def test_calls_from_several_threads_each_give_their_seeds_numbers():
