@@ -17,7 +17,7 @@ from tests.runner.algorithms.building import ALL
 def seconds_to_compile(update: Update) -> float:
     start = time.perf_counter()
     update()
-    update()  # which may compile again, for tensors that the first call made
+    update()  # the first is never compiled
     return time.perf_counter() - start
 
 

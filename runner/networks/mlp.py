@@ -49,8 +49,7 @@ class EnsembleLinear(nn.Module):
         )
         if x.dim() == 2:
             x = x.expand(weight.shape[0], -1, -1)
-        # Not x @ weight.mT, whose gradient would have to be copied into the weight's layout.
-        return torch.baddbmm(bias.unsqueeze(2), weight, x.mT).mT
+        return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
 
 
 class MLP(nn.Module):
@@ -86,7 +85,7 @@ class MLP(nn.Module):
         *hidden, last = self.linears
         for linear in hidden:
             features = ACTIVATIONS[self.activation](linear(features, *select))
-        return in_float32(last, features, *select).contiguous()  # three digits are too few for a value
+        return in_float32(last, features, *select)  # three digits are too few for a value
 
     def layers(self) -> list[Tensor]:
         """Weight, bias, weight, bias, ..."""

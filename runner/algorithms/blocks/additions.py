@@ -38,7 +38,6 @@ class Additions:
         names: dict[Tensor, str] = {}
         for name, part in self._parts.items():
             if isinstance(part, Descent):
-                part.backward = self._backward
                 self._owned.update(part.trained)
             elif isinstance(part, Optimizer):
                 self._owned.update(parameter for group in part.param_groups for parameter in group["params"])
@@ -47,6 +46,12 @@ class Additions:
             elif isinstance(part, nn.Parameter):
                 names.setdefault(part, name)
         self._unowned = {p: name for p, name in names.items() if p.requires_grad and p not in self._owned}
+        self._tell_descents()
+
+    def _tell_descents(self) -> None:
+        for part in self._parts.values():
+            if isinstance(part, Descent):
+                part.backward, part.unowned = self._backward, list(self._unowned)
 
     def _backward(self, descent: Descent, loss: Tensor) -> None:
         candidates = [parameter for parameter in self._unowned if parameter.grad is None]
@@ -74,6 +79,7 @@ class Additions:
     def _adopt(self, descent: Descent, parameter: Tensor) -> None:
         descent.add(parameter, _moments_name(self._unowned.pop(parameter)))
         self._owned.add(parameter)
+        self._tell_descents()
 
     def check_first_update(self) -> None:
         """Refuse a parameter that the subclass's own `backward()` has reached, and nothing has moved."""

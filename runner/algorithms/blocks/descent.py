@@ -54,9 +54,11 @@ class Descent(nn.Module):
         self.rate = torch.full((), lr, device=setup.device)
         self.device_type, self.autocast = setup.device.type, setup.precision == "bfloat16"
         self._tf32 = setup.precision == "tf32" and self.device_type == "cuda"
-        self._compute_loss = _compute_loss if setup.compile == "off" else _compiled(_compute_loss)
-        # An algorithm puts its own here, which also looks after the parameters that a subclass has added.
+        self._compiled_gradients = None if setup.compile == "off" else _compiled(_gradients)
+        self._has_stepped = False
+        # An algorithm sets these two, to look after the parameters that a subclass has added.
         self.backward: Callable[[Descent, Tensor], None] = _backward
+        self.unowned: list[Tensor] = []
 
         self.trained = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
         self.means = [self._zeros(f"mean{index}", like) for index, like in enumerate(self.trained)]
@@ -96,13 +98,25 @@ class Descent(nn.Module):
         """`skip` is a float scalar, 1 to leave everything as it is: the device decides, not the host."""
         self._zero_grad()
         with _tensor_cores() if self._tf32 else nullcontext():
-            loss, metrics = self._compute_loss(self, inputs)
-            self.backward(self, loss)
+            metrics = self._fill_grad(inputs)
         metrics = {name: metric.detach() for name, metric in metrics.items()}
         with torch.no_grad():
             norm = self._step(skip)
         self._zero_grad()  # a subclass's own optimiser may share these parameters
         return metrics if self.norm_metric is None or norm is None else {**metrics, self.norm_metric: norm}
+
+    def _fill_grad(self, inputs: Sequence[Any]) -> Metrics:
+        """The first step is never compiled, nor one that reaches a parameter which has no optimiser yet."""
+        if self._compiled_gradients and self._has_stepped:
+            gradients, metrics = self._compiled_gradients(self, inputs)
+            if all(gradient is None for gradient in gradients[len(self.trained) :]):
+                for parameter, gradient in zip(self.trained, gradients, strict=False):
+                    parameter.grad = gradient
+                return metrics
+        loss, metrics = _compute_loss(self, inputs)
+        self.backward(self, loss)
+        self._has_stepped = True
+        return metrics
 
     def _zero_grad(self) -> None:
         for parameter in self.trained:
@@ -167,9 +181,20 @@ def _backward(descent: Descent, loss: Tensor) -> None:
     loss.backward(inputs=descent.trained)
 
 
+def _gradients(descent: Descent, inputs: Sequence[Any]) -> tuple[list[Tensor | None], Metrics]:
+    """Each in its parameter's layout and in memory of its own, as `backward` leaves them."""
+    loss, metrics = _compute_loss(descent, inputs)
+    parameters = [*descent.trained, *descent.unowned]
+    pairs = zip(parameters, torch.autograd.grad(loss, parameters, allow_unused=True), strict=True)
+    gradients = [None if grad is None else torch.empty_like(p).copy_(grad) for p, grad in pairs]
+    return gradients, {name: metric.detach() for name, metric in metrics.items()}
+
+
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # The compiler keeps only a few graphs for each code object, so each optimiser gets a copy of the code.
-    return torch.compile(FunctionType(function.__code__.replace(), globals()), dynamic=False)
+    compiled = torch.compile(FunctionType(function.__code__.replace(), globals()), dynamic=False)
+    # This switch has no public name. With the backward pass compiled apart, SAC is slower than it is eager.
+    return torch._dynamo.config.patch(trace_autograd_ops=True)(compiled)
 
 
 @contextmanager

@@ -142,10 +142,12 @@ def check_compiled_against_eager(name, settings, mode):
     torch.compiler.reset()
     eager, compiled = small(name, settings), small(name, settings, compile=mode)
     batch, frames = rollout(eager), 2 if eager.offline else 16
-    assert train(compiled, batch, frames) == pytest.approx(train(eager, batch, frames), rel=1e-3, abs=1e-4)
+    for so_far in (frames, 2 * frames):  # an optimiser's first step is never compiled
+        expected = pytest.approx(train(eager, batch, so_far), rel=1e-3, abs=1e-4)
+        assert train(compiled, batch, so_far) == expected
     with torch.compiler.set_stance("fail_on_recompile"):  # although the schedules have moved on
-        train(compiled, batch, 2 * frames)
-    train(eager, batch, 2 * frames)
+        train(compiled, batch, 3 * frames)
+    train(eager, batch, 3 * frames)
     assert_close(compiled.state_dict(), eager.state_dict(), rtol=1e-3, atol=1e-4)
 
 
