@@ -181,7 +181,7 @@ def _backward(descent: Descent, loss: Tensor) -> None:
     loss.backward(inputs=descent.trained)
 
 
-def _gradients(descent: Descent, inputs: Sequence[Any]) -> tuple[list[Tensor | None], Metrics]:
+def _gradients(descent: Descent, inputs: Sequence[Any]) -> tuple[Sequence[Tensor | None], Metrics]:
     """Each in its parameter's layout and in memory of its own, as `backward` leaves them."""
     loss, metrics = _compute_loss(descent, inputs)
     parameters = [*descent.trained, *descent.unowned]
