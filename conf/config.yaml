@@ -53,6 +53,13 @@ eval:
   episodes: 10  # 0: never evaluate
   every_frames: null  # null: a tenth of the run, and at least 10,000; 0: only at the end
   max_steps: 27000  # an episode that has not ended by then is scored as it stands
+  num_envs: null  # envs that share the episodes; null: a new env for each episode, 16 at a time
+  deterministic: true  # false: sample actions, as in training
+  target_return: null  # the run finishes at the first evaluation that reaches it
+  env:  # laid over `env` for evaluation
+    id: null
+    kwargs: {}
+    wrappers: null
 
 checkpoint:
   every_frames: null  # null: about once a minute, less often where saving is slow; 0: only at the end

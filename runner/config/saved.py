@@ -24,6 +24,11 @@ ORIGINAL_VALUES: dict[str, Any] = {
     "callbacks": [],
     "env.image_stacks": False,
     "algo.target_kl": None,
+    "eval.num_envs": None,
+    "eval.deterministic": True,
+    "eval.target_return": None,
+    "eval.env.id": None,
+    "eval.env.wrappers": None,
 }
 
 

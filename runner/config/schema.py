@@ -54,10 +54,21 @@ class EnvConfig:
 
 
 @dataclass(frozen=True)
+class EvalEnvConfig:
+    id: str | None
+    kwargs: dict[str, Any]
+    wrappers: tuple[ImportTarget, ...] | None
+
+
+@dataclass(frozen=True)
 class EvalConfig:
     episodes: Natural
     every_frames: Natural | None
     max_steps: Count
+    num_envs: Count | None
+    deterministic: bool
+    target_return: float | None
+    env: EvalEnvConfig
 
 
 @dataclass(frozen=True)

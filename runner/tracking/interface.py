@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,6 +16,7 @@ class RunInfo:
     config: Mapping[str, Any]  # plain and resolved
     total_frames: int
     start_frames: int = 0  # the checkpoint's frames when the run resumes
+    request_stop: Callable[[], None] | None = None  # has the run save and stop; any thread may call it
 
 
 class Logger(Protocol):

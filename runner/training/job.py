@@ -125,9 +125,8 @@ class Job:
         self._summary["status"] = "finished" if finished else "interrupted"
 
     def _run_info(self, config: Config) -> RunInfo:
-        return RunInfo(
-            self._folder, config.name, self._launch.group, self._launch.config, config.total_frames
-        )
+        launch, stop = self._launch, self._stop.request
+        return RunInfo(self._folder, config.name, launch.group, launch.config, config.total_frames, 0, stop)
 
     def _write_record(self) -> None:
         self._owns_record = True

@@ -1,6 +1,27 @@
 """What may be asked of a run from outside. The trainer serves it between two updates."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Abandoned(BaseException):
+    """Raised into a run that was asked to stop, and is still waiting for its envs. The run then saves."""
+
 
 class StopRequest:
     received: object = None  # if set, save and stop
     save_requested = False  # save and keep training
+    warned = False  # a scheduler has signalled the whole job, so a worker's death is no failure of the run
+    waiting = False  # the weights are at rest, so `Abandoned` may be raised
+
+    def request(self) -> None:
+        """Stop this run, and no other job of its sweep. Any thread may call it."""
+        self.received = self.received or "requested"
+
+    @contextmanager
+    def waiting_for_envs(self) -> Iterator[None]:
+        self.waiting = True
+        try:
+            yield
+        finally:
+            self.waiting = False
