@@ -1,22 +1,34 @@
 """Turns Ctrl-C and a scheduler's signals into requests, which the loop serves between two updates."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any, NoReturn
 
-from runner.training.stopping import StopRequest
+from runner.training.stopping import Abandoned, StopRequest
+
+PATIENCE_SECONDS = 2.0  # for envs to finish their batch after a signal
+NUDGE_SECONDS = 0.2
+REQUEUE_SECONDS = 600.0  # the longest wait from Slurm's warning to the signal that requeues
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Under nohup, a closed terminal is no reason to stop."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hangup]
 
 
 class StopSignals(StopRequest):
     _pool_is_stopping = False  # a launcher's pool outlives a job's SystemExit, and hands out the next job
 
-    received: signal.Signals | None = None
-
     def __init__(self) -> None:
+        self.caught: signal.Signals | None = None  # unlike a request, it ends the whole process
         self._previous: dict[signal.Signals, Any] = {}
+        self._ended = threading.Event()
 
     def __enter__(self) -> "StopSignals":
         if StopSignals._pool_is_stopping:
@@ -24,27 +36,56 @@ class StopSignals(StopRequest):
         if threading.current_thread() is threading.main_thread():
             # submitit has Slurm send SIGUSR2 before it takes the node away, and requeues the job from there.
             requeue = [signal.SIGUSR2] if callable(signal.getsignal(signal.SIGUSR2)) else []
-            for number in (signal.SIGINT, signal.SIGTERM, *requeue):
+            for number in (*stop_signals(), *requeue):
                 self._previous[number] = signal.signal(number, self._receive)
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._ended.set()
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and self.received == signal.SIGINT:
+        if number == signal.SIGINT and self.caught == signal.SIGINT:
             raise KeyboardInterrupt
         if number == signal.SIGTERM and "SUBMITIT_FOLDER" in os.environ and "SLURM_JOB_ID" in os.environ:
-            self.save_requested = True  # stopping now would miss the signal that requeues a preempted job
-        elif self.received is None or number == signal.SIGUSR2:
-            self.received = signal.Signals(number)
+            # Stopping now would miss the signal that requeues a preempted job.
+            self.save_requested = self.warned = True
+        elif self.caught is None or number == signal.SIGUSR2:
+            first, self.caught = self.caught is None, signal.Signals(number)
+            self.received = self.caught
+            if first:
+                threading.Thread(target=self._nudge, name="stop-nudger", daemon=True).start()
             if number == signal.SIGINT:
-                os.write(2, b"\nSaving and stopping; press Ctrl-C again to stop at once.\n")
+                with contextlib.suppress(OSError):  # Ctrl-C also ends a `tee` that is our console
+                    os.write(2, b"\nSaving and stopping; press Ctrl-C again to stop at once.\n")
+            self._previous.setdefault(signal.SIGURG, signal.signal(signal.SIGURG, self._abandon))
+
+    def _nudge(self) -> None:
+        """Only a signal gets the main thread out of a system call. SIGURG is harmless if it comes late."""
+        seconds = PATIENCE_SECONDS
+        while not self._ended.wait(seconds):
+            seconds = NUDGE_SECONDS
+            if self.waiting:
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+
+    def _abandon(self, number: int, frame: FrameType | None) -> None:
+        if self.waiting:
+            self.waiting = False
+            raise Abandoned
+
+    def wait_for_requeue(self) -> None:
+        """For a job that Slurm's SIGTERM has cut short. Slurm goes on to requeue it, or to kill it.
+
+        It must not requeue itself, since `scancel` begins with the same signal.
+        """
+        deadline = time.monotonic() + REQUEUE_SECONDS
+        while self.warned and not self.received and time.monotonic() < deadline:
+            time.sleep(NUDGE_SECONDS)
 
     def leave(self) -> NoReturn:
         """Ends the process, and with it a sweep, as the signal would have."""
         StopSignals._pool_is_stopping = multiprocessing.parent_process() is not None
-        if self.received == signal.SIGUSR2:
+        if self.caught == signal.SIGUSR2:
             self._previous[signal.SIGUSR2](signal.SIGUSR2, None)
-        raise SystemExit(128 + (self.received or signal.SIGINT))
+        raise SystemExit(128 + (self.caught or (signal.SIGTERM if self.warned else signal.SIGINT)))

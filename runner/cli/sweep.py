@@ -17,6 +17,7 @@ from omegaconf import DictConfig
 
 from collectors.errors import InputError
 from runner.cli.job import run_job
+from runner.cli.signals import stop_signals
 from runner.config.composer import parse
 from runner.config.launch import Sweep
 from runner.storage import run_folder
@@ -83,7 +84,7 @@ def _jobs_save_first(sweep: Path) -> Iterator[None]:
             time.sleep(0.05)
         raise SystemExit(128 + number)
 
-    previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {number: signal.signal(number, stop) for number in stop_signals()}
     try:
         yield
     finally:
