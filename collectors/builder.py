@@ -234,6 +234,7 @@ class Builder:
             **{(*keys.INFO, name): Field(value.shape, value.dtype) for name, value in rules.info.items()},
             **BOOKKEEPING,
             **({keys.MASK: Field((), BOOL)} if first.masked else {}),
+            **({keys.SUCCESS: Field((), keys.FLOAT32)} if options.record_success else {}),
         }
         self.layout = BatchLayout(fields, *self._batch_size(first.envs))
         in_flight = 1 if self._spec.backlog is None else backend.size * self._spec.backlog + 1

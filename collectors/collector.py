@@ -161,6 +161,18 @@ class BaseCollector:
             if seeds and pipeline.server:
                 pipeline.server.seed(seeds)
 
+    @contextmanager
+    def envs_closed(self) -> Iterator[None]:
+        """For an env that allows one instance. Afterwards there are new envs, with your `set_attr` calls."""
+        with self._talking_to_workers() as pipeline:
+            pipeline.scheduler.settle()
+            self._supervisor.ask_all("close")
+        try:
+            yield
+        finally:
+            with self._talking_to_workers():
+                self._supervisor.reopen_envs(Seeds(self._seed, epoch=self._counters.frames))
+
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each live env, or read an attribute, through any wrappers."""
         return [value for values in self._on_envs("call", name, args, kwargs) for value in values]

@@ -44,6 +44,7 @@ class Options:
     storing_device: DeviceLike | None = None
     replay_buffer: ReplayBuffer | None = None
     info_keys: Sequence[str] | Mapping[str, Any] = ()
+    record_success: bool = False
     init_random_frames: int = 0
     max_frames_per_traj: int | None = None
     reset_at_each_iter: bool = False

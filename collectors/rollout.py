@@ -18,6 +18,8 @@ from collectors.errors import SetupError
 from collectors.policy.actor import Actor
 from collectors.policy.probing import field_of
 
+_UNKNOWN = np.array(np.nan, keys.FLOAT32)
+
 
 @dataclass(frozen=True)
 class RolloutSettings:
@@ -75,11 +77,17 @@ class RolloutLoop:
         rewards, terminated, truncated, is_init = (
             columns[key][..., 0] for key in (keys.REWARD, keys.TERMINATED, keys.TRUNCATED, keys.IS_INIT)
         )
-        mask, versions = columns.get(keys.MASK), columns[keys.POLICY_VERSION]
+        mask, versions, success = (
+            columns.get(keys.MASK),
+            columns[keys.POLICY_VERSION],
+            columns.get(keys.SUCCESS),
+        )
         # Flags are cleared here, so that the many steps at which nothing happens need not write them.
         terminated[:] = truncated[:] = is_init[:] = False
         if mask is not None:
             mask[:] = True
+        if success is not None:
+            success[:] = np.nan
         version_moves = not isinstance(version, int)
         if not version_moves:
             versions[:] = version
@@ -119,6 +127,8 @@ class RolloutLoop:
                 if ends is not None:
                     terminated[t], truncated[t] = ends
                     ended = ends[0] | ends[1]
+                    if success is not None:
+                        self._record_success(success[t])
                     observation = envs.restart(ended, observation)
                 starting, resetting = (resetting, ended) if spends_step else (ended, None)
             env_seconds = monotonic() - began - policy_seconds
@@ -144,6 +154,12 @@ class RolloutLoop:
                 f"the env's info[{name!r}] is not a {missing.dtype} of shape {missing.shape}; leave it out "
                 "of info_keys, or give a collector info_keys={name: a value of the right shape}"
             ) from None
+
+    def _record_success(self, row: Array) -> None:
+        try:  # noqa: SIM105, as this is the hot loop
+            row[:] = self.envs.info("is_success", _UNKNOWN)
+        except (TypeError, ValueError, RuntimeError):
+            pass  # nobody asked for it by name, so an entry that is not one flag must stop nothing
 
     def _record_state(
         self, states: list[tuple[Array, Array]], state: list[Array], starting: Array, t: int

@@ -6,6 +6,7 @@ import io
 import pickle
 import socket
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +16,7 @@ from collectors.runtime.shared_memory import Descriptor
 
 _HEADER = struct.Struct("=QQ")  # bytes, descriptors
 _NUDGE = _HEADER.pack(0, 0)
+_STUCK_AFTER = struct.pack("ll", 0, 100_000)  # microseconds; `settimeout` would cost a poll for each call
 _FDS_PER_SEND = 200  # the kernel takes 253 at most
 
 
@@ -30,14 +32,17 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class Channel:
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
+    def __init__(self, connection: socket.socket, while_stuck: Callable[[], None] | None = None) -> None:
+        """`while_stuck` is called, and may raise, whenever a message has stopped part of the way."""
+        self.socket, self._while_stuck = connection, while_stuck
         connection.setblocking(True)
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO) if while_stuck else ():
+            connection.setsockopt(socket.SOL_SOCKET, option, _STUCK_AFTER)
 
     def send(self, message: Any, plain: bool = False) -> None:
         """None is a bare nudge. A `plain` message has no function or shared memory, and pickles faster."""
         if message is None:
-            return self.socket.sendall(_NUDGE)
+            return self._write(_NUDGE)
         fds: list[int] = []
         if plain:
             payload = pickle.dumps(message)
@@ -47,9 +52,9 @@ class Channel:
             pickler.fds = fds
             pickler.dump(message)
             payload = file.getvalue()
-        self.socket.sendall(_HEADER.pack(len(payload), len(fds)) + payload)
+        self._write(_HEADER.pack(len(payload), len(fds)) + payload)
         for start in range(0, len(fds), _FDS_PER_SEND):
-            socket.send_fds(self.socket, [b"."], fds[start : start + _FDS_PER_SEND])
+            self._patiently(socket.send_fds, self.socket, [b"."], fds[start : start + _FDS_PER_SEND])
 
     def receive(self) -> Any:
         """Raises EOFError when the other end is gone."""
@@ -61,7 +66,7 @@ class Channel:
             return pickle.loads(payload)
         fds: list[int] = []
         while len(fds) < fd_count:
-            marker, more, flags, _ = socket.recv_fds(self.socket, 1, _FDS_PER_SEND)
+            marker, more, flags, _ = self._patiently(socket.recv_fds, self.socket, 1, _FDS_PER_SEND)
             if not marker:
                 raise EOFError
             if flags & socket.MSG_CTRUNC:
@@ -74,11 +79,23 @@ class Channel:
 
         return Unpickler(io.BytesIO(payload)).load()
 
+    def _patiently(self, call: Callable[..., Any], *args: Any) -> Any:
+        while True:
+            try:
+                return call(*args)
+            except BlockingIOError:
+                assert self._while_stuck
+                self._while_stuck()
+
+    def _write(self, data: bytes | memoryview) -> None:
+        while (sent := self._patiently(self.socket.send, data)) < len(data):
+            data = memoryview(data)[sent:]
+
     def _read(self, nbytes: int) -> bytes:
         data = b""
         while len(data) < nbytes:
             try:
-                more = self.socket.recv(nbytes - len(data), socket.MSG_WAITALL)
+                more = self._patiently(self.socket.recv, nbytes - len(data), socket.MSG_WAITALL)
             except ConnectionError:
                 more = b""
             if not more:

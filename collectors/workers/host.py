@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 
+from collectors.runtime.processes import started_at
 from collectors.runtime.shared_memory import SharedBlock
+from collectors.runtime.streams import outliving_the_console
 from collectors.workers.channel import Channel
 from collectors.workers.messages import WorkerFailure
 from collectors.workers.worker import RolloutWorker
@@ -23,6 +25,7 @@ HEARTBEAT_STRIDE = 8  # a cache line of doubles for each worker, so that their w
 _GRACE_SECONDS = 2
 
 
+@outliving_the_console()
 def host(connection: socket.socket, index: int, environment: dict[str, str]) -> None:
     # A group of its own leaves Ctrl-C to the parent, and lets one signal end the envs' children too.
     os.setpgid(0, 0)
@@ -56,7 +59,8 @@ def host(connection: socket.socket, index: int, environment: dict[str, str]) -> 
 
 def _end_with_parent() -> None:
     parent: Any = multiprocessing.parent_process()
-    parent.join()
+    while parent.is_alive() and started_at(parent.pid):
+        parent.join(0.5)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(_GRACE_SECONDS)
     os.killpg(0, signal.SIGKILL)

@@ -1,6 +1,21 @@
 """Imported by the fork server alone, so that workers start at once and share these modules' memory."""
 
+import os
+import signal
+
 from collectors.runtime.imports import import_for_good
+
+_SERVER, _PARENT = os.getpid(), os.getppid()
+
+
+def _end_if_orphaned(*_: object) -> None:
+    """The server waits for a pipe to close, which any fork of its parent holds open."""
+    if os.getpid() != _SERVER:  # a worker inherits this handler, and not the timer
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGALRM)
+    elif os.getppid() != _PARENT:
+        os._exit(0)
+
 
 import_for_good(
     "gymnasium.envs.classic_control",
@@ -9,3 +24,5 @@ import_for_good(
     "collectors.weights.snapshot",
     "collectors.workers.host",
 )
+signal.signal(signal.SIGALRM, _end_if_orphaned)
+signal.setitimer(signal.ITIMER_REAL, 1, 1)

@@ -9,7 +9,7 @@ import signal
 import socket
 from contextlib import suppress
 from multiprocessing.util import Finalize
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, cast
 
 from collectors.batches.pools import Slot
@@ -21,25 +21,40 @@ from collectors.workers.channel import Channel
 from collectors.workers.host import HEARTBEAT_STRIDE, host
 from collectors.workers.launch import START_METHODS, launch
 from collectors.workers.messages import RolloutRequest, WorkerFailure
+from collectors.workers.stalls import StallTimer
 
 _CHECK_MILLISECONDS = 100
 _CLOSE_SECONDS = 5.0
 
 
 class _Child:
-    def __init__(self, index: int, start_method: str) -> None:
+    def __init__(self, index: int, start_method: str, timeout: float | None, heartbeats: Any) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             self.process = launch(start_method, host, theirs, index, dict(os.environ))
-        self.index, self.channel, self.pid = index, Channel(ours), cast(int, self.process.pid)
+        self.index, self.channel, self.pid = index, Channel(ours, self.check), cast(int, self.process.pid)
         self.fds = ours.fileno(), self.process.sentinel
         self.poll = _poller([self])
         self.owed = 0  # answers
-        self.since = monotonic()
+        self.stall, self._timeout, self._heartbeats = StallTimer(), timeout, heartbeats
         self.starting = True
+        self.failure: WorkerError | None = None  # found while sending, and raised on receiving
+
+    def check(self) -> None:
+        """A process that its env has forked holds its pipes open, so silence may also be a death."""
+        if self.process.exitcode is not None:
+            raise self.death()
+        if self.owed and self._timeout is not None:
+            limit = max(self._timeout, STARTUP_SECONDS) if self.starting else self._timeout
+            if (waited := self.stall.seconds(self._heartbeats[self.index])) > limit:
+                raise WorkerError(hang_message(self.index, self.pid, waited, limit), self.index)
+
+    def wait(self, deadline: float) -> None:
+        while self.process.exitcode is None and monotonic() < deadline:
+            sleep(0.002)
 
     def death(self) -> WorkerError:
-        self.process.join(1)
+        self.wait(monotonic() + 1)
         code = self.process.exitcode
         if code is None:
             cause = "closed its connection"
@@ -58,6 +73,7 @@ class _Child:
         self.process.join()
         self.process.close()
         self.channel.close()
+        del self.channel  # it refers back to this child, which holds shared memory
 
 
 def _poller(children: Any) -> Any:
@@ -77,7 +93,7 @@ def _stop(children: dict[int, _Child]) -> None:
                 child.process.terminate()
         deadline = monotonic() + _CLOSE_SECONDS
         for child in children.values():
-            child.process.join(max(0.0, deadline - monotonic()))
+            child.wait(deadline)
     finally:
         while children:
             children.popitem()[1].kill()
@@ -99,7 +115,7 @@ class ProcessBackend:
     def start(self, worker: int) -> None:
         if worker in self._children:
             self._children.pop(worker).kill()
-        child = self._children[worker] = _Child(worker, self._start_method)
+        child = self._children[worker] = _Child(worker, self._start_method, self._timeout, self._heartbeats)
         self._by_fd = {fd: child for child in self._children.values() for fd in child.fds}
         self._poll = _poller(self._children.values())
         with suppress(ConnectionError):
@@ -107,16 +123,20 @@ class ProcessBackend:
 
     def submit(self, worker: int, method: str | None, *args: Any) -> None:
         child = self._children[worker]
+        child.starting = method in ("open", "attach")
+        if not child.owed:
+            child.stall.restart()
+        child.owed += 1
         try:
             child.channel.send(method and (method, args), plain=method == "collect")
         except ConnectionError:
             pass  # receive() will find it dead, and say how it ended
+        except WorkerError as error:
+            child.failure = error
+            child.channel.socket.shutdown(socket.SHUT_RDWR)
         except (pickle.PicklingError, TypeError) as error:
+            child.owed -= 1
             raise unpicklable(error) from None
-        child.starting = method in ("open", "attach")
-        if not child.owed:
-            child.since = monotonic()
-        child.owed += 1
 
     def collect(self, worker: int, request: RolloutRequest, slot: Slot, rows: slice) -> None:
         self.submit(worker, "collect", request)
@@ -125,8 +145,8 @@ class ProcessBackend:
         poll = self._poll if worker is None else self._children[worker].poll
         while True:
             ready = [fd for fd, _ in poll.poll(_CHECK_MILLISECONDS if wait else 0)]
-            if self._timeout is not None and monotonic() > self._next_check:
-                self._check_for_hangs(self._timeout, worker, ready)
+            if monotonic() > self._next_check:
+                self._check_silent(worker)
             if ready:
                 child = self._by_fd[ready[0]]
                 return child.index, self._read(child, has_message=child.fds[0] in ready)
@@ -140,21 +160,21 @@ class ProcessBackend:
         try:
             message = child.channel.receive()
         except EOFError:
-            raise child.death() from None
+            raise child.failure or child.death() from None
         child.owed -= 1
-        child.since = monotonic()
+        child.stall.restart()
         if isinstance(message, WorkerFailure):
             raise message.as_error(child.index)
         return message and message[0]
 
-    def _check_for_hangs(self, timeout: float, worker: int | None, ready: list[int]) -> None:
-        now = monotonic()
-        self._next_check = now + _CHECK_MILLISECONDS / 2000
+    def _check_silent(self, worker: int | None) -> None:
+        self._next_check = monotonic() + _CHECK_MILLISECONDS / 2000
         for child in self._children.values() if worker is None else [self._children[worker]]:
-            limit = max(timeout, STARTUP_SECONDS) if child.starting else timeout
-            waited = now - max(child.since, self._heartbeats[child.index])
-            if child.owed and waited > limit and child.fds[0] not in ready:
-                raise WorkerError(hang_message(child.index, child.pid, waited, limit), child.index)
+            try:
+                child.check()
+            except WorkerError:
+                if not child.poll.poll(0):  # or it has something to say first
+                    raise
 
     def close(self) -> None:
         self._finalize()

@@ -114,6 +114,12 @@ class WorkerSupervisor:
         self._seeds = seeds or self._seeds
         self.ask_all("restart", self._claim_episodes(first_episode), seeds)
 
+    def reopen_envs(self, seeds: Seeds) -> None:
+        self._seeds = seeds
+        self.ask_all("restart", self._claim_episodes(), seeds, self._worker_specs[0].source)
+        for name, value in self._attributes.items():
+            self.ask_all("on_envs", "set_attr", name, value)
+
     def replace(self, error: WorkerError) -> None:
         """Put a new worker in the failed one's place, or raise the error if no restart is left."""
         worker = error.worker

@@ -15,6 +15,7 @@ from collectors.batches.arrays import Array
 from collectors.batches.layout import Key
 from collectors.batches.pools import slots_in
 from collectors.envs.interface import Envs
+from collectors.envs.source import EnvSource
 from collectors.inference.central import InferenceClient
 from collectors.policy.actor import Actor, PolicyActor
 from collectors.policy.copy_rule import build
@@ -22,6 +23,7 @@ from collectors.policy.probing import probe
 from collectors.policy.random_actor import RandomActor
 from collectors.policy.tensors import unsaved_buffers, weights_of
 from collectors.rollout import RolloutLoop
+from collectors.runtime.closing import close_env
 from collectors.runtime.seeding import Seeds
 from collectors.workers.messages import (
     BuiltPolicy,
@@ -123,12 +125,13 @@ class RolloutWorker:
             monotonic(), env_seconds, 0.0 if rollout_spec.served else policy_seconds, copied, graphs
         )
 
-    def restart(self, first_episode: int, seeds: Seeds | None) -> None:
-        """Begin new episodes, and with `seeds` new random streams too."""
+    def restart(self, first_episode: int, seeds: Seeds | None, source: EnvSource | None = None) -> None:
+        """Begin new episodes: with `seeds`, on new random streams, and with a `source`, in new envs too."""
         if seeds is None:
             return self._loop.start(first_episode)
         self._take_seeds(seeds)
-        if self._worker_spec.source.seeded_when_built:
+        if source or self._worker_spec.source.seeded_when_built:
+            self._worker_spec = replace(self._worker_spec, source=source or self._worker_spec.source)
             self.close()
             self._build_envs()
         self._loop.start(first_episode, seeds.envs(self._first_env, self._loop.envs.count))
@@ -146,4 +149,4 @@ class RolloutWorker:
     def close(self) -> None:
         envs, self._envs = self._envs, None
         if envs is not None:
-            envs.close()
+            close_env(envs, getattr(self._worker_spec.source.env, "id", "the env"))

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable
 
+from collectors.runtime.streams import outliving_the_console
 from runner.training.failures import speaks_for_itself
 
 
@@ -16,6 +17,7 @@ def print_failure(error: BaseException) -> None:
         traceback.print_exception(error)
 
 
+@outliving_the_console()
 def run_command(command: Callable[[], int]) -> int:
     """The exit status of a command-line entry point, whose bad input ends in a line on standard error."""
     logging.basicConfig(level=logging.INFO, format="%(message)s")

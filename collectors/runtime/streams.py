@@ -1,0 +1,33 @@
+"""Standard output and error that outlive whoever was reading them."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+
+class _Forgiving(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:  # a closed pipe or terminal, or a file on a full disk
+            return len(data)
+
+
+@contextlib.contextmanager
+def outliving_the_console() -> Iterator[None]:
+    """What cannot be written is dropped, so that no `print`, ours or an env's, ends a run."""
+    theirs = {name: getattr(sys, name) for name in ("stdout", "stderr")}
+    ours = {}
+    for name, stream in theirs.items():
+        if stream is not None and stream is getattr(sys, f"__{name}__"):
+            file = io.BufferedWriter(_Forgiving(stream.fileno(), "w", closefd=False))
+            ours[name] = io.TextIOWrapper(file, stream.encoding, "backslashreplace", line_buffering=True)
+    vars(sys).update(ours)
+    try:
+        yield
+    finally:
+        for name, stream in ours.items():
+            stream.flush()
+            setattr(sys, name, theirs[name])
