@@ -21,7 +21,7 @@ from collectors.inference.central import InferenceServer
 from collectors.options import Options
 from collectors.policy.actor import PolicyActor, PolicySpec
 from collectors.policy.calling import is_trusted
-from collectors.policy.copy_rule import PlacedPolicy, build, place
+from collectors.policy.copy_rule import PlacedPolicy, build, home_of, place
 from collectors.policy.probing import field_of, probe
 from collectors.policy.tensors import match_weights, unsaved_buffers, weights_of
 from collectors.rollout import RolloutSettings
@@ -29,11 +29,18 @@ from collectors.runtime.checks import divide, require
 from collectors.runtime.devices import CPU, resolve_device
 from collectors.runtime.seeding import Seeds
 from collectors.runtime.shared_memory import require_memory
+from collectors.weights.delayed import DelayedWeights
 from collectors.weights.interface import WeightPlan, WeightStrategy
 from collectors.weights.shared import InProcessWeights, SharedWeights
 from collectors.weights.snapshot import SnapshotWeights
 from collectors.workers.messages import RolloutSpec, WorkerInfo, WorkerSpec
-from collectors.workers.schedulers import AsyncScheduler, Scheduler, SyncScheduler
+from collectors.workers.schedulers import (
+    AsyncScheduler,
+    PrefetchScheduler,
+    Scheduler,
+    SecondStreamScheduler,
+    SyncScheduler,
+)
 from collectors.workers.supervisor import WorkerSupervisor
 
 STRATEGIES: dict[str, Callable[[WeightPlan], WeightStrategy]] = {
@@ -52,6 +59,7 @@ class CollectorSpec:
     allowed: Sequence[str]  # values of `weights`; `auto` is usually the first
     backlog: int | None = None  # None for a synchronous collector
     strategies: Mapping[str, Callable[[WeightPlan], WeightStrategy]] = field(default_factory=STRATEGIES.copy)
+    together: bool = True  # a batch holds every env, and not one worker's
 
 
 @dataclass(frozen=True)
@@ -76,7 +84,10 @@ class Builder:
         self._options, self._spec, self._supervisor = options, spec, supervisor
         backend = supervisor.backend
         factory = options.policy_factory
-        acts_here = options.weights in (("auto", "shared") if backend.in_process else ("central",))
+        if options.overlap and spec.backlog is not None:
+            raise InputError(f"an asynchronous {spec.name} collects ahead already; leave out overlap=True")
+        itself = () if options.overlap else ("auto", "shared")
+        acts_here = options.weights in (itself if backend.in_process else ("central",))
         self._workers_build = factory is not None and not acts_here
         self._allowed = self._allowed_strategies(policy)
         self._devices = self._policy_devices()
@@ -102,6 +113,15 @@ class Builder:
 
     def _allowed_strategies(self, policy: Any) -> list[str]:
         allowed, setup = list(self._spec.allowed), self._spec.name
+        if self._options.overlap:
+            if self._options.weights == "shared":
+                raise InputError(
+                    "weights=shared cannot overlap, as the update would change the weights in mid-rollout; "
+                    "use weights=auto, or turn overlap off"
+                )
+            if isinstance(policy, CudaGraphModule):
+                raise PolicyError("a CudaGraphModule is never copied, so overlap needs policy_factory")
+            allowed = [name for name in allowed if name != "shared"]
         if self._workers_build:  # the learner's storage is not the policy that acts, so it cannot be shared
             allowed, setup = [name for name in allowed if name != "shared"], f"{setup} with policy_factory"
         elif isinstance(policy, CudaGraphModule):
@@ -127,7 +147,7 @@ class Builder:
         return [None if name is None else resolve_device(name) for name in names]
 
     def _batch_size(self, envs_per_worker: int) -> tuple[int, int]:
-        together = self._spec.backlog is None
+        together = self._spec.together
         envs = envs_per_worker * (self._supervisor.backend.size if together else 1)
         by_name = "num_envs" if together else "envs per worker"
         return envs, divide("frames_per_batch", self._options.frames_per_batch, by_name, envs)
@@ -164,6 +184,7 @@ class Builder:
     def _place_policy(self, policy: Any) -> dict[Key, Field]:
         """Apply the copy rule, try the policy, and set the strategy up. Returns its other outputs."""
         options, first, counters = self._options, self._envs[0], self._supervisor.counters
+        in_process = self._supervisor.backend.in_process
         self._actors: dict[PlacedPolicy, PolicyActor] = {}
         if first.built is not None:
             self.placed = [PlacedPolicy(None, d.built.device) for d in self._envs if d.built]
@@ -179,7 +200,10 @@ class Builder:
                 }
                 self.placed = [built[device] for device in self._devices]
             else:
-                self.placed = place(policy, self._devices, is_trusted(policy, options.trust_policy), counters)
+                devices = [device or home_of(policy) for device in self._devices]
+                apart = options.overlap and self._strategy_name(devices) == "central"
+                trusted = is_trusted(policy, options.trust_policy)
+                self.placed = place(policy, self._devices, trusted, counters, apart)
             acting = self.placed[0]
             # The trial call, and a rollout for a replaced worker, are for one worker's envs alone.
             rows = self.num_envs if isinstance(acting.policy, CudaGraphModule) else None
@@ -196,29 +220,35 @@ class Builder:
                 "use policy_device=cuda, or leave cudagraph_policy off"
             )
 
-        env_is_on_device = first.env_device not in (None, CPU)
-        on_accelerator = any(placed.device != CPU for placed in self.placed)
-        prefers_central = on_accelerator and not env_is_on_device and not self._workers_build
-        auto = "central" if prefers_central and "central" in self._allowed else self._allowed[0]
-        self.strategy_name = auto if options.weights == "auto" else options.weights
+        self.strategy_name = self._strategy_name([placed.device for placed in self.placed])
         if self.strategy_name == "central" and first.env_device is not None:
             raise InputError(
                 "weights=central would take a tensor env's every step through the host; use shared"
             )
         self.has_weights = bool(weights)
-        plan = WeightPlan(
-            self.placed,
-            weights,
-            self._supervisor.backend.in_process,
-            self._spec.backlog is not None,
-            counters,
-        )
+        delayed = options.overlap and (in_process or self.strategy_name == "central")
+        exact = options.overlap and not delayed
+        self._backlog = 1 if exact else self._spec.backlog or 0
+        ahead = self._backlog if self._spec.together else 0
+        plan = WeightPlan(self.placed, weights, in_process, self._backlog > 0, counters, ahead, exact)
         self.strategy = self._spec.strategies[self.strategy_name](plan)
+        if delayed:
+            self.strategy = DelayedWeights(self.strategy, counters)
+        if options.overlap and not in_process:  # or samples would depend on which worker wrote when
+            self._supervisor.fills_replay = False
         if options.policy_factory:  # every build starts from the same weights: the learner's, if there is one
             self.strategy.publish(
                 weights if policy is None else match_weights(policy, weights, self.optional_weights), 0
             )
         return outputs
+
+    def _strategy_name(self, devices: list[torch.device]) -> str:
+        if self._options.weights != "auto":
+            return self._options.weights
+        env_is_on_device = self._envs[0].env_device not in (None, CPU)
+        on_accelerator = any(device != CPU for device in devices)
+        prefers_central = on_accelerator and not env_is_on_device and not self._workers_build
+        return "central" if prefers_central and "central" in self._allowed else self._allowed[0]
 
     def _make_pool(self, outputs: dict[Key, Field]) -> None:
         first, rules, backend, options = self._envs[0], self._rules, self._supervisor.backend, self._options
@@ -237,7 +267,7 @@ class Builder:
             **({keys.SUCCESS: Field((), keys.FLOAT32)} if options.record_success else {}),
         }
         self.layout = BatchLayout(fields, *self._batch_size(first.envs))
-        in_flight = 1 if self._spec.backlog is None else backend.size * self._spec.backlog + 1
+        in_flight = self._backlog * (1 if self._spec.together else backend.size) + 1
         require_memory(
             self.layout.nbytes * (in_flight + 1),
             f"{in_flight + 1} batches of frames_per_batch={options.frames_per_batch:,}",
@@ -261,7 +291,7 @@ class Builder:
             )
 
     def _attach(self, outputs: list[Key]) -> Pipeline:
-        supervisor, backlog, count = self._supervisor, self._spec.backlog, self._envs[0].envs
+        supervisor, together, count = self._supervisor, self._spec.together, self._envs[0].envs
         server = None
         if self.strategy_name == "central" and self._actors:
             for actor in self._actors.values():
@@ -274,7 +304,7 @@ class Builder:
                     layout=self.layout,
                     outputs=outputs,
                     slots=self.pool.block if isinstance(self.pool, SharedPool) else None,
-                    rows=slice(worker * count, (worker + 1) * count) if backlog is None else slice(0, count),
+                    rows=slice(worker * count, (worker + 1) * count) if together else slice(0, count),
                     receiver=self.strategy.receiver(worker),
                     policy_device=placed.device,
                     served=server is not None,
@@ -283,11 +313,16 @@ class Builder:
                 for worker, placed in enumerate(self.placed)
             ]
         )
-        scheduler: Scheduler = (
-            SyncScheduler(supervisor, self.pool, self.strategy, server)
-            if backlog is None
-            else AsyncScheduler(supervisor, self.pool, self.strategy, backlog)
-        )
+        scheduler = self._scheduler(server)
         return Pipeline(
             scheduler, self.strategy, server, self.pool, self.layout, self.has_weights, self.optional_weights
         )
+
+    def _scheduler(self, server: InferenceServer | None) -> Scheduler:
+        if self._backlog:
+            kind = PrefetchScheduler if self._spec.together else AsyncScheduler
+            return kind(self._supervisor, self.pool, self.strategy, self._backlog)
+        on_demand = SyncScheduler(self._supervisor, self.pool, self.strategy, server)
+        if isinstance(self.strategy, DelayedWeights):
+            return SecondStreamScheduler(on_demand, self.strategy, self.placed[0].device)
+        return on_demand

@@ -16,9 +16,9 @@ from collectors.batches.layout import nest
 from collectors.batches.transfer import Transfer
 from collectors.builder import Builder, CollectorSpec, Pipeline
 from collectors.errors import InputError, InputTypeError
-from collectors.options import MAX_BACKLOG, MAX_WORKERS, Options
+from collectors.options import BATCH_SOURCES, MAX_BACKLOG, MAX_WORKERS, Options
 from collectors.policy.tensors import match_weights, weights_of
-from collectors.runtime.checks import require, require_count
+from collectors.runtime.checks import require, require_count, require_one_of
 from collectors.runtime.counters import Counters
 from collectors.runtime.seeding import Seeds
 from collectors.workers.backend import LocalBackend, WorkerBackend
@@ -277,7 +277,7 @@ class MultiSyncCollector(BaseCollector):
 
 
 class MultiAsyncCollector(BaseCollector):
-    """Worker processes keep collecting while the caller trains. Each batch holds one worker's envs."""
+    """Worker processes keep collecting while the caller trains. A batch holds one's envs, or all of them."""
 
     def __init__(
         self,
@@ -286,13 +286,16 @@ class MultiAsyncCollector(BaseCollector):
         *,
         num_workers: int | None = None,
         max_backlog: int = 2,
+        batch_from: str = "one_worker",
         timeout: float | None = _TIMEOUT,
         max_restarts: int = 0,
         start_method: str = "forkserver",
         **options: Any,
     ) -> None:
-        require_count("max_backlog", max_backlog, most=MAX_BACKLOG)
-        spec = CollectorSpec("MultiAsyncCollector", ("snapshot", "shared", "copy"), max_backlog)
+        together = _fill_together(batch_from, max_backlog)
+        spec = CollectorSpec(
+            "MultiAsyncCollector", ("snapshot", "shared", "copy"), max_backlog, together=together
+        )
         backend = ProcessBackend(
             _worker_count(env, num_workers, timeout, max_restarts), timeout, start_method
         )
@@ -316,20 +319,33 @@ class RayCollector(BaseCollector):
         address: str | None = None,
         resources: Mapping[str, float] | None = None,
         max_backlog: int = 2,
+        batch_from: str = "one_worker",
         timeout: float | None = _TIMEOUT,
         max_restarts: int = 0,
         **options: Any,
     ) -> None:
-        require_count("max_backlog", max_backlog, most=MAX_BACKLOG)
+        together = _fill_together(batch_from, max_backlog)
         from collectors.ray import ObjectStoreSnapshots, RayBackend
 
         spec = CollectorSpec(
-            "RayCollector", ("snapshot",), None if sync else max_backlog, {"snapshot": ObjectStoreSnapshots}
+            "RayCollector",
+            ("snapshot",),
+            None if sync else max_backlog,
+            {"snapshot": ObjectStoreSnapshots},
+            together=sync or together,
         )
         backend = RayBackend(
             _worker_count(env, num_workers, timeout, max_restarts), timeout, address, resources
         )
         super().__init__(env, policy, Options.of(options), spec, backend, max_restarts)
+
+
+def _fill_together(batch_from: str, max_backlog: int) -> bool:
+    """Check the arguments of asynchronous collection."""
+    require_one_of("batch_from", batch_from, BATCH_SOURCES)
+    together = batch_from == "all_workers"
+    require_count("max_backlog", max_backlog, least=0 if together else 1, most=MAX_BACKLOG)
+    return together
 
 
 def _worker_count(env: Any, num_workers: int | None, timeout: float | None, max_restarts: int) -> int:

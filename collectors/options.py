@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 MAX_WORKERS = 1024
 MAX_ENVS = 1_000_000
 MAX_BACKLOG = 64
+BATCH_SOURCES = ("one_worker", "all_workers")
 _SMALLEST_FRAME_BYTES = 32
 
 
@@ -52,6 +53,7 @@ class Options:
     postproc: Callable[[TensorDict], TensorDict] | None = None
     observer: Callable[[TensorDict], object] | None = None
     update_at_each_batch: bool = False
+    overlap: bool = False
     compile_policy: bool | Mapping[str, Any] = False
     cudagraph_policy: bool | str = False
 
@@ -77,6 +79,7 @@ class Options:
             require_count("max_frames_per_traj", self.episode_cap)
         if isinstance(self.info_keys, str):
             raise InputTypeError(f"info_keys must be a list of names; use info_keys=[{self.info_keys!r}]")
+        require_one_of("overlap", self.overlap, (False, True))
         require_one_of("exploration_type", self.exploration, [mode.value for mode in InteractionType])
         require_one_of("cudagraph_policy", self.graphs, GRAPH_MODES)
         require_memory(

@@ -31,12 +31,14 @@ collector:
   frames_per_batch: 2048
   max_frames_per_traj: null
   reset_at_each_iter: false
+  overlap: false  # synchronous collection: collect the next batch during the update, from the weights before it
   compile_policy: false
   cudagraph_policy: false
   timeout: null  # seconds that a worker may go without progress; null: the collector's default
   max_restarts: 0
   start_method: null  # forkserver or spawn; null: the collector's default
   max_backlog: 1  # asynchronous collection: batches per worker that are finished or under way
+  batch_from: auto  # asynchronous collection: all_workers, one_worker, or auto (all for on-policy algorithms)
   sync: true  # Ray: wait for every actor at each batch
   address: null  # Ray: a cluster to join; null starts a local one
   resources: {}  # Ray: what each actor reserves

@@ -46,9 +46,16 @@ class PlacedPolicy:
 
 
 def place(
-    policy: Any, devices: Sequence[torch.device | None], trusted: bool, counters: Counters
+    policy: Any,
+    devices: Sequence[torch.device | None],
+    trusted: bool,
+    counters: Counters,
+    apart: bool = False,
 ) -> list[PlacedPolicy]:
-    """The policy for each of `devices`, with one copy at most for each distinct one."""
+    """The policy for each of `devices`, with one copy at most for each distinct one.
+
+    With `apart`, it must act while its own weights change, and so is copied wherever it is.
+    """
     weights = weights_of(policy).values()
     if any(map(torch.nn.parameter.is_lazy, weights)):
         raise PolicyError("the policy has lazy parameters with no shape yet; call it once before collecting")
@@ -63,7 +70,7 @@ def place(
     placed = {}
     for device, decision in decisions.items():
         target = device or home_of(policy)
-        if decision is CopyDecision.COPY:
+        if decision is CopyDecision.COPY or (apart and own):
             placed[device] = PlacedPolicy(_copy_to(policy, target), target, is_copy=True)
             counters.policy_copies += 1
         else:

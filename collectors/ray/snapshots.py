@@ -75,14 +75,17 @@ class ObjectStoreSnapshots:
         copied = send_weights(weights, elsewhere)
         on_host = {name: elsewhere.get(name, weights[name]).detach().contiguous() for name in self._shapes}
         stored = {name: tensor.view(-1).view(torch.uint8).numpy() for name, tensor in on_host.items()}
-        self.weights_ref = version, ray.put(stored)
+        self._newest = version, ray.put(stored)
         return copied + sum(array.nbytes for array in stored.values())
 
     def receiver(self, worker: int) -> WeightReceiver:
         return _ObjectStoreReceiver(self._structure, self._shapes, self._placed[worker].device)
 
+    def reference(self) -> tuple[int, Any]:
+        return self._newest
+
     def publish(self, weights: Weights, version: int) -> None:
         self._counters.weight_bytes_copied += self._put(weights, version)
 
     def published(self) -> Weights:
-        return _tensors(ray.get(self.weights_ref[1]), self._shapes)
+        return _tensors(ray.get(self._newest[1]), self._shapes)

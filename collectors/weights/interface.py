@@ -20,6 +20,8 @@ class WeightPlan:
     in_process: bool
     asynchronous: bool
     counters: Counters
+    batches_ahead: int = 0  # that all workers fill together while the learner has another
+    exact: bool = False  # a rollout uses the weights of when it was ordered, however late it starts
 
 
 class WeightReceiver(Protocol):
@@ -33,9 +35,10 @@ class WeightReceiver(Protocol):
 
 
 class WeightStrategy(Protocol):
-    weights_ref: Any  # sent along with each rollout request, where workers share no memory with the learner
-
     def receiver(self, worker: int) -> WeightReceiver: ...
+
+    def reference(self) -> Any:
+        """The `weights_ref` for a rollout that is ordered now. None leaves the choice to the receiver."""
 
     def publish(self, weights: Weights, version: int) -> None: ...
 

@@ -36,8 +36,6 @@ class _SharedReceiver:
 class InProcessWeights:
     """The placed policies themselves act, in the learner's process."""
 
-    weights_ref = None
-
     def __init__(self, plan: WeightPlan) -> None:
         self._plan = plan
         self._distinct = list(dict.fromkeys(plan.placed))
@@ -48,6 +46,9 @@ class InProcessWeights:
         return _SharedReceiver(
             self._block, policy=self._plan.placed[worker].policy if self._plan.in_process else None
         )
+
+    def reference(self) -> None:
+        """There is only one set of weights."""
 
     def publish(self, weights: Weights, version: int) -> None:
         for placed in self._distinct:
@@ -60,8 +61,6 @@ class InProcessWeights:
 
 class SharedWeights:
     """Workers map the storage of the placed policies."""
-
-    weights_ref = None
 
     def __init__(self, plan: WeightPlan) -> None:
         self._plan = plan
@@ -78,6 +77,9 @@ class SharedWeights:
         return _SharedReceiver(
             self._block, self._plan.asynchronous, packed=self._packed[self._plan.placed[worker]]
         )
+
+    def reference(self) -> None:
+        """There is only one set of weights."""
 
     def publish(self, weights: Weights, version: int) -> None:
         # Usually nothing moves. But a buffer that was assigned anew has left the shared storage.

@@ -24,8 +24,8 @@ class _SnapshotReceiver:
         self._index: int | None = None
         return policy
 
-    def acquire(self, weights_ref: None) -> int:
-        index, version = self.store.pin(self.reader)
+    def acquire(self, weights_ref: tuple[int, int] | None) -> int:
+        index, version = weights_ref or self.store.pin(self.reader)
         if index != self._index:
             point_at(self._weights, self.store.snapshots[index].weights)
             self._index = index
@@ -35,22 +35,29 @@ class _SnapshotReceiver:
         self.store.unpin(self.reader)
 
 
+def _snapshots_needed(plan: WeightPlan, private: bool) -> int:
+    if not plan.asynchronous:
+        return 1  # it is written between rollouts
+    if private or plan.exact:
+        return 2
+    # With fewer, a worker might have to join a snapshot older than the lag allows.
+    return max(3, plan.batches_ahead + 1)
+
+
 class SnapshotWeights:
     """All workers on a device read one store, or with `private` each has a store of its own."""
-
-    weights_ref = None
 
     def __init__(self, plan: WeightPlan, private: bool = False) -> None:
         self._placed, self._counters, self._private = plan.placed, plan.counters, private
         self._structures = {placed: pack(placed.policy) for placed in dict.fromkeys(plan.placed)}
-        # A synchronous collector publishes between rollouts, so one snapshot is enough.
-        size = 1 if not plan.asynchronous else 2 if private else 3
+        self._exact, size = plan.exact, _snapshots_needed(plan, private)
         readers = 1 if private else len(plan.placed)
+        self._readers = readers
         self._stores: dict[Any, SnapshotStore] = {}
         for worker, placed in enumerate(plan.placed):
             if self._key(worker) not in self._stores:
                 store = SnapshotStore(
-                    plan.weights, placed.device, size, readers, for_workers=not plan.in_process
+                    plan.weights, placed.device, size, readers + 1, for_workers=not plan.in_process
                 )
                 store.write(plan.weights, 0)
                 self._stores[self._key(worker)] = store
@@ -63,6 +70,13 @@ class SnapshotWeights:
     def receiver(self, worker: int) -> WeightReceiver:
         structure = self._structures[self._placed[worker]]
         return _SnapshotReceiver(structure, self._stores[self._key(worker)], 0 if self._private else worker)
+
+    def reference(self) -> tuple[int, int] | None:
+        """If exact, the collector pins the newest snapshot for all workers, as each store's last reader."""
+        if not self._exact:
+            return None
+        (pinned,) = {store.pin(self._readers) for store in self._stores.values()}
+        return pinned
 
     def publish(self, weights: Weights, version: int) -> None:
         for store in self._stores.values():

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tensordict import TensorDict
 from torch import Tensor
 
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
-from runner.algorithms.blocks.on_policy import Experience, OnPolicy, OnPolicySettings
+from runner.algorithms.blocks.on_policy import Experience, OnPolicy, OnPolicySettings, importance_weights
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,14 @@ class ReinforceSettings(OnPolicySettings):
 class Reinforce(OnPolicy):
     Settings = ReinforceSettings
     capturable = True
+
+    def experience(self, batch: TensorDict, fresh: Tensor) -> Experience:
+        experience = super().experience(batch, fresh)
+        if self.settings.baseline:
+            return experience
+        # Only the advantage has been corrected for the policy's lag, and here it is not used.
+        importance = importance_weights(self.policy, batch, experience.log_prob.flatten())
+        return experience._replace(weight=experience.weight * importance.view_as(experience.weight))
 
     def loss(self, batch: Experience) -> tuple[Tensor, Metrics]:
         batch, log_prob, distribution, baseline = self.evaluate(batch)

@@ -22,6 +22,8 @@ FIXED_KEYS = ("env.id", "algo._target_", "algo.network", "algo.activation", "see
 ORIGINAL_VALUES: dict[str, Any] = {
     "graphs": "auto",  # a graph changes no result
     "callbacks": [],
+    "collector.batch_from": "one_worker",
+    "collector.overlap": False,
     "env.image_stacks": False,
     "algo.target_kl": None,
     "eval.num_envs": None,

@@ -24,6 +24,8 @@ class CollectorConfig:
     max_restarts: Natural
     start_method: Literal["forkserver", "spawn"] | None
     max_backlog: Count
+    batch_from: Literal["auto", "all_workers", "one_worker"]
+    overlap: bool
     sync: bool
     address: str | None
     resources: dict[str, float]
@@ -31,6 +33,10 @@ class CollectorConfig:
     @property
     def total_envs(self) -> int:
         return self.num_envs or (1 if self.kind == "single" else self.num_workers)
+
+    @property
+    def asynchronous(self) -> bool:
+        return self.kind == "multiasync" or (self.kind == "ray" and not self.sync)
 
     @property
     def uses_worker_server(self) -> bool:

@@ -31,6 +31,7 @@ from runner.tracking.console import Console
 from runner.tracking.interface import RunInfo
 from runner.tracking.metrics_file import MetricsFile
 from runner.training.callbacks import Callbacks
+from runner.training.lag import lag_options
 from runner.training.sources import CollectorSource, DatasetSource, DataSource
 from runner.training.trainer import Trainer
 
@@ -193,6 +194,7 @@ def _collector_source(agent: Agent, run: RunInfo, resources: ExitStack) -> Colle
     source = CollectorSource(config.collector.total_envs, config.env.info_keys, recorder)
     name, own_options = COLLECTORS[config.collector.kind]
     options = {key: getattr(config.collector, key) for key in SHARED_OPTIONS + own_options}
+    options |= lag_options(config.collector, algorithm, setup.device)
     if config.collector.cudagraph_policy and config.graphs in ("on", "check"):
         options["cudagraph_policy"] = config.graphs
     source.collector = getattr(collectors, name)(

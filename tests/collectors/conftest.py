@@ -9,6 +9,7 @@ SETUPS = [
     *(f"single-{weights}" for weights in ("shared", "snapshot", "copy")),
     *(f"multisync-{weights}" for weights in ("shared", "snapshot", "central", "copy")),
     *(f"multiasync-{weights}" for weights in ("shared", "snapshot", "copy")),
+    "multioverlap-snapshot",
     "raysync-snapshot",
     "rayasync-snapshot",
 ]
@@ -39,6 +40,8 @@ class Setup:
             options["num_workers"] = 2
         if self.kind.startswith("ray"):
             collector = RayCollector(env, policy, sync=not self.asynchronous, **options)
+        elif self.kind == "multioverlap":
+            collector = MultiSyncCollector(env, policy, overlap=True, **options)
         else:
             kinds = {"single": Collector, "multisync": MultiSyncCollector, "multiasync": MultiAsyncCollector}
             collector = kinds[self.kind](env, policy, **options)
@@ -61,7 +64,7 @@ class Setup:
         for _ in range(500):
             batch = next(collector)
             current = bool((batch["collector", "policy_version"] == version).all())
-            assert current or self.asynchronous
+            assert current or self.asynchronous or self.kind == "multioverlap"
             if current:
                 last[int(batch["collector", "traj_ids"][0, 0]) % collector.num_envs] = batch
             if sum(map(len, last.values())) == collector.num_envs:

@@ -73,9 +73,24 @@ def td1(steps: Trajectories, gamma: float, lmbda: float = 1.0) -> Estimate:
     return td_lambda(steps, gamma, 1.0)
 
 
+def vtrace(steps: Trajectories, gamma: float, lmbda: float, importance: Tensor | None = None) -> Estimate:
+    """V-trace (Espeholt et al., 2018), with both of its thresholds at 1. With no `importance` it is GAE.
+
+    `importance` is each action's probability now over that when it was chosen, at most 1. The advantage has
+    yet to be multiplied by it, as the other estimators' have.
+    """
+    if importance is None:
+        return gae(steps, gamma, lmbda)
+    following = torch.cat([importance[:, 1:], importance[:, -1:]], dim=1)  # the last column is never read
+    carried = following.masked_fill(steps.done, 0.0) * (gamma * lmbda)
+    advantage = discounted_sum(td_error(steps, gamma), carried)
+    return Estimate(advantage, steps.value + importance * advantage)
+
+
 ESTIMATORS: dict[str, Callable[[Trajectories, float, float], Estimate]] = {
     "td0": td0,
     "td1": td1,
     "td_lambda": td_lambda,
     "gae": gae,
+    "vtrace": vtrace,
 }

@@ -17,7 +17,7 @@ from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.additions import Additions
 from runner.algorithms.blocks.capture import graphs_for, opts_in
 from runner.algorithms.blocks.descent import OPTIMIZERS, Descent, Loss, Metrics
-from runner.algorithms.blocks.estimators import ESTIMATORS, Trajectories
+from runner.algorithms.blocks.estimators import ESTIMATORS, Estimate, Trajectories, vtrace
 from runner.algorithms.blocks.lag_limit import LagLimit
 from runner.algorithms.blocks.metrics import copied
 from runner.algorithms.blocks.reward_scaler import RewardScaler
@@ -212,7 +212,14 @@ class OnPolicy:
         done = done | torch.cat([is_init[:, 1:], done[:, -1:]], dim=1)
         value, next_value = self.critic(features).reshape(shape), self.critic(next_features).reshape(shape)
         steps = Trajectories(reward, value, next_value, after["terminated"].reshape(shape), done)
-        advantage, target = merge_time(ESTIMATORS[settings.estimator](steps, settings.gamma, settings.lmbda))
+
+        # The importance weight is 1 unless older weights chose the action (Hilton et al., 2022).
+        sample = merge_time(batch["sample"])
+        log_prob = policy.distribution.log_prob(policy.distribution_for(features), sample)
+        estimate, importance = self.__estimate(
+            steps, importance_weights(policy, batch, log_prob).reshape(shape)
+        )
+        advantage, target = merge_time(estimate)
 
         weight = (fresh if mask is None else fresh & mask).float().flatten()
         weight = weight / weight.mean().clamp(min=1e-8)
@@ -220,18 +227,21 @@ class OnPolicy:
         self.__explained_variance.copy_(1 - variance / _moments(target, weight)[1].clamp(min=1e-8))
         if settings.normalize_advantages:
             advantage = (advantage - mean) / (variance.sqrt() + 1e-8)
-
-        # The importance weight is 1 unless older weights chose the action (Hilton et al., 2022).
-        sample = merge_time(batch["sample"])
-        log_prob = policy.distribution.log_prob(policy.distribution_for(features), sample)
-        behaviour = policy.distribution.log_prob(merge_time(batch["distribution"]), sample)
-        advantage = advantage * (log_prob - behaviour).exp().clamp(max=MAX_IMPORTANCE)
+        advantage = advantage * importance.flatten()
 
         experience = Experience(observation, sample, log_prob, advantage, target, weight)
         if policy.memory is None:
             return experience
         experience = map_tensors(lambda tensor: tensor.reshape(*shape, *tensor.shape[1:]), experience)
         return experience._replace(hidden=batch["hidden"][:, :1], is_init=is_init)
+
+    def __estimate(self, steps: Trajectories, importance: Tensor) -> tuple[Estimate, Tensor]:
+        """Also gives the importance weights that go with it: V-trace caps them at 1, and uses them itself."""
+        settings, estimator = self.settings, ESTIMATORS[self.settings.estimator]
+        if estimator is not vtrace:
+            return estimator(steps, settings.gamma, settings.lmbda), importance
+        importance = importance.clamp(max=1.0)
+        return vtrace(steps, settings.gamma, settings.lmbda, importance), importance
 
     def state_dict(self) -> dict[str, Any]:
         return self.__additions.state_dict()
@@ -267,6 +277,12 @@ class OnPolicy:
     @cached_property
     def __explained_variance(self) -> Tensor:
         return torch.full((), torch.nan, device=self.setup.device)
+
+
+def importance_weights(policy: StochasticPolicy, batch: TensorDict, log_prob: Tensor) -> Tensor:
+    """`[steps]` probabilities of the batch's actions now, over those when they were chosen; capped."""
+    behaviour = policy.distribution.log_prob(merge_time(batch["distribution"]), merge_time(batch["sample"]))
+    return (log_prob - behaviour).exp().clamp(max=MAX_IMPORTANCE)
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 from torchrl.objectives.value import functional as torchrl
 
-from runner.algorithms.blocks.estimators import ESTIMATORS, Trajectories
+from runner.algorithms.blocks.estimators import ESTIMATORS, Trajectories, vtrace
 
 
 def random_steps(envs, time):
@@ -15,7 +15,7 @@ def random_steps(envs, time):
 def torchrl_target(name, steps, gamma, lmbda):
     reward, value, next_value, terminated, done = (field[..., None] for field in steps)
     flags = {"done": done, "terminated": terminated}
-    if name == "gae":
+    if name in ("gae", "vtrace"):  # on-policy, they are one
         return torchrl.generalized_advantage_estimate(gamma, lmbda, value, next_value, reward, **flags)[1]
     if name == "td_lambda":
         return torchrl.td_lambda_return_estimate(gamma, lmbda, next_value, reward, **flags)
@@ -32,6 +32,26 @@ def test_estimators_agree_with_torchrl(name, shape):
     assert_close(target, expected)
     assert_close(advantage, expected - steps.value)
     assert_close(list(steps), untouched)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 2), (4, 3), (5, 77)])
+def test_vtrace_agrees_with_torchrl_off_policy(shape):
+    steps = random_steps(*shape)
+    # Within an episode a step's successor is the next step, and TorchRL's advantage relies on that.
+    steps.next_value[:, :-1] = steps.next_value[:, :-1].where(steps.done[:, :-1], steps.value[:, 1:])
+    now, then = torch.randn(2, *shape, 1, generator=torch.Generator().manual_seed(0))
+    reward, value, next_value, terminated, done = (field[..., None] for field in steps)
+    expected = torchrl.vtrace_advantage_estimate(0.97, now, then, value, next_value, reward, done, terminated)
+    importance = (now - then).exp().clamp(max=1)[..., 0]
+    advantage, target = vtrace(steps, 0.97, 1.0, importance)
+    assert_close([importance * advantage, target], [field[..., 0] for field in expected])
+
+
+def test_lambda_shortens_the_traces_of_vtrace():
+    zeros, never = torch.zeros(1, 2), torch.zeros(1, 2, dtype=torch.bool)
+    steps = Trajectories(torch.tensor([[1.0, 64.0]]), zeros, zeros, never, never)
+    target = vtrace(steps, 0.5, 0.25, torch.tensor([[0.5, 0.25]])).value_target
+    assert target.tolist() == [[0.5 * 1 + 0.5 * (0.25 * 0.5) * (0.25 * 64), 0.25 * 64]]
 
 
 @pytest.mark.parametrize(("terminated", "expected"), [(False, 5.0), (True, 1.0)])

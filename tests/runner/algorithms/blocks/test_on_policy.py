@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.distributions import Normal
 from torch.testing import assert_close
+from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
 from runner.algorithms.blocks.lag_limit import LagLimit
 from runner.algorithms.blocks.reward_scaler import RewardScaler
@@ -25,7 +26,7 @@ def set_value(algorithm, value):
         algorithm.critic.bias1.fill_(value)
 
 
-@pytest.mark.parametrize("estimator", ["td0", "td1", "td_lambda", "gae"])
+@pytest.mark.parametrize("estimator", ["td0", "td1", "td_lambda", "gae", "vtrace"])
 def test_targets_bootstrap_at_truncations_and_restarts_but_not_at_terminations(estimator):
     ppo = small("ppo", {**RAW, "gamma": 0.5, "estimator": estimator, "clip_reward": True})
     set_value(ppo, 8.0)
@@ -55,16 +56,42 @@ def test_what_a_masked_step_holds_makes_no_difference(name, settings):
 def test_advantages_are_weighted_by_the_behaviour_policys_probabilities():
     ppo = small("ppo", {**RAW, "estimator": "td0"})
     set_value(ppo, 0.0)
-    batch = rollout(ppo)
-    with torch.no_grad():
-        ppo.policy.actor.bias1 += 0.3  # the learner has moved on
-    old_mean = batch["distribution"][..., :2]
-    old, new = (Normal(mean, 1.0).log_prob(batch["sample"]).sum(-1) for mean in (old_mean, old_mean + 0.3))
+    batch, new, old = lagging(ppo)
     result = experience(ppo, batch)
     assert_close(result.log_prob, new.flatten())
     assert_close(
         result.advantage, (batch["next", "reward"][..., 0] * (new - old).exp().clamp(max=2)).flatten()
     )
+
+
+def lagging(algorithm):
+    """A batch from before the learner moved on, and its log-probabilities now and then."""
+    batch = rollout(algorithm)
+    with torch.no_grad():
+        algorithm.policy.actor.bias1 += 0.3
+    mean = batch["distribution"][..., :2]
+    return batch, *(Normal(mean + shift, 1.0).log_prob(batch["sample"]).sum(-1) for shift in (0.3, 0))
+
+
+def test_vtrace_gives_the_advantages_and_targets_of_torchrl_for_a_batch_that_lags():
+    a2c = small("a2c", {**RAW, "estimator": "vtrace", "gamma": 0.9})
+    batch, now, then = lagging(a2c)
+    after = batch["next"]
+    with torch.no_grad():
+        values = [a2c.critic(steps["observation"].flatten(0, 1)).reshape(2, 8, 1) for steps in (batch, after)]
+    expected = vtrace_advantage_estimate(
+        0.9, now[..., None], then[..., None], *values, after["reward"], after["done"], after["terminated"]
+    )
+    result = experience(a2c, batch)
+    assert_close([result.advantage, result.value_target], [field.flatten() for field in expected])
+
+
+def test_reinforce_without_a_baseline_is_corrected_for_lag_too():
+    reinforce = small("reinforce", {**RAW, "baseline": False})
+    batch, now, then = lagging(reinforce)
+    result = experience(reinforce, batch)
+    gain = (now - then).exp().clamp(max=2).flatten() * now.flatten() * result.value_target
+    assert_close(reinforce.loss(result)[1]["loss/policy"], -gain.mean())
 
 
 def test_a_batch_that_is_too_old_leaves_the_weights_alone():
