@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from collectors.errors import InputError
+from collectors.runtime import cgroups
 
 
 class SharedBlock:
@@ -78,11 +79,8 @@ class Descriptor:
 
 
 def memory_limit() -> int:
-    """Bytes of memory in this machine, or in this container if that is less."""
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    container = Path("/sys/fs/cgroup/memory.max")
-    text = container.read_text().strip() if container.exists() else "max"
-    return physical if text == "max" else min(physical, int(text))
+    """Bytes of memory in this machine, or in this container or Slurm job if that is less."""
+    return int(min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), cgroups.memory_bytes()))
 
 
 def format_bytes(nbytes: float) -> str:
@@ -94,6 +92,6 @@ def require_memory(nbytes: int, what: str, remedy: str) -> None:
     limit = memory_limit()
     if nbytes > limit:
         raise InputError(
-            f"{what} would take {format_bytes(nbytes)}, and the limit is this machine's "
-            f"{format_bytes(limit)} of memory; {remedy}"
+            f"{what} would take {format_bytes(nbytes)}, and the limit is the "
+            f"{format_bytes(limit)} of memory that this process may use; {remedy}"
         )

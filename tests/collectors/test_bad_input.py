@@ -28,7 +28,7 @@ from tests.collectors.tiny_envs import Counter, vector_of_counters
         (MultiSyncCollector, {"num_workers": 0}, "num_workers=0 is too small"),
         (MultiSyncCollector, {"num_workers": 10**6}, "over the limit of 1,024"),
         (MultiSyncCollector, {"num_envs": 10**9}, "over the limit of 1,000,000"),
-        (MultiSyncCollector, {"frames_per_batch": 10**14}, "the limit is this machine's"),
+        (MultiSyncCollector, {"frames_per_batch": 10**14}, "of memory that this process may use"),
         (MultiSyncCollector, {"frames_per_batch": 8.5}, "whole number"),
         (MultiSyncCollector, {"total_frames": 0}, "total_frames=0"),
         (MultiSyncCollector, {"seed": -1}, "seed=-1"),

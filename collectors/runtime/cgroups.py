@@ -1,0 +1,54 @@
+"""The limits that a container, systemd or Slurm has put on this process, under cgroups of either version."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+PROC = Path("/proc/self")
+
+
+def memory_bytes() -> float:
+    """Infinite where there is no limit."""
+    files = (
+        folder / name for folder in _folders("memory") for name in ("memory.max", "memory.limit_in_bytes")
+    )
+    return min((limit for file in files for limit in _numbers(file)), default=math.inf)
+
+
+def cpu_quota() -> float:
+    """In cores, and infinite where there is no limit."""
+    quotas = [math.inf]
+    for folder in _folders("cpu"):
+        old = _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        quotas += [pair[0] / pair[1] for pair in (old, _numbers(folder / "cpu.max")) if len(pair) == 2]
+    return min(quotas)
+
+
+def _folders(controller: str) -> Iterator[Path]:
+    """This process's group and every visible one above it, since a limit on any of them binds."""
+    groups = {}
+    for line in _read(PROC / "cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        groups.update(dict.fromkeys(controllers.split(","), Path(group)))  # version 2 names none
+    for line in _read(PROC / "mountinfo").splitlines():
+        if " - cgroup" not in line:
+            continue
+        root, mount = (Path(re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), x)) for x in line.split()[3:5])
+        name = "" if " - cgroup2 " in line else controller
+        if name in groups and name in ("", *line.split()[-1].split(",")):
+            # A container's mount begins at its own group.
+            own = groups[name].relative_to(root) if groups[name].is_relative_to(root) else Path()
+            yield from (mount / group for group in (own, *own.parents))
+
+
+def _numbers(file: Path) -> list[int]:
+    """Without "max" and -1, which mean no limit."""
+    return [int(word) for word in _read(file).split() if word.isdecimal()]
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text(errors="surrogateescape")
+    except OSError:
+        return ""
