@@ -8,6 +8,7 @@ hydra:
   output_subdir: null
   job_logging:
     root: null
+    handlers: null
   hydra_logging:
     root:
       level: WARNING

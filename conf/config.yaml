@@ -26,7 +26,7 @@ callbacks: []  # each is {_target_: my_module.MyCallback, its_argument: value}
 log_every_frames: null  # null: a hundredth of the run, and at most 20,000
 
 collector:
-  num_workers: 2  # the single collector has none
+  num_workers: 2  # or auto, for the cores that this process may use; the single collector has none
   num_envs: null  # in all; null: one per worker
   frames_per_batch: 2048
   max_frames_per_traj: null

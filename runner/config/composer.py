@@ -29,9 +29,11 @@ from omegaconf.errors import OmegaConfBaseException
 from collectors.errors import InputError
 from collectors.runtime.imports import import_extra
 from runner.config.dotted_keys import flatten
+from runner.config.presets import NONE, PresetLoader
 from runner.config.saved import BUILT_IN
+from runner.config.text import escaped
 from runner.config.typed import unknown_key
-from runner.config.user_folder import UserFolder
+from runner.config.user_folder import UserFolder, misnamed
 from runner.storage.run_folder import launch_name
 
 log = logging.getLogger(__name__)
@@ -60,14 +62,20 @@ def open_hydra(config_dir: str | os.PathLike[str] | None, arguments: list[str]) 
             "command-line", f"{UserFolder.scheme()}://{folder}", SearchPathQuery(provider="main")
         )
         for built_in in sorted(BUILT_IN.rglob("*.yaml")):
-            if (own := folder / built_in.relative_to(BUILT_IN)).is_file() and own != built_in:
-                log.warning("%s replaces the built-in file of that name", own)
+            wanted = built_in.relative_to(BUILT_IN)
+            if (own := folder / wanted).is_file():
+                if own != built_in:
+                    log.warning("%s replaces the built-in file of that name", own)
+            elif wanted.parent.name and (near := misnamed(folder, wanted.as_posix())):
+                log.warning("%s is ignored; to replace the built-in file, rename it to %s", near, wanted)
     name = launch_name(arguments)
     OmegaConf.register_new_resolver("launch_name", lambda: name, replace=True)
     theirs = {cls: Singleton._instances.pop(cls) for cls in SINGLETONS if cls in Singleton._instances}
     try:
         version.setbase("1.3")
-        yield Hydra.create_main_hydra2("runner", search_path)
+        hydra = Hydra("runner", PresetLoader(search_path))
+        GlobalHydra.instance().initialize(hydra)
+        yield hydra
     finally:
         OmegaConf.clear_resolver("launch_name")
         for cls in SINGLETONS:
@@ -77,8 +85,7 @@ def open_hydra(config_dir: str | os.PathLike[str] | None, arguments: list[str]) 
 
 def quoted(text: str) -> str:
     """`text` as a value that Hydra takes literally."""
-    escaped = re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)
-    return "'" + escaped.replace("${", "\\${") + "'"
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), escaped(text)) + "'"
 
 
 def parse(argument: str) -> Override:
@@ -106,6 +113,7 @@ def explained(hydra: Hydra, config_name: str, overrides: list[str]) -> Iterator[
     """Turns a config that cannot be composed into a `ValueError` with a remedy."""
     for group in (item.removesuffix("=null") for item in overrides if item.endswith("=null")):
         if options := hydra.config_loader.get_group_options(group):
+            options = [NONE] * (group == "preset") + options
             raise InputError(
                 f"{group}=null is not an option; leave it out, or use one of {', '.join(options)}"
             )
@@ -121,11 +129,17 @@ def explained(hydra: Hydra, config_name: str, overrides: list[str]) -> Iterator[
                 f"a file in {parent}/ has `{meant}: {option}` in its defaults; "
                 f"write `override /{meant}: {option}`"
             ) from None
+        own = [Path(x.path) for x in hydra.config_loader.get_sources() if isinstance(x, UserFolder)]
+        if own and (near := misnamed(own[0], error.missing_cfg_file or "")):
+            name = re.sub(r"(?i)\.ya?ml$", "", option)
+            raise InputError(
+                f"{near} is not read as {group or '--config-name'}={option}, since a config file must end in "
+                f".yaml and match in upper and lower case; name it {Path(group, name)}.yaml, and use "
+                f"{group or '--config-name'}={name}"
+            ) from None
         if not error.options:
             raise InputError(f"{str(error).splitlines()[0]}; check the name and --config-dir") from None
         remedy = f"use one of {', '.join(error.options)}"
-        if any(source.provider == "command-line" for source in hydra.config_loader.get_sources()):
-            remedy += " (your own files must end in .yaml)"
         if group == "env":
             remedy += f", or for a Gymnasium id, env=gym env.id={option}"
         raise InputError(f"{group}={option} is not an option; {remedy}") from None

@@ -14,9 +14,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from collectors.errors import InputError
+from collectors.runtime.cores import usable_cores
 from runner.config import composer
 from runner.config.dotted_keys import flatten
 from runner.config.overrides import read_overrides
+from runner.config.schema import Config
+from runner.config.workers import AUTO
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,19 @@ class Launch:
     resume: Any
     hydra_files: dict[str, str]  # the content of .hydra/
 
+    def chosen_unasked(self, config: Config) -> Iterator[str]:
+        """Lines for the start of the log, on what the user's overrides do not show."""
+        if not self.resume:
+            yield f"Preset: {config.choices.get('preset') or 'none, so the algorithm has its own defaults'}"
+        if (
+            self.config["collector"]["num_workers"] == AUTO
+            and (collector := config.collector).kind != "single"
+        ):
+            yield (
+                f"Workers: {collector.num_workers}, for {usable_cores()} usable cores, "
+                f"{collector.total_envs} envs and batches of {collector.frames_per_batch} frames"
+            )
+
     @classmethod
     def of(cls, hydra_config: DictConfig, sweep: Sweep | None = None) -> Self:
         """Inside a Hydra job."""
@@ -50,8 +66,9 @@ class Launch:
         resume, plain["resume"] = plain.get("resume"), None
         files = {"config": hydra_config, "hydra": {"hydra": hydra}, "overrides": hydra.overrides.task}
         texts = {f"{name}.yaml": OmegaConf.to_yaml(content) for name, content in files.items()}
+        runtime: Any = OmegaConf.to_container(hydra.runtime)  # unresolved, as Hydra does not escape a path
         return cls(
-            plain, unresolved, Path(hydra.runtime.output_dir), sweep.name if sweep else None, resume, texts
+            plain, unresolved, Path(runtime["output_dir"]), sweep.name if sweep else None, resume, texts
         )
 
     @classmethod

@@ -9,7 +9,9 @@ from hydra.core.config_store import ConfigStore
 
 from collectors.errors import InputError
 from runner.config.composer import parse, quoted
+from runner.config.presets import NONE
 from runner.config.saved import is_python_env, read_config
+from runner.config.text import escaped
 
 RESUMED = "resumed_run"
 OPEN_GROUPS = ("collector", "weights", "logger")
@@ -36,9 +38,9 @@ def _resuming(folder: Path, saved: dict[str, Any], overrides: list[str]) -> list
     kept = []
     for override in overrides:
         key, _, value = override.lstrip("+").partition("=")
-        if key == "hydra.run.dir" and Path(str(parse(override).value())).resolve() != folder:
+        if key == "hydra.run.dir" and _folder_in(override) != folder:
             raise InputError(f"a run resumes in its own folder; leave out {override}, or resume a copy of it")
-        if key in OPEN_GROUPS + FIXED_GROUPS and value == saved["choices"].get(key):
+        if key in OPEN_GROUPS + FIXED_GROUPS and value == saved["choices"].get(key, NONE):
             continue  # loading the option again would undo what the run had set on top of it
         if key in FIXED_GROUPS:
             raise InputError(
@@ -49,5 +51,9 @@ def _resuming(folder: Path, saved: dict[str, Any], overrides: list[str]) -> list
             del saved["logger"]  # one logger's settings mean nothing to another
         kept.append(override)
     defaults = ["_self_", *({group: None} for group in OPEN_GROUPS), "application"]
-    ConfigStore.instance().store(RESUMED, {"defaults": defaults, **saved})
+    ConfigStore.instance().store(RESUMED, {"defaults": defaults, **escaped(saved)})
     return [*kept, f"resume={quoted(str(folder))}", f"hydra.run.dir={quoted(str(folder))}"]
+
+
+def _folder_in(override: str) -> Path:
+    return Path(str(parse(override).value()).replace("\\${", "${")).resolve()

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
 
 from collectors.errors import InputError
+from collectors.runtime.files import write_whole
 from runner.config.dotted_keys import flatten
+from runner.config.text import dump_yaml, load_yaml
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the folder inside the package, and a checkout has it at the top.
@@ -34,6 +35,10 @@ ORIGINAL_VALUES: dict[str, Any] = {
 }
 
 
+def write_config(folder: Path, config: Mapping[str, Any]) -> None:
+    write_whole(folder / FILE_NAME, dump_yaml(config))
+
+
 def read_config(folder: Path) -> dict[str, Any]:
     """The run's config, with a value for any key that is newer than the run."""
     path = folder / FILE_NAME
@@ -42,8 +47,8 @@ def read_config(folder: Path) -> dict[str, Any]:
         remedy = f"name one of the runs in it, such as {jobs[0].parent}" if jobs else "check the path"
         raise InputError(f"{folder} is not a run folder, as it has no {FILE_NAME}; {remedy}")
     try:
-        saved: Any = OmegaConf.to_container(OmegaConf.load(path))
-    except (yaml.YAMLError, UnicodeDecodeError) as error:
+        saved = load_yaml(path.read_bytes())
+    except yaml.YAMLError as error:
         raise InputError(f"{path} is damaged; correct it: {error}") from None
     if not isinstance(saved, dict) or "choices" not in saved:
         raise InputError(f"{path} is not the config of a run; name a folder that `python -m runner` wrote")

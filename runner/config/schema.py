@@ -1,10 +1,11 @@
 """The type of every key. Defaults and meanings are in conf/config.yaml."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from collectors.errors import InputError
 from runner.config.typed import Bounds, ImportTarget, convert
+from runner.config.workers import AUTO, count_workers
 
 Count = Annotated[int, Bounds(1)]
 Natural = Annotated[int, Bounds(0)]
@@ -116,4 +117,8 @@ def check_config(plain: dict[str, Any]) -> Config:
                 f"a config file cannot choose an option with `{group}: {option}`; "
                 f"write `defaults: [override /{group}: {option}]` at its top"
             )
-    return convert(Config, plain)
+    if not (isinstance(given := plain.get("collector"), dict) and given.get("num_workers") == AUTO):
+        return convert(Config, plain)
+    config = convert(Config, plain | {"collector": given | {"num_workers": 1}})
+    workers = count_workers(vars(config.collector), config.policy_device)
+    return replace(config, collector=replace(config.collector, num_workers=workers))

@@ -3,10 +3,14 @@
 import re
 from pathlib import Path
 
+import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from collectors.errors import InputError
+from runner.config.text import load_yaml
 
 WHOLE_CONFIG_GROUPS = ("experiment/", "preset/")
 
@@ -22,11 +26,27 @@ class UserFolder(FileConfigSource):
         path = Path(self.path, self._normalize_file_name(config_path))
         try:
             text = path.read_text(encoding="utf-8-sig")
+            keys = load_yaml(text)
+            if not isinstance(keys, dict | None):
+                raise InputError(f"{path} must hold keys, with a space after each colon, as in `seed: 1`")
+            config = OmegaConf.create(keys or {})
         except UnicodeDecodeError:
             raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-        result = super().load_config(config_path)
+        except (yaml.YAMLError, OmegaConfBaseException) as error:
+            raise InputError(f"{path} is not a valid config file; correct it: {error}") from None
+        package = "_global_" if config_path.startswith(WHOLE_CONFIG_GROUPS) else None
         if header := re.search(r"^\s*#\s*@package\s+(\S+)", text, re.MULTILINE):
-            result.header["package"] = header[1]
-        elif config_path.startswith(WHOLE_CONFIG_GROUPS):
-            result.header["package"] = "_global_"
-        return result
+            package = header[1]
+        return ConfigResult(self.provider, self.full_path(), config, {"package": package})
+
+
+def misnamed(folder: Path, wanted: str) -> Path | None:
+    """A file that was probably meant as the config `wanted`, such as `experiment/Exp.YAML` or `exp.yml`."""
+    group, _, name = wanted.lower().rpartition("/")
+    places = [x for x in folder.iterdir() if x.is_dir() and x.name.lower() == group] if group else [folder]
+    files = (file for place in places for file in sorted(place.iterdir()) if file.is_file())
+    return next((file for file in files if _bare(file.name) == _bare(name)), None)
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"(\.ya?ml|\.txt)*$", "", name.lower().strip())

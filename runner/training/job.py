@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from omegaconf import OmegaConf
-
 from collectors import start_worker_server
 from collectors.errors import InputError
 from collectors.runtime.files import write_whole
@@ -106,6 +104,8 @@ class Job:
             self._summary = before
             return
 
+        for line in self._launch.chosen_unasked(config):
+            log.info("%s", line)
         if config.collector.uses_worker_server:
             start_worker_server()  # it imports torch while this process does
         self._load("runner.training.builder")
@@ -131,7 +131,7 @@ class Job:
     def _write_record(self) -> None:
         self._owns_record = True
         (self._folder / run_folder.SUMMARY).unlink(missing_ok=True)
-        write_whole(self._folder / saved.FILE_NAME, OmegaConf.to_yaml(self._launch.config))
+        saved.write_config(self._folder, self._launch.config)
         if self._launch.resume:
             return  # .hydra/ goes on saying how the run was launched
         (self._folder / ".hydra").mkdir(exist_ok=True)

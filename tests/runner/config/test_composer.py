@@ -1,42 +1,8 @@
 import pytest
-import yaml
 
 from runner.config.composer import parse, quoted
 from runner.config.saved import BUILT_IN
 from tests.runner.runs import DIAL
-
-
-@pytest.fixture
-def compose(command):
-    def run(*args):
-        shown = command(*args, "--cfg", "job")
-        assert shown.status == 0, shown.err
-        return yaml.safe_load(shown.out)
-
-    return run
-
-
-@pytest.fixture
-def own(tmp_path):
-    def write(name, content):
-        path = tmp_path / "mine" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return f"--config-dir={tmp_path / 'mine'}"
-
-    return write
-
-
-def test_a_preset_loads_by_itself_and_loses_to_an_experiment_and_the_command_line(compose, own):
-    own("preset/ppo_gym.yaml", "# @package _global_\nalgo: {lr: 0.1, gamma: 0.1, lmbda: 0.1}")
-    folder = own("experiment/x.yaml", "algo: {gamma: 0.2, lmbda: 0.2}")
-    algo = compose(folder, "env=gym", "experiment=x", "algo.lmbda=0.3")["algo"]
-    assert (algo["lr"], algo["gamma"], algo["lmbda"]) == (0.1, 0.2, 0.3)
-
-
-def test_the_built_in_preset_applies_to_its_own_env_only(compose):
-    preset = yaml.safe_load((BUILT_IN / "preset/ppo_cartpole.yaml").read_text())
-    assert compose()["algo"]["lr"] == preset["algo"]["lr"] != compose("env=gym")["algo"]["lr"]
 
 
 def test_a_users_file_with_a_built_in_name_wins_and_says_so(compose, own, caplog):
@@ -66,6 +32,7 @@ def test_a_file_from_windows_with_a_bare_off_reads_as_a_clean_one(train, own):
         ("# @package _global_\ntotal_frame: 5", "did you mean total_frames?"),
         ("# @package _global_\nenv: pendulum", "override /env: pendulum"),
         ("defaults:\n  - env: pendulum", "override /env: pendulum"),
+        ("seed:1", "a space after each colon"),
         ("algo.lr: 0.1", "algo: {lr: ...}"),
         ("# @package _global_\nseed: 3".encode("utf-16"), "UTF-8"),
     ],
@@ -82,5 +49,29 @@ def test_quoted_text_comes_back_as_it_was(text):
     assert parse(f"name={quoted(text)}").value() == text
 
 
-def test_a_file_that_ends_in_yml_gets_a_hint(train, own):
-    assert "must end in .yaml" in train(own("experiment/x.yml", "seed: 1"), "experiment=x").err
+@pytest.mark.parametrize(
+    ("file", "typed"),
+    [
+        ("experiment/Exp.yml", "Exp"),
+        ("experiment/Exp.YAML", "Exp"),
+        ("experiment/Exp.YAML", "Exp.YAML"),
+        ("Experiment/exp.yaml.txt", "Exp"),
+    ],
+)
+def test_a_misnamed_file_is_found_and_its_right_name_given(train, own, file, typed):
+    error = train(own(file, "seed: 1"), f"experiment={typed}").err
+    assert f"mine/{file} is not read" in error
+    assert "name it experiment/Exp.yaml, and use experiment=Exp\n" in error
+
+
+def test_a_misnamed_replacement_of_a_built_in_file_gets_a_warning(compose, own, caplog):
+    compose(own("preset/ppo_cartpole.yml", "seed: 1"))
+    assert "rename it to preset/ppo_cartpole.yaml" in caplog.text
+
+
+def test_text_that_looks_like_an_interpolation_survives_a_resume(command, resume, tmp_path):
+    folder, text = tmp_path / "${seed}", "cost ${HOME} a\\${b} \\\\${c} ${"
+    where = f"hydra.run.dir={quoted(str(folder))}"
+    run = command(*DIAL, "logger=none", where, f"name={quoted(text)}", "total_frames=20", folder=folder)
+    assert resume(run, "total_frames=40").status == 0
+    assert (run.summary["frames"], run.summary["name"], run.config["name"]) == (40, text, text)

@@ -1,0 +1,102 @@
+"""Finds the tuned settings for an algorithm and a task, however the two were named."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import IConfigRepository
+from hydra._internal.defaults_list import create_defaults_list
+from hydra.core.default_element import ResultDefault
+from omegaconf import DictConfig, OmegaConf
+
+from collectors.errors import InputError
+from collectors.runtime.checks import require_one_of
+from runner.config.dotted_keys import flatten
+
+NONE = "none"
+
+
+@dataclass(frozen=True)
+class Preset:
+    algo: str
+    env: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.algo}_{self.env}"
+
+
+class PresetLoader(ConfigLoaderImpl):
+    """Hydra's defaults list can only ask for the file named after the chosen `algo` and `env` options.
+
+    Where the composed config calls for another preset, it is composed again with that one. An inherited
+    preset goes straight after the algorithm that it was tuned for, so that the user's own file still wins.
+    """
+
+    _again: tuple[Preset | None] | None = None
+
+    def load_configuration(self, *args: Any, **kwargs: Any) -> DictConfig:
+        config = super().load_configuration(*args, **kwargs)
+        choices = config.hydra.runtime.choices
+        if not (asked := choices.get("preset")):
+            return config
+        options = self._repo.get_group_options("preset")
+        name = asked if self._repo.config_exists(f"preset/{asked}") else None
+        if asked == f"{choices.get('algo')}_{choices.get('env')}":
+            preset = next((x for x in self._candidates(config) if x.name in options), None)
+            if (preset and preset.name) != name:
+                name, self._again = preset and preset.name, (preset,)
+                try:
+                    config = super().load_configuration(*args, **kwargs)
+                finally:
+                    self._again = None
+        elif name is None:
+            require_one_of("preset", asked, [NONE, *options])
+        config.hydra.runtime.choices["preset"] = name
+        return config
+
+    def _compose_config_from_defaults_list(
+        self, defaults: list[ResultDefault], repo: IConfigRepository
+    ) -> DictConfig:
+        self._repo, self._files = repo, [str(default.config_path) for default in defaults]
+        if self._again:
+            defaults = [x for x in defaults if not str(x.config_path).startswith("preset/")]
+            if preset := self._again[0]:
+                after = [x.config_path for x in defaults].index(f"algo/{preset.algo}") + 1
+                own = create_defaults_list(repo, f"preset/{preset.name}", [], False, False).defaults
+                defaults = [*defaults[:after], *own, *defaults[after:]]
+        return super()._compose_config_from_defaults_list(defaults, repo)
+
+    def _candidates(self, config: DictConfig) -> Iterator[Preset]:
+        envs, env = self._lineage("env"), _plain_env(config)
+        same_task = [
+            name
+            for name in self._repo.get_group_options("env")
+            if (own := self._keys_of(name)).get("id") and own.items() <= env.items()
+        ]
+        # `env.id=Acrobot-v1` alone leaves `env=cartpole` chosen, but that is no longer the task.
+        if same_task and any(self._keys_of(name).get("id") not in (None, env.get("id")) for name in envs[:1]):
+            envs = []
+        return (Preset(algo, name) for algo in self._lineage("algo") for name in envs + same_task)
+
+    def _lineage(self, group: str) -> list[str]:
+        """The chosen option of a group, then those that it extends."""
+        return [x.partition("/")[2] for x in reversed(self._files) if x.startswith(f"{group}/")]
+
+    def _keys_of(self, env: str) -> dict[str, Any]:
+        """What an option of the `env` group sets. One that cannot be read matters only once it is chosen."""
+        try:
+            file: Any = self._repo.load_config(f"env/{env}")
+        except (InputError, OSError):
+            return {}
+        keys: Any = OmegaConf.to_container(file.config)
+        keys = keys.get("env", {}) if file.header["package"] == "_global_" else keys
+        return {key: x for key, x in flatten(keys).items() if x != "???" and key != "defaults"}
+
+
+def _plain_env(config: DictConfig) -> dict[str, Any]:
+    if not isinstance(config.get("env"), DictConfig):
+        return {}  # which the schema refuses
+    env: Any = OmegaConf.to_container(config.env)
+    return flatten(env) | {"id": OmegaConf.select(config, "env.id", throw_on_resolution_failure=False)}

@@ -1,0 +1,24 @@
+"""YAML with OmegaConf's numbers, such as 1e-3, in which text stays text: `${x}` refers to nothing."""
+
+import re
+from typing import Any
+
+import yaml
+from omegaconf._utils import get_omega_conf_dumper, get_yaml_loader
+
+
+def load_yaml(text: str | bytes) -> Any:
+    return yaml.load(text, get_yaml_loader())
+
+
+def dump_yaml(plain: Any) -> str:
+    return yaml.dump(plain, Dumper=get_omega_conf_dumper(), allow_unicode=True, sort_keys=False)
+
+
+def escaped(value: Any) -> Any:
+    """What OmegaConf resolves to `value`."""
+    if isinstance(value, dict):
+        return {name: escaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -1,0 +1,75 @@
+import pytest
+import yaml
+
+from runner.config.saved import BUILT_IN
+from tests.runner.runs import TINY_PPO
+
+MINE = "# @package _global_\ndefaults: [ppo]\nalgo: {epochs: 3}"
+
+
+def test_a_preset_loads_by_itself_and_loses_to_an_experiment_and_the_command_line(compose, own):
+    own("preset/ppo_gym.yaml", "# @package _global_\nalgo: {lr: 0.1, gamma: 0.1, lmbda: 0.1}")
+    folder = own("experiment/x.yaml", "algo: {gamma: 0.2, lmbda: 0.2}")
+    algo = compose(folder, "env=gym", "experiment=x", "algo.lmbda=0.3")["algo"]
+    assert (algo["lr"], algo["gamma"], algo["lmbda"]) == (0.1, 0.2, 0.3)
+
+
+def test_the_built_in_preset_applies_to_its_own_env_only(compose):
+    preset = yaml.safe_load((BUILT_IN / "preset/ppo_cartpole.yaml").read_text())
+    assert compose()["algo"]["lr"] == preset["algo"]["lr"] != compose("env=gym")["algo"]["lr"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "envs"),
+    [
+        ("env=gym env.id=HalfCheetah-v5", 4),
+        ("env.id=HalfCheetah-v5", 4),
+        ("env=halfcheetah env.id=HalfCheetah-v4", 4),
+        ("env=heavy", 4),
+        ("env=gym env.id=HalfCheetah-v5 preset=none", 8),
+        ("env=gym env.id=HalfCheetah-v5 preset=ppo_acrobot", 16),
+    ],
+)
+def test_the_preset_follows_the_task(compose, own, overrides, envs):
+    own("env/broken.yaml", "id: [")
+    folder = own("env/heavy.yaml", "defaults: [halfcheetah]\nid: Heavy-v0")
+    assert compose(folder, *overrides.split())["collector"]["num_envs"] == envs
+
+
+def test_an_atari_preset_is_not_for_raw_frames(compose):
+    pong = "algo=dqn", "env=gym", "env.id=ALE/Pong-v5"
+    assert compose(*pong)["algo"]["replay"]["frame_stack"] == 1
+    assert compose(*pong, "env.backend=ale")["algo"]["replay"]["frame_stack"] == 4
+
+
+def test_an_algorithm_inherits_presets_beneath_its_own_settings_unless_it_has_one(compose, own):
+    folder = own("algo/mine.yaml", MINE)
+    expected = compose("algo.epochs=3")
+    assert compose(folder, "algo=mine") == expected
+    own("algo/finer.yaml", "defaults: [mine]")
+    assert compose(folder, "algo=finer", "env=gym", "env.id=CartPole-v1") == expected
+    own("preset/mine_cartpole.yaml", "algo: {epochs: 7}")
+    algo = compose(folder, "algo=mine")["algo"]
+    assert (algo["epochs"], algo["lr"]) == (7, 3e-4)
+
+
+def test_each_job_names_the_preset_that_it_used_or_none(train, own):
+    folder = own("algo/mine.yaml", MINE)
+    sweep = train("-m", folder, "algo=mine", "env=gym", "env.id=CartPole-v1,CartPole-v0", *TINY_PPO)
+    tuned, plain = sweep.job(0), sweep.job(1)
+    assert (tuned.config["choices"]["preset"], tuned.config["algo"]["lr"]) == ("ppo_cartpole", 0.01)
+    assert "preset" not in plain.config["choices"]
+    assert sweep.err.index("Preset: ppo_cartpole") < sweep.err.index("Preset: none")
+
+
+def test_a_run_from_before_a_preset_keeps_its_settings(train, resume):
+    run = train("env=gym", "env.id=CartPole-v1", "preset=none", *TINY_PPO)
+    config = run.config
+    config["choices"]["preset"] = "ppo_gym"  # as the first release wrote it
+    (run.folder / "config.yaml").write_text(yaml.safe_dump(config))
+    assert resume(run, "total_frames=320").status == 0
+    assert run.config["algo"]["lr"] == 3e-4
+
+
+def test_a_preset_that_does_not_exist_is_refused(train):
+    assert "preset=ppo_cartpol is not an option; use one of none, a2c_" in train("preset=ppo_cartpol").err
