@@ -120,5 +120,5 @@ def check_config(plain: dict[str, Any]) -> Config:
     if not (isinstance(given := plain.get("collector"), dict) and given.get("num_workers") == AUTO):
         return convert(Config, plain)
     config = convert(Config, plain | {"collector": given | {"num_workers": 1}})
-    workers = count_workers(vars(config.collector), config.policy_device)
+    workers = count_workers(config.collector, config.policy_device)
     return replace(config, collector=replace(config.collector, num_workers=workers))

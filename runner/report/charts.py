@@ -13,8 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from runner.report.comparison import EVALUATION, TRAINING, Group
+from runner.report.comparison import Group
 from runner.report.curves import learning_curve
+from runner.report.runs import EVALUATION, TRAINING
 from runner.tracking.units import format_bytes, format_number, format_seconds
 
 # One per rank. More curves than this could not be told apart, so only the best are drawn.

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from runner.report.runs import StoredRun
+from runner.report.runs import EVALUATION, TRAINING, StoredRun
 from runner.report.statistics import ConfidenceInterval, estimate
+from runner.report.tasks import task_of, title
 
 GroupKey = TypeVar("GroupKey", bound=Hashable)
 
 # Runs that differ only in these top-level keys repeat one experiment.
 NOT_COMPARED = {"seed", "name", "resume", "logger", "hydra"}
-EVALUATION, TRAINING = "eval/return_mean", "train/return_mean"
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,15 @@ class Group:
 
     @property
     def label(self) -> str:
-        """A group's option explains itself ("multisync"); other values need their key ("lr=0.001")."""
-        parts = [
-            value
-            if "." not in key and value.isidentifier() and value not in ("true", "false", "null")
-            else f"{key.removeprefix('algo.')}={value}"
-            for key, value in self.values.items()
-            if value is not None
-        ]
+        parts = [self.label_of(key) for key, value in self.values.items() if value is not None]
         return " · ".join(parts) or (self.runs[0].name if len(self.runs) == 1 else "defaults")
+
+    def label_of(self, key: str) -> str:
+        """A group's option explains itself ("multisync"); other values need their key ("lr=0.001")."""
+        value = self.values[key]
+        if value and "." not in key and value.isidentifier() and value not in ("true", "false", "null"):
+            return value
+        return f"no {key}" if value is None else f"{key.removeprefix('algo.')}={value}"
 
     @property
     def finished(self) -> list[StoredRun]:
@@ -48,8 +48,12 @@ class Group:
         return [run for run in self.runs if run.status != "failed"]
 
     @cached_property
+    def scores(self) -> list[float]:
+        return [score for run in self.runs if (score := run.score(self.metric)) is not None]
+
+    @cached_property
     def score(self) -> ConfidenceInterval | None:
-        return estimate([run.last(self.metric) for run in self.finished])
+        return estimate(self.scores)
 
     @cached_property
     def throughput(self) -> ConfidenceInterval | None:
@@ -66,17 +70,19 @@ class Group:
 
 @dataclass(frozen=True)
 class Ranking:
-    """The groups that share an environment, best first. Returns from different ones cannot be compared."""
+    """The groups that share a task, best first. Returns from different ones cannot be compared."""
 
     env: str
     keys: list[str]  # that varied among these groups
     groups: list[Group]
     metric: str
+    # The other settings that differ between the groups: for each key and value, the groups that have it.
+    differences: dict[str, dict[str | None, list[Group]]]
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Jobs that did not finish, for one reason."""
+    """Jobs that did not finish, or have no score, for one reason."""
 
     status: str
     reason: str
@@ -93,25 +99,30 @@ class Comparison:
     problems: list[Problem]
 
 
-def compare(title: str, runs: list[StoredRun]) -> Comparison:
+def compare(heading: str, runs: list[StoredRun]) -> Comparison:
     varied = what_varied(runs)
     # A job that was refused before its config was written names no env, and is listed only as a problem.
-    by_env = _split(runs, lambda run: run.setting("env.id") or "")
-    rankings = [_rank(env, members, varied) for env, members in sorted(by_env.items())]
+    by_task = _split(runs, task_of)
+    shown = [task for task, members in by_task.items() if any(map(_is_shown, members))]
+    rankings = [_rank(title(task, shown), by_task[task], varied) for task in shown]
     stopped = _split(
         [run for run in runs if run.status != "finished"], lambda run: (run.status, _reason(run))
     )
+    for group in (group for ranking in rankings for group in ranking.groups):
+        for run in group.finished:
+            if reason := run.why_no_score(group.metric):
+                stopped.setdefault(("no score", reason), []).append(run)
     fixed = {
         key: value
         for key, value in runs[0].overrides.items()
         if _is_compared(key) and all(run.overrides.get(key) == value for run in runs)
     }
     return Comparison(
-        title,
+        heading,
         runs,
         varied,
         fixed,
-        [ranking for ranking in rankings if ranking.groups],
+        sorted(rankings, key=lambda ranking: ranking.env),
         [Problem(*why, [run.name for run in members]) for why, members in sorted(stopped.items())],
     )
 
@@ -130,7 +141,7 @@ def what_varied(runs: Sequence[StoredRun]) -> list[str]:
     # A sweep over `logger=` asks what logging costs, though the logger's settings are only bookkeeping.
     varied = [key for key in typed if (key == "logger" or _is_compared(key)) and _differs(key, runs)]
     configured = [run for run in runs if run.settings]
-    others = {key for run in configured for key in run.settings if _is_compared(key)} - derived
+    others = _settings_of(configured) - derived
     for key in sorted(others, key=lambda key: (key.count("."), key)):
         groups = _split(configured, lambda run: tuple(map(run.setting, varied)))
         if any(_differs(key, members) for members in groups.values()):
@@ -140,20 +151,38 @@ def what_varied(runs: Sequence[StoredRun]) -> list[str]:
 
 def _rank(env: str, runs: list[StoredRun], varied: list[str]) -> Ranking:
     keys = [key for key in varied if _differs(key, runs)]
-    finished = [run for run in runs if run.status == "finished"]
-    metric = (
-        EVALUATION if not finished or any(run.last(EVALUATION) is not None for run in finished) else TRAINING
-    )
+    metric = EVALUATION if any(run.evaluates for run in runs) else TRAINING
     groups = [
         Group(dict(zip(keys, map(_rounded, values), strict=True)), members, metric)
         for values, members in _split(runs, lambda run: tuple(map(run.setting, keys))).items()
     ]
-    groups = [group for group in groups if group.finished or any(run.metrics for run in group.plotted)]
+    groups = [group for group in groups if any(map(_is_shown, group.runs))]
     # Easy tasks end in ties at the highest return, and then the faster group is the better one.
     groups.sort(
         key=lambda group: (-group.score.value if group.score else math.inf, group.train_seconds or math.inf)
     )
-    return Ranking(env, keys, groups, metric)
+    return Ranking(env, keys, groups, metric, _differences(groups, keys))
+
+
+def _is_shown(run: StoredRun) -> bool:
+    return run.status == "finished" or (run.status != "failed" and bool(run.metrics))
+
+
+def _differences(groups: list[Group], columns: list[str]) -> dict[str, dict[str | None, list[Group]]]:
+    """What came with the keys that varied: one override, such as `algo=sac`, changes many settings."""
+    examples = [(group, run) for group in groups for run in [x for x in group.runs if x.settings][:1]]
+    differences: dict[str, dict[str | None, list[Group]]] = {}
+    runs = [run for _, run in examples]
+    for key in sorted(_settings_of(runs) - {*columns} - {key for run in runs for key in run.per_run}):
+        if _differs(key, runs):
+            for group, run in examples:
+                differences.setdefault(key, {}).setdefault(_rounded(run.setting(key)), []).append(group)
+    return differences
+
+
+def _settings_of(runs: Sequence[StoredRun]) -> set[str]:
+    """A preset counts through what it sets. The first release named one even where there was none."""
+    return set(filter(_is_compared, {key for run in runs for key in run.settings})) - {"preset"}
 
 
 def _rounded(value: str | None) -> str | None:

@@ -18,7 +18,7 @@ def learning_curve(
 ) -> np.ndarray | None:
     """`[4, points]`: x, the interquartile mean, and the ends of its interval. None if nothing was logged.
 
-    A finished run keeps its last value while slower seeds go on. Any other counts only as far as it got.
+    A run with a result keeps it while slower seeds go on. Any other counts only as far as it got.
     """
     columns = [0 if against == "frames" else 1, 2]
     logged = [(run, run.metrics[metric][:, columns]) for run in runs if metric in run.metrics]
@@ -29,7 +29,7 @@ def learning_curve(
     x = np.linspace(start, end, POINTS if end > start else 1)
     values = np.stack(
         [
-            np.interp(x, xy[:, 0], xy[:, 1], right=None if run.status == "finished" else np.nan)
+            np.interp(x, xy[:, 0], xy[:, 1], right=np.nan if run.score(metric) is None else None)
             for run, xy in series
         ],
         axis=-1,

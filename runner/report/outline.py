@@ -17,10 +17,9 @@ def outline(comparison: Comparison) -> list[Section]:
                 f"{group.label}: " + ", ".join(f"{heading} {cell}" for heading, cell in cells.items())
             )
             run_sets[f"{rank}. {group.label}"] = [run.folder for run in group.plotted]
+        lines += [f"{key}: {line}" for key, line in table.differences(ranking).items()]
         sections.append(Section(ranking.env, table.how_ranked(ranking), lines, run_sets))
     if comparison.problems:
         lines = [f"{name} ({one.status}): {one.reason}" for one in comparison.problems for name in one.names]
-        sections.append(
-            Section("Failed and unfinished jobs", f"Jobs: {table.job_counts(comparison)}.", lines, {})
-        )
+        sections.append(Section("Jobs without a score", f"Jobs: {table.job_counts(comparison)}.", lines, {}))
     return sections

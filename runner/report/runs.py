@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +15,13 @@ import yaml
 
 from collectors.errors import InputError
 from runner.config.dotted_keys import flatten
+from runner.config.saved import ORIGINAL_VALUES
+from runner.config.text import load_yaml
 from runner.tracking.metrics_file import read_metrics
 
 SIGNS_OF_A_RUN = ("config.yaml", "metrics.jsonl", "summary.json", ".hydra")
+EVALUATION, TRAINING = "eval/return_mean", "train/return_mean"
+_OF_ONE_RUN = re.compile(r"\$\{(\.*(seed|name)\}|hydra:|now:)")
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,10 @@ class StoredRun:
     overrides: dict[str, str]  # as typed, e.g. {"collector": "multisync"}
     settings: dict[str, Any]  # dotted config keys, and each group's chosen option under the group's name
     derived: frozenset[str]  # settings that are interpolated from others
+    per_run: dict[str, Any]  # those that follow from the seed, name, folder or time, as they were written
     summary: dict[str, Any]
     metrics: dict[str, np.ndarray]  # each [rows, 3]: frames, seconds (NaN if unknown) and the value
+    newest: dict[str, tuple[float, Any]]  # each metric's last frames and value, finite or not
 
     @property
     def name(self) -> str:
@@ -51,6 +58,41 @@ class StoredRun:
         if _is_finite(self.summary.get(metric)):
             return self.summary[metric]
         return float(self.metrics[metric][-1, 2]) if metric in self.metrics else None
+
+    @property
+    def evaluates(self) -> bool:
+        scored = EVALUATION in self.newest or self.summary.get(EVALUATION) is not None
+        return scored or bool(self.settings.get("eval.episodes"))
+
+    def score(self, metric: str) -> float | None:
+        """The result of a finished run. An earlier value never stands in for it."""
+        return self._final(metric) if self.status == "finished" and not self.why_no_score(metric) else None
+
+    def why_no_score(self, metric: str) -> str | None:
+        """Of a finished run."""
+        if metric == EVALUATION and self._evaluation_is_outdated():
+            return "Its final weights were not evaluated."
+        if _is_finite(self._final(metric)):
+            return None
+        what = "evaluation" if metric == EVALUATION else "training"
+        return (
+            f"Its last {what} return is NaN or infinite."
+            if metric in self.newest
+            else f"It has no {what} return."
+        )
+
+    def _final(self, metric: str) -> Any:
+        logged = self.newest.get(metric, (0, None))[1]
+        return logged if self.summary.get(metric) is None else self.summary[metric]
+
+    def _evaluation_is_outdated(self) -> bool:
+        """The first release left an earlier score in the summary of a run that then trained on."""
+        if EVALUATION not in self.newest:
+            return False
+        (evaluated_at, _), logged_to = self.newest[EVALUATION], self.newest["frames"][0]
+        end = self.summary.get("frames") or logged_to
+        # Where a full disk cut the rows short, the summary knows better.
+        return evaluated_at < end and (logged_to >= end or self.summary.get(EVALUATION) is None)
 
     def setting(self, key: str) -> str | None:
         if key not in self.settings:
@@ -77,25 +119,29 @@ def _holds_run(folder: Path) -> bool:
 
 
 def _read_run(folder: Path) -> StoredRun:
-    config = _read(folder / "config.yaml", yaml.safe_load, dict)
+    config = _read(folder / "config.yaml", load_yaml, dict)
     choices = config.pop("choices", None) or {}
     unresolved = flatten(_read(folder / ".hydra/config.yaml", yaml.safe_load, dict))
     typed = [
         str(text).partition("=") for text in _read(folder / ".hydra/overrides.yaml", yaml.safe_load, list)
     ]
     columns: dict[str, list[tuple[float, float, float]]] = {}
+    newest: dict[str, tuple[float, Any]] = {}
     for row in read_metrics(folder):
         seconds = row["perf/seconds"] if _is_finite(row.get("perf/seconds")) else math.nan
         for name, value in row.items():
+            newest[name] = row["frames"], value
             if _is_finite(value):
                 columns.setdefault(name, []).append((row["frames"], seconds, value))
     return StoredRun(
         folder,
         overrides={key.lstrip("+~"): value for key, _, value in typed},
-        settings=flatten(config) | choices,
+        settings=(ORIGINAL_VALUES if config else {}) | flatten(config) | choices,
         derived=frozenset(key for key, value in unresolved.items() if "${" in str(value)),
+        per_run={key: value for key, value in unresolved.items() if _OF_ONE_RUN.search(str(value))},
         summary=_read(folder / "summary.json", json.loads, dict),
         metrics={name: np.array(rows, dtype=float) for name, rows in columns.items()},
+        newest=newest,
     )
 
 

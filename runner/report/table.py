@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from runner.report.comparison import EVALUATION, Comparison, Group, Ranking
+from runner.report.comparison import Comparison, Group, Ranking
+from runner.report.runs import EVALUATION
 from runner.tracking.units import UNKNOWN, format_bytes, format_number, format_seconds
 
 
@@ -22,10 +23,10 @@ def results(group: Group) -> dict[str, str]:
     """A group's cells by heading."""
     score, speed = group.score, group.throughput
     interval = UNKNOWN
-    if score and len(group.finished) > 1:
+    if score and len(group.scores) > 1:
         interval = f"{format_number(score.low)} to {format_number(score.high)}"
     return {
-        "seeds": f"{len(group.finished)}/{len(group.runs)}",
+        "seeds": f"{len(group.scores)}/{len(group.runs)}",
         "return": format_number(score.value if score else None),
         "95% interval": interval,
         "frames/s": format_number(speed.value if speed else None),
@@ -39,6 +40,23 @@ def costs(group: Group) -> dict[str, str]:
         "weights copied": format_bytes(group.mean("copies/weight_bytes_copied")),
         "batches copied": format_bytes(group.mean("copies/batch_bytes_copied")),
     }
+
+
+def differences(ranking: Ranking) -> dict[str, str]:
+    """For each setting that differs without a column of its own, its values and who has which."""
+    lines = {}
+    for key, by_value in ranking.differences.items():
+        for column in ranking.keys:  # where one column decides the value, it alone is named
+            holders = [[x.label_of(column) for x in groups] for groups in by_value.values()]
+            if len(set().union(*holders)) == sum(len(set(labels)) for labels in holders):
+                break
+        else:
+            holders = [[group.label for group in groups] for groups in by_value.values()]
+        lines[key] = "; ".join(
+            f"{'not set' if value is None else value} ({', '.join(dict.fromkeys(labels))})"
+            for value, labels in zip(by_value, holders, strict=True)
+        )
+    return lines
 
 
 def how_ranked(ranking: Ranking) -> str:
@@ -71,6 +89,10 @@ def print_comparison(comparison: Comparison) -> None:
         console.print(f"\n{ranking.env}", style="bold")
         console.print(table)
         console.print(how_ranked(ranking), style="dim")
+        if ranking.differences:
+            console.print("\nThese settings differ too:")
+        for key, line in differences(ranking).items():
+            console.print(f"  {key}: {line}", soft_wrap=True)
     for problem in comparison.problems:
         console.print(
             Text.assemble("\n", (problem.status, "bold red"), f": {problem.reason}"), soft_wrap=True

@@ -23,6 +23,7 @@ def count(monkeypatch, cores, collector, **others):
         (14, "{num_envs: 24}", 12),
         (14, "{num_envs: null, frames_per_batch: 64}", 8),
         (16, "{num_envs: 240, kind: multiasync}", 15),
+        (16, "{num_envs: 240, overlap: true}", 15),
         (1, "{num_envs: 8, kind: multiasync}", 1),
         (16, "{num_envs: 16, kind: ray, resources: {CPU: 4}}", 4),
     ],

@@ -17,6 +17,7 @@ def write_run(
     config = {
         "choices": dict(GROUPS),
         "env": {"id": "CartPole-v1"},
+        "eval": {"episodes": 10},
         "total_frames": 1000,
         "name": folder.name,
     }

@@ -1,5 +1,9 @@
+import json
+import math
+
 import pytest
 
+from runner.report import table
 from runner.report.comparison import compare
 from runner.report.runs import read_runs
 from tests.runner.report.run_folders import write_run
@@ -94,12 +98,87 @@ def test_only_finished_runs_score_and_the_others_are_listed_with_their_reason(tm
 
 def test_without_evaluations_the_last_training_return_ranks(tmp_path):
     for algo, score in [("ppo", 1), ("sac", 2)]:
-        folder = write_run(tmp_path, {"algo": algo}, score)
+        folder = write_run(tmp_path, {"algo": algo, "eval.episodes": 0}, score)
         (folder / "summary.json").write_text('{"status": "finished", "eval/return_mean": null}')
     assert labels(tmp_path) == [["sac", "ppo"]]
+    write_run(tmp_path, {"algo": "a2c"})
+    assert [x.env for x in compared(tmp_path).rankings] == ["CartPole-v1", "CartPole-v1 (not evaluated)"]
 
 
 def test_the_folder_above_a_sweep_is_refused_with_the_sweep_as_the_remedy(tmp_path):
     write_run(tmp_path / "monday", {})
     with pytest.raises(ValueError, match=r"holds no runs; try .*monday"):
         read_runs(tmp_path)
+
+
+def evaluated(sweep, overrides, evaluations, in_summary):
+    folder = write_run(sweep, overrides)
+    with (folder / "metrics.jsonl").open("a") as file:
+        for frames, score in evaluations.items():
+            print(json.dumps({"frames": frames, "eval/return_mean": score}), file=file)
+        print(json.dumps({"frames": 1000}), file=file)
+    summary = json.loads((folder / "summary.json").read_text()) | {"eval/return_mean": in_summary}
+    (folder / "summary.json").write_text(json.dumps(summary))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("evaluations", "in_summary", "reason"),
+    [
+        ({500: 10, 750: None, 1000: None}, None, "NaN or infinite"),
+        ({500: 10, 750: None, 1000: None}, math.nan, "NaN or infinite"),  # as the first release wrote it
+        ({500: 10}, None, "final weights were not evaluated"),
+        ({500: 10}, 10, "final weights were not evaluated"),  # likewise
+    ],
+)
+def test_an_earlier_evaluation_never_stands_in_for_the_final_one(tmp_path, evaluations, in_summary, reason):
+    evaluated(tmp_path, {"algo": "ppo"}, evaluations, in_summary)
+    assert compared(tmp_path).rankings[0].groups[0].score is None  # nor does the training return
+    evaluated(tmp_path, {"algo": "sac"}, {1000: 5}, 5)
+    evaluated(tmp_path, {"algo": "sac", "seed": 1}, evaluations, in_summary)
+    comparison = compared(tmp_path)
+    cells = [(group.label, *[*table.results(group).values()][:2]) for group in comparison.rankings[0].groups]
+    assert cells == [("sac", "1/2", "5"), ("ppo", "0/1", "-")]
+    (problem,) = comparison.problems
+    assert (problem.status, sorted(problem.names)) == ("no score", ["job00", "job02"])
+    assert reason in problem.reason
+
+
+def test_the_summary_has_the_score_of_a_run_whose_rows_were_cut_short(tmp_path):
+    folder = write_run(tmp_path, {}, score=70)
+    (folder / "metrics.jsonl").write_text('{"frames": 500, "eval/return_mean": 10}\n')
+    assert compared(tmp_path).rankings[0].groups[0].scores == [70]
+
+
+def test_scores_are_compared_only_on_the_task_that_they_were_measured_on(tmp_path):
+    write_run(tmp_path, {"env.kwargs.size": 5}, 3)
+    write_run(tmp_path, {"env.kwargs.size": 9}, 2)
+    write_run(tmp_path, {"env.kwargs.size": 7, "eval.env.kwargs.size": 9}, 1)
+    write_run(tmp_path, {"env.id": "Easy-v0", "env.kwargs.size": 9, "eval.env.id": "CartPole-v1"}, 4)
+    write_run(tmp_path, {"env.id": "Maze-v0", "env.wrappers": [{"_target_": "a.Bonus"}]}, 5)
+    write_run(
+        tmp_path, {"env.id": "Maze-v0", "env.wrappers": [{"_target_": "b"}], "eval.env.wrappers": []}, 6
+    )
+    assert {x.env: [group.scores for group in x.groups] for x in compared(tmp_path).rankings} == {
+        "CartPole-v1 (size=5)": [[3]],
+        "CartPole-v1 (size=9)": [[4], [2], [1]],
+        'Maze-v0 (wrappers=[{"_target_": "a.Bonus"}])': [[5]],
+        "Maze-v0 (wrappers=[])": [[6]],
+    }
+
+
+def test_a_seed_in_the_kwargs_or_a_key_that_is_newer_than_a_run_makes_no_new_group(tmp_path):
+    for seed, newer in enumerate([{}, {"eval.deterministic": True, "graphs": "auto"}]):
+        folder = write_run(tmp_path, {"seed": seed}, settings={"env.kwargs.level": seed, **newer})
+        (folder / ".hydra/config.yaml").write_text("env: {kwargs: {level: '${seed}'}}")
+    assert labels(tmp_path) == [["defaults"]]
+
+
+def test_every_setting_that_differs_is_listed_with_who_has_which_value(tmp_path):
+    for algo, settings in [("ppo", {"algo.lr": 0.01}), ("mine", {"algo.lr": 0.5, "algo.bonus": 2})]:
+        for collector in ("single", "ray"):
+            write_run(tmp_path, {"collector": collector, "algo": algo}, settings=settings)
+    assert table.differences(compared(tmp_path).rankings[0]) == {
+        "algo.bonus": "not set (ppo); 2 (mine)",
+        "algo.lr": "0.01 (ppo); 0.5 (mine)",
+    }
