@@ -11,6 +11,10 @@ from tests.loopback import stay_on_loopback
 ON_ANY_MACHINE = [
     "collection",
     "workers",
+    "scaling",
+    "overlap",
+    "lag",
+    "overlap_returns",
     "footprint",
     "tensor_env",
     "replay",

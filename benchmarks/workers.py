@@ -41,7 +41,7 @@ def _bare_contender() -> Callable[[], float]:
     return rate(bare_loop(CHEETAH, ENVS // WORKERS), SECONDS)
 
 
-def _bare_rate(_: int) -> float:
+def bare_rate(_: int) -> float:
     return _bare_contender()()
 
 
@@ -53,7 +53,7 @@ def gymnasium_vectors(stack: ExitStack) -> dict[str, Callable[[], float]]:
 def sixteen_envs() -> Iterator[Result]:
     with ExitStack() as stack:
         pool = stack.enter_context(ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn")))
-        contenders = {"two bare loops at once": lambda: sum(pool.map(_bare_rate, range(WORKERS)))}
+        contenders = {"two bare loops at once": lambda: sum(pool.map(bare_rate, range(WORKERS)))}
         for kind, frames in (("sync", ENVS * STEPS), ("async", ENVS * STEPS // WORKERS)):
             ours = getattr(collectors, KINDS[kind])(
                 CHEETAH, Plain(CHEETAH), frames_per_batch=frames, **OUR_SIZES
