@@ -37,7 +37,7 @@ collector:
   timeout: null  # seconds that a worker may go without progress; null: the collector's default
   max_restarts: 0
   start_method: null  # forkserver or spawn; null: the collector's default
-  max_backlog: 1  # asynchronous collection: batches per worker that are finished or under way
+  max_backlog: 1  # asynchronous collection: batches that a worker may be ahead of the learner
   batch_from: auto  # asynchronous collection: all_workers, one_worker, or auto (all for on-policy algorithms)
   sync: true  # Ray: wait for every actor at each batch
   address: null  # Ray: a cluster to join; null starts a local one
