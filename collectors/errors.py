@@ -29,5 +29,9 @@ class SetupError(InputError):
     """Arguments that do not fit the envs. It reaches the caller as it is, even from a worker."""
 
 
+class EnvError(InputError):
+    """An env that had been working returned something that does not fit. A worker may be restarted for it."""
+
+
 class PolicyError(InputTypeError):
     """A policy that does not fit the envs. It reaches the caller as it is, even from a worker."""

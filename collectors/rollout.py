@@ -133,6 +133,7 @@ class RolloutLoop:
                 starting, resetting = (resetting, ended) if spends_step else (ended, None)
             env_seconds = monotonic() - began - policy_seconds
 
+        envs.check_rollout(batch)
         self.observation, self._starting, self._resetting = observation, starting, resetting
         # Copied out of the slot, which is about to be the user's.
         self._state = [

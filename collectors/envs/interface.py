@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from collectors.batches.arrays import Array, Arrays
-from collectors.batches.layout import FLOAT32
+from collectors.batches.layout import FLOAT32, Key
 from collectors.envs.spaces import FlatSpace
 
 Ends = tuple[Array, Array]  # terminated and truncated, each [envs]
@@ -29,10 +29,13 @@ class Envs(Protocol):
         """The true successors, the rewards, and the flags unless it is known that no episode ended."""
 
     def info(self, name: str, missing: np.ndarray) -> Any:
-        """One entry of the last step's `info`, per env."""
+        """One entry of the last step's `info`, per env. Where an episode ended, never the next one's."""
 
     def restart(self, ended: Array, observation: list[Array]) -> list[Array]:
         """`observation`, with new episodes begun in the envs that `ended` marks."""
+
+    def check_rollout(self, batch: Mapping[Key, Array]) -> None:
+        """The checks that would cost too much at each step, on the `[envs, time]` arrays just filled."""
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]: ...
 
@@ -48,6 +51,12 @@ def info_defaults(info_keys: Sequence[str] | Mapping[str, Any]) -> dict[str, np.
     return {
         name: array.astype(FLOAT32) if array.dtype.kind == "f" else array for name, array in arrays.items()
     }
+
+
+def name_of(env: Any) -> str:
+    """Its id; or its class, if it was never registered and so has none with a version."""
+    spec: Any = getattr(env.unwrapped, "spec", None)
+    return type(env.unwrapped).__name__ if getattr(spec, "version", None) is None else spec.id
 
 
 def no_attribute(name: str) -> AttributeError:

@@ -45,6 +45,7 @@ class OneOfVector(gym.Env):
         leaves, reward, ends = self._envs.step(
             [np.asarray(x)[None] for x in self._envs.actions.split(action)]
         )
+        self._envs.check_rollout({})
         terminated, truncated = (False, False) if ends is None else (bool(ends[0][0]), bool(ends[1][0]))
         return self._unbatch(leaves), float(reward[0]), terminated, truncated, {}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,9 +16,13 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from collectors.envs.foreign import adopted, refuse_foreign
+from collectors.envs.vector import require_whole_batches
+from collectors.envs.vector_results import CheckedEnv
 from collectors.errors import MissingPackageError, SetupError
 from collectors.runtime.checks import require_one_of
 from collectors.runtime.imports import import_extra
+from collectors.runtime.seeding import Seeds
 
 EnvSeeds = Sequence[int | None]
 
@@ -40,6 +45,8 @@ class EnvRecipe:
     def __post_init__(self) -> None:
         require_one_of("backend", self.backend, ("separate", *_VECTOR_BACKENDS))
         require_one_of("autoreset", self.autoreset.lower(), ("next_step", "same_step", "disabled"))
+        if self.spec:
+            refuse_foreign(self.spec.entry_point)
 
     def resolved(self) -> EnvRecipe:
         """This recipe with its registry entry inside, for workers that never saw the registration."""
@@ -58,21 +65,35 @@ class EnvRecipe:
         return env.observation_space, env.action_space
 
     def make(self, **kwargs: Any) -> gym.Env:
-        """One plain env with the spaces of this recipe, for rendering or for stepping by hand."""
+        """One plain env with the spaces of this recipe, for rendering or for stepping by hand.
+
+        These `kwargs` win over the recipe's.
+        """
+        renders = self.backend != "ale"
+        recipe = replace(self, kwargs={**self.kwargs, **kwargs}) if renders and kwargs else self
         if self.backend in ("separate", "sync", "async"):
             spec = self.resolved().spec
             if spec and _is_mujoco(spec):
                 _route_mujoco_warnings()
-            return self._wrap(self._checked(gym.make, spec, disable_env_checker=True, **kwargs))
+            return self._wrap(recipe._checked(gym.make, spec, disable_env_checker=True))
         from collectors.envs.one_of_vector import OneOfVector
 
-        renders = self.backend != "ale"
-        recipe = replace(self, kwargs={**self.kwargs, **kwargs}) if renders else self
         return OneOfVector(lambda seed: recipe.make_vector([seed]), kwargs.get("render_mode"), renders)
 
-    def make_vector(self, seeds: EnvSeeds) -> VectorEnv:
-        """A vector env with one env for each of `seeds`, which only EnvPool needs this early."""
-        return _VECTOR_BACKENDS[self.backend](self.resolved(), seeds)
+    def make_vector(self, seeds: EnvSeeds, first: int = 0) -> VectorEnv:
+        """A vector env with one env for each of `seeds`. Messages number them from `first`."""
+        if "num_envs" in self.kwargs:
+            raise SetupError(
+                f"{self.id}'s kwargs hold num_envs={self.kwargs['num_envs']}; set the collector's instead"
+            )
+        env = _VECTOR_BACKENDS[self.backend](self.resolved(), seeds, first)
+        if (count := getattr(env, "num_envs", None)) != len(seeds):
+            env.close()
+            raise SetupError(
+                f"{self.id} was asked for num_envs={len(seeds)}, but has {count}; it must build as many as "
+                "it is asked for"
+            )
+        return env
 
     def _wrap(self, env: Any) -> Any:
         return reduce(lambda inner, wrapper: wrapper(inner), self.wrappers, env)
@@ -128,36 +149,95 @@ def _import_user_module(module: str, env_id: str) -> ModuleType:
         ) from None
 
 
-def _gymnasium(kind: Callable[..., VectorEnv], recipe: EnvRecipe, seeds: EnvSeeds) -> VectorEnv:
-    return kind(
-        [recipe.make] * len(seeds), copy=False, autoreset_mode=AutoresetMode[recipe.autoreset.upper()]
-    )
+def _gymnasium(kind: Callable[..., VectorEnv], recipe: EnvRecipe, seeds: EnvSeeds, first: int) -> VectorEnv:
+    parts = [partial(_part, recipe, first + index, seed, os.getpid()) for index, seed in enumerate(seeds)]
+    return kind(parts, copy=False, autoreset_mode=AutoresetMode[recipe.autoreset.upper()])
 
 
-def _native(recipe: EnvRecipe, seeds: EnvSeeds, **defaults: Any) -> VectorEnv:
+def _part(recipe: EnvRecipe, index: int, seed: int | None, parent: int) -> gym.Env:
+    if os.getpid() == parent:
+        return CheckedEnv(recipe.make(), index)
+    Seeds(seed).seed_process(0)
+    return _OwnProcess(recipe.make(), index)
+
+
+class _OwnProcess(CheckedEnv):
+    """An env that has a process to itself, so that its seed is also that of the global generators."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        if seed is not None:
+            Seeds(seed).seed_process(1)
+        return super().reset(seed=seed, options=options)
+
+
+def _adopt(create: Callable[..., Any], /, **kwargs: Any) -> Any:
+    return adopted(create(**kwargs))
+
+
+def _bare_vector(recipe: EnvRecipe, spec: EnvSpec, count: int, **defaults: Any) -> VectorEnv:
+    entry: Any = spec.vector_entry_point
+    create = entry if callable(entry) else load_env_creator(entry)
+    spec = replace(spec, vector_entry_point=partial(_adopt, create))
+    return recipe._checked(gym.make_vec, spec, count, "vector_entry_point", **defaults)
+
+
+def _native(recipe: EnvRecipe, seeds: EnvSeeds, first: int) -> VectorEnv:
     if recipe.spec is None or recipe.spec.vector_entry_point is None:
         raise SetupError(f"{recipe.id} has no native vector env; use the backend separate, sync or async")
-    return recipe._wrap(
-        recipe._checked(gym.make_vec, recipe.spec, len(seeds), "vector_entry_point", **defaults)
-    )
+    return recipe._wrap(_bare_vector(recipe, recipe.spec, len(seeds)))
 
 
-def _ale(recipe: EnvRecipe, seeds: EnvSeeds) -> VectorEnv:
-    if recipe.spec is None or not str(recipe.spec.entry_point).startswith("ale_py"):
+def _ale(recipe: EnvRecipe, seeds: EnvSeeds, first: int) -> VectorEnv:
+    spec = _with_ale_vector_form(recipe)
+    require_whole_batches(recipe.kwargs.get("batch_size", 0), len(seeds))
+
+    def build(mode: AutoresetMode) -> VectorEnv:
+        # Clipping is left to the learner, so that returns are the game's own scores.
+        env = _bare_vector(recipe, spec, len(seeds), autoreset_mode=mode, reward_clipping=False)
+        env.metadata = dict(env.metadata)  # ALE's instances share theirs
+        return env
+
+    # A wrapper that changes observations would miss the final one, which same-step mode puts in `info`.
+    # Gymnasium's own say so; any other shows by its space.
+    core = build(AutoresetMode.SAME_STEP)
+    try:
+        env = recipe._wrap(core)
+        if env.single_observation_space == core.single_observation_space:
+            return env
+    except ValueError as error:
+        if "autoreset_mode" not in str(error):
+            raise
+    core.close()
+    return recipe._wrap(build(AutoresetMode.NEXT_STEP))
+
+
+def _with_ale_vector_form(recipe: EnvRecipe) -> EnvSpec:
+    spec = recipe.spec
+    if spec is None or not str(spec.entry_point).startswith("ale_py"):
         raise SetupError(
             f"{recipe.id} is not an Atari game; use an id such as ALE/Pong-v5, or another backend"
         )
-    # Clipping is left to the learner, so that returns are the game's own scores.
-    return _native(recipe, seeds, autoreset_mode=AutoresetMode.SAME_STEP, reward_clipping=False)
+    if spec.vector_entry_point is not None:
+        return spec
+    frameskip = recipe.kwargs.get("frameskip", spec.kwargs.get("frameskip", 4))
+    if not isinstance(frameskip, int):
+        raise SetupError(
+            f"{recipe.id} skips a random number of frames, which the ale backend cannot do; use "
+            f"{spec.name}NoFrameskip-v{spec.version} or ALE/{spec.name}-v5, where the preprocessing skips 4"
+        )
+    # A NoFrameskip id leaves the skipping to the preprocessing, which is the vector env's.
+    kwargs = {**spec.kwargs, "frameskip": 4 if "NoFrameskip" in spec.name else frameskip}
+    return replace(spec, vector_entry_point="ale_py.vector_env:AtariVectorEnv", kwargs=kwargs)
 
 
-def _envpool(recipe: EnvRecipe, seeds: EnvSeeds) -> VectorEnv:
+def _envpool(recipe: EnvRecipe, seeds: EnvSeeds, first: int) -> VectorEnv:
+    require_whole_batches(recipe.kwargs.get("batch_size", 0), len(seeds))
     envpool = import_extra("envpool", "envpool")
     chosen = [int(gym.utils.seeding.np_random()[0].integers(2**31)) if s is None else s for s in seeds]
     return recipe._wrap(recipe._checked(envpool.make_gymnasium, recipe.id, num_envs=len(seeds), seed=chosen))
 
 
-_VECTOR_BACKENDS: dict[str, Callable[[EnvRecipe, EnvSeeds], VectorEnv]] = {
+_VECTOR_BACKENDS: dict[str, Callable[[EnvRecipe, EnvSeeds, int], VectorEnv]] = {
     "sync": partial(_gymnasium, SyncVectorEnv),
     "async": partial(_gymnasium, AsyncVectorEnv),
     "native": _native,

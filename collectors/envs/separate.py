@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from collectors.batches.arrays import Arrays, HostArrays
-from collectors.batches.layout import ACTION, OBSERVATION
-from collectors.envs.first_results import check_reset, check_step
-from collectors.envs.interface import Ends, no_attribute
+from collectors.batches.layout import ACTION, OBSERVATION, Key
+from collectors.envs.actions import to_env_dtype
+from collectors.envs.interface import Ends, name_of, no_attribute
+from collectors.envs.results import NUMBERS, ResultChecks
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import SetupError
 
@@ -20,24 +20,19 @@ from collectors.errors import SetupError
 def _unbatcher(space: gym.Space) -> Callable[[np.ndarray], Any]:
     if isinstance(space, gym.spaces.Discrete):
         return np.ndarray.tolist  # envs check and compare a Python int faster than a numpy one
-    return lambda actions: actions.astype(space.dtype)  # a copy, which the env may keep or change
+    return to_env_dtype(space, HostArrays())  # a copy, which the env may keep or change
 
 
-class _Rows(NamedTuple):
-    """Spreads one env's nested observation over the `[envs, ...]` leaves."""
-
-    space: FlatSpace
-    leaves: list[np.ndarray]
-
-    def __setitem__(self, index: int, observation: Any) -> None:
-        for leaf, value in zip(self.leaves, self.space.split(observation), strict=True):
-            leaf[index] = value
+def _write(leaves: list[np.ndarray], index: int, values: list[Any]) -> None:
+    for leaf, value in zip(leaves, values):  # noqa: B905, as `strict` doubles its cost
+        leaf[index] = value
 
 
 class SeparateEnvs:
     spends_step_on_reset = False
 
-    def __init__(self, envs: Sequence[gym.Env]) -> None:
+    def __init__(self, envs: Sequence[gym.Env], first: int) -> None:
+        """`first` is the collector's index for the first of `envs`."""
         self._envs = list(envs)
         self.count = len(envs)
         self.arrays: Arrays = HostArrays()
@@ -52,36 +47,21 @@ class SeparateEnvs:
                     f"the envs' spaces differ: {envs[0].observation_space}, {envs[0].action_space} and "
                     f"{env.observation_space}, {env.action_space}; use one collector for each kind"
                 )
-        self._steps: list[tuple[int, Any]] = [
-            (index, partial(self._first_step, index)) for index in range(self.count)
-        ]
+        self._checks = ResultChecks(name_of(envs[0]), self.observations, first)
+        self._steps = [(index, env.step) for index, env in enumerate(envs)]
         self._layouts = [((self.count, *shape), dtype) for shape, dtype in self.observations.fields.values()]
         self._unbatch = [_unbatcher(space) for space in self.actions.spaces]
         self._rewards: list[Any] = [0.0] * self.count
-        self._infos: list[dict[str, Any]] = [{}] * self.count
+        self._infos: list[Any] = [{}] * self.count
 
-    def _new_observation(self) -> tuple[list[np.ndarray], Any]:
-        """Empty leaves, and the object on which `[index] = observation` fills one env's rows."""
-        if self.observations.nested:
-            leaves = [np.empty(*layout) for layout in self._layouts]
-            return leaves, _Rows(self.observations, leaves)
-        leaf = np.empty(*self._layouts[0])
-        return [leaf], leaf
+    def _new_observation(self) -> list[np.ndarray]:
+        return [np.empty(*layout) for layout in self._layouts]
 
     def reset(self, seeds: Sequence[int | None] | None = None) -> list[np.ndarray]:
-        observation, rows = self._new_observation()
+        observation = self._new_observation()
         for index, (env, seed) in enumerate(zip(self._envs, seeds or [None] * self.count, strict=True)):
-            result = env.reset(seed=seed)
-            check_reset(result, self.observations)
-            rows[index] = result[0]
+            _write(observation, index, self._checks.reset(env.reset(seed=seed), index))
         return observation
-
-    def _first_step(self, index: int, action: Any) -> Any:
-        step = self._envs[index].step
-        result = step(action)
-        check_step(result, self.observations)
-        self._steps[index] = index, step
-        return result
 
     def step(self, action: list[np.ndarray]) -> tuple[list[np.ndarray], Any, Ends | None]:
         if self.actions.nested:
@@ -89,24 +69,47 @@ class SeparateEnvs:
             per_env = [self.actions.join(row) for row in zip(*leaves, strict=True)]
         else:
             per_env = self._unbatch[0](action[0])
-        observation, rows = self._new_observation()
-        rewards, infos, ends = self._rewards, self._infos, None
+        observation = self._new_observation() if self.observations.nested else [np.empty(*self._layouts[0])]
+        checks, rows, rewards, infos, ends = self._checks, observation[0], self._rewards, self._infos, None
+        dtype, shape, ndarray = checks.usual_dtype, checks.usual_shape, np.ndarray
+        checks.step += 1
         # Each result is used up at once: that is faster than gathering them and converting after.
         for index, step in self._steps:
-            rows[index], rewards[index], terminated, truncated, infos[index] = step(per_env[index])
+            result = step(per_env[index])
+            try:
+                value, reward, terminated, truncated, infos[index] = result
+            except (TypeError, ValueError):
+                value = None
+            if (
+                type(value) is ndarray
+                and value.dtype is dtype
+                and value.shape == shape
+                and (type(reward) is float or type(reward) in NUMBERS)
+                and terminated is False
+                and truncated is False
+            ):
+                rows[index], rewards[index] = value, reward
+                continue
+            values, rewards[index], terminated, truncated, infos[index] = checks.transition(result, index)
+            _write(observation, index, values)
             if terminated or truncated:
                 ends = ends or (np.zeros(self.count, bool), np.zeros(self.count, bool))
                 ends[0][index], ends[1][index] = terminated, truncated
         return observation, rewards, ends
 
     def info(self, name: str, missing: np.ndarray) -> Any:
-        return [info.get(name, missing) for info in self._infos]
+        values = [info.get(name, missing) if info else missing for info in self._infos]
+        if missing.ndim and any(np.shape(value) != missing.shape for value in values):
+            raise ValueError(f"info[{name!r}] does not have the shape {missing.shape}")
+        return values
 
     def restart(self, ended: np.ndarray, observation: list[np.ndarray]) -> list[np.ndarray]:
-        rows: Any = _Rows(self.observations, observation) if self.observations.nested else observation[0]
         for index in ended.nonzero()[0].tolist():
-            rows[index] = self._envs[index].reset()[0]
+            _write(observation, index, self._checks.reset(self._envs[index].reset(), index))
         return observation
+
+    def check_rollout(self, batch: Mapping[Key, np.ndarray]) -> None:
+        self._checks.bounds(batch)
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         found = [env.get_wrapper_attr(name) for env in self._envs]

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
+from collectors.envs.foreign import adopted, refuse_foreign
 from collectors.envs.interface import Envs
 from collectors.envs.recipe import EnvRecipe
 from collectors.envs.separate import SeparateEnvs
 from collectors.envs.vector import VectorEnvs
+from collectors.envs.vector_results import CheckedEnv
 from collectors.errors import InputTypeError, SetupError
 from collectors.runtime.checks import divide
 from collectors.runtime.seeding import Seeds
@@ -24,6 +26,8 @@ class EnvSource:
 
     @classmethod
     def of(cls, env: Any, num_envs: int | None, workers: int, in_process: bool) -> EnvSource:
+        for one in env if isinstance(env, list | tuple) else [env]:
+            refuse_foreign(one)
         if isinstance(env, str):
             env = EnvRecipe(env)
         if isinstance(env, EnvRecipe):
@@ -52,12 +56,15 @@ class EnvSource:
         first = worker * count
         if isinstance(env, EnvRecipe):
             if env.backend != "separate":
-                return VectorEnvs(env.make_vector(seeds.envs(first, count)), cuts_episodes)
+                return VectorEnvs(
+                    env.make_vector(seeds.envs(first, count), first), cuts_episodes, first, env.id
+                )
             built = [env.make() for _ in range(count)]
         elif isinstance(env, list | tuple):
-            built = [make() for make in env[first : first + count]]
+            built = [adopted(make()) for make in env[first : first + count]]
         else:
-            one = env if isinstance(env, gym.Env | VectorEnv) else env()
+            live = isinstance(env, gym.Env | VectorEnv)
+            one = adopted(env if live else env())
             if isinstance(one, VectorEnv):
                 if self.per_worker not in (None, one.num_envs):
                     one.close()
@@ -65,7 +72,10 @@ class EnvSource:
                         f"num_envs asks for {count} envs per worker, but the function returns a vector env "
                         f"of {one.num_envs}; leave num_envs out"
                     )
-                return VectorEnvs(one, cuts_episodes)
+                first = worker * getattr(one, "num_envs", 1)
+                if isinstance(core := one.unwrapped, SyncVectorEnv) and not live:
+                    core.envs = [CheckedEnv(part, first + index) for index, part in enumerate(core.envs)]
+                return VectorEnvs(one, cuts_episodes, first)
             built = [one, *(env() for _ in range(count - 1))]
         for one in built:
             if not isinstance(one, gym.Env) or isinstance(one, VectorEnv):
@@ -76,7 +86,7 @@ class EnvSource:
             raise SetupError(
                 "the env function returned the same env twice; it must build a new one at each call"
             )
-        return SeparateEnvs(built)
+        return SeparateEnvs(built, first)
 
 
 def _agree(num_envs: int | None, held: int) -> int:

@@ -7,22 +7,39 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from collectors.batches.arrays import Array, Arrays, DeviceArrays, HostArrays
-from collectors.batches.layout import ACTION, BOOL, OBSERVATION
-from collectors.envs.interface import Ends, no_attribute
+from collectors.batches.layout import ACTION, BOOL, OBSERVATION, Key
+from collectors.envs.actions import to_env_dtype
+from collectors.envs.foreign import comes_from
+from collectors.envs.interface import Ends, name_of, no_attribute
+from collectors.envs.results import REWARD, TERMINATED, TRUNCATED
 from collectors.envs.spaces import FlatSpace
+from collectors.envs.vector_results import VectorChecks
 from collectors.errors import SetupError
-from collectors.runtime.devices import canonical
+from collectors.runtime.devices import CPU, canonical
+
+_FINAL = "info['final_obs'] of step"
+_ALE_GAME_INFO = ("lives", "frame_number", "episode_frame_number")
 
 
-def _comes_from(env: Any, package: str) -> bool:
-    return any(cls.__module__.partition(".")[0] == package for cls in type(env).__mro__)
+def require_whole_batches(batch_size: Any, num_envs: int) -> None:
+    """EnvPool and ALE can return only the first few envs to finish a step."""
+    if batch_size not in (0, num_envs):
+        raise SetupError(
+            f"batch_size={batch_size} is not supported, as every env steps at every step; leave it out. So "
+            "that slow envs hold up no others, use collector=multiasync or MultiAsyncCollector"
+        )
 
 
 class VectorEnvs:
-    def __init__(self, env: VectorEnv, cuts_episodes: bool) -> None:
+    def __init__(self, env: VectorEnv, cuts_episodes: bool, first: int = 0, name: str | None = None) -> None:
+        """`first` is the collector's index for the first env, and `name` is for messages."""
+        name = name or name_of(env)
+        for attribute in ("num_envs", "single_observation_space", "single_action_space"):
+            if not hasattr(env, attribute):
+                raise SetupError(f"the vector env {name} has no {attribute}; set it, as Gymnasium's do")
         self._env: Any = env
         self._core: Any = env.unwrapped
         self.count = env.num_envs
@@ -33,8 +50,13 @@ class VectorEnvs:
         mode = getattr(self._core, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self._holds_envs = isinstance(self._core, SyncVectorEnv | AsyncVectorEnv)
-        self._is_envpool = _comes_from(self._core, "envpool")
-        self._is_ale = _comes_from(self._core, "ale_py")
+        self._is_envpool = comes_from(self._core, "envpool")
+        self._is_ale = comes_from(self._core, "ale_py")
+        if self._is_envpool or self._is_ale:
+            core: Any = self._core
+            require_whole_batches(
+                core.config["batch_size"] if self._is_envpool else core.batch_size, self.count
+            )
         self._cuts_episodes = cuts_episodes
         # An env that ignores `reset_mask` resets every row without a word, so it is sent only to those known
         # to obey it. Vector wrappers count on the reset step, as does AsyncVectorEnv without shared memory.
@@ -44,38 +66,59 @@ class VectorEnvs:
             and (self._mode is AutoresetMode.SAME_STEP or getattr(env, "shared_memory", True))
         )
         if cuts_episodes and not obeys_mask:
+            limit = "max_num_frames_per_episode" if self._is_ale else "max_episode_steps"
             raise SetupError(
                 f"max_frames_per_traj needs to reset single envs, which {type(env).__name__} cannot do; "
-                "set the env's own max_episode_steps instead"
+                f"set the env's own {limit} instead"
             )
         # For a compiled env a second call costs more than the step that it would save.
         resets_by_mask = obeys_mask and (self._holds_envs or cuts_episodes)
         self.spends_step_on_reset = self._mode is AutoresetMode.NEXT_STEP and not resets_by_mask
-        self._info: dict[str, Any] = {}
+        self._checks = VectorChecks(name, self.observations, first, self.count)
+        self._flat = (self.count,)
+        self._reward_dtype: Any = None  # the last that was found to hold numbers
+        self._info: Any = {}
         self._ended: Array = None
         self._after_reset: list[Array] = []
 
-    def _leaves(self, observation: Any) -> list[Array]:
-        copy, space = self.arrays.copy, self.observations
-        return [copy(leaf, dtype) for leaf, dtype in zip(space.split(observation), space.dtypes, strict=True)]
+    def _leaves(self, method: str, observation: Any, among: Array = None) -> list[Array]:
+        copy, checks = self.arrays.copy, self._checks
+        if not self.observations.nested:
+            rule = checks.rules[0]
+            return [copy(checks.rows(method, rule, observation, among), rule.dtype)]
+        pairs = zip(checks.rules, checks.split(method, observation), strict=True)
+        return [copy(checks.rows(method, rule, leaf, among), rule.dtype) for rule, leaf in pairs]
 
     def reset(self, seeds: Sequence[int | None] | None = None) -> list[Array]:
         seed: Any = None
         if seeds and seeds[0] is not None and not self._is_envpool:  # EnvPool is seeded when it is built
             seed = list(seeds) if self._holds_envs else np.array(seeds) if self._is_ale else seeds[0]
-        observation, _ = self._env.reset(seed=seed)
-        first = self.observations.split(observation)[0]
+        observation = self._checks.unpack("reset", self._env.reset(seed=seed))[0]
+        first = self._checks.split("reset", observation)[0]
         if isinstance(first, torch.Tensor):
             self.arrays = DeviceArrays(canonical(first.device))
-        return self._leaves(observation)
+        self._to_env = [to_env_dtype(space, self.arrays) for space in self.actions.spaces]
+        return self._leaves("reset", observation)
 
     def step(self, action: list[Array]) -> tuple[list[Array], Any, Ends | None]:
-        arrays = self.arrays
-        action = [
-            arrays.copy(leaf, space.dtype) for leaf, space in zip(action, self.actions.spaces, strict=True)
-        ]
-        observation, reward, terminated, truncated, self._info = self._env.step(self.actions.join(action))
-        leaves = self._leaves(observation)
+        arrays, checks = self.arrays, self._checks
+        if self.actions.nested:
+            sent = self.actions.join(
+                [to_env(leaf) for to_env, leaf in zip(self._to_env, action, strict=True)]
+            )
+        else:
+            sent = self._to_env[0](action[0])
+        result = self._env.step(sent)
+        checks.step += 1
+        observation, reward, terminated, truncated, self._info = checks.unpack("step", result)
+        leaves = self._leaves("step", observation)
+        if not (
+            type(reward) is type(terminated) is type(truncated) is type(leaves[0])
+            and reward.shape == terminated.shape == truncated.shape == self._flat
+            and terminated.dtype is truncated.dtype is (BOOL if arrays.device is None else torch.bool)
+            and reward.dtype is self._reward_dtype
+        ):
+            reward, terminated, truncated = self._checked(reward, terminated, truncated)
         if not (arrays.any(terminated) or arrays.any(truncated)):
             self._ended = None
             return leaves, reward, None
@@ -85,30 +128,85 @@ class VectorEnvs:
             leaves = self._with_final(leaves)
         return leaves, reward, ends
 
+    def _checked(self, *values: Any) -> list[Array]:
+        """The reward and the flags."""
+        rules = (REWARD, TERMINATED, TRUNCATED)
+        found = [self._checks.rows("step", rule, value) for rule, value in zip(rules, values, strict=True)]
+        self._reward_dtype = found[0].dtype
+        return [self.arrays.copy(array, rule.dtype) for rule, array in zip(rules, found, strict=True)]
+
     def _with_final(self, leaves: list[Array]) -> list[Array]:
-        final = self._info["final_obs"]
-        if not (isinstance(final, np.ndarray) and final.dtype == object):
-            pairs = zip(self._leaves(final), leaves, strict=True)
+        final, lacking = (self._info or {}).get("final_obs"), self._ended
+        if isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object):
+            leaves, lacking = self._with_final_rows(leaves, final)
+        elif final is not None:
+            pairs = zip(self._leaves(_FINAL, final, self._ended), leaves, strict=True)
             return [self.arrays.where(self._ended, last, leaf) for last, leaf in pairs]
-        leaves = [leaf.copy() for leaf in leaves]
-        for index in self._ended.nonzero()[0]:
-            for leaf, value in zip(leaves, self.observations.split(final[index]), strict=True):
-                leaf[index] = value
+        self._checks.suspect(
+            lacking,
+            "step() ended an episode, but info['final_obs'] is None or missing; return the final observation "
+            "there, or correct the env's metadata['autoreset_mode']",
+            lacking,
+        )
         return leaves
 
-    def info(self, name: str, missing: np.ndarray) -> Any:
-        def read(info: Mapping[str, Any]) -> Array:
-            values = self.arrays.copy(
-                np.broadcast_to(missing, (self.count, *missing.shape)).copy(), missing.dtype
-            )
-            if name not in info:
-                return values
-            found = self.arrays.copy(info[name], missing.dtype)
-            return self.arrays.where(info[f"_{name}"], found, values) if f"_{name}" in info else found
+    def _with_final_rows(self, leaves: list[Array], final: Any) -> tuple[list[Array], Array]:
+        """From an observation or None for each env. Also gives the envs that ended and have none."""
+        arrays, checks = self.arrays, self._checks
+        if len(final) != self.count:
+            raise checks.error(f"info['final_obs'] has {len(final)} entries; give one for each env")
+        leaves = [arrays.copy(leaf, rule.dtype) for leaf, rule in zip(leaves, checks.rules, strict=True)]
+        if arrays.device is None:
+            for index in self._ended.nonzero()[0].tolist():
+                for leaf, value in zip(leaves, checks.observation(_FINAL, final[index], index), strict=True):
+                    leaf[index] = value
+            return leaves, np.zeros(self.count, BOOL)
+        given = [index for index, row in enumerate(final) if row is not None]
+        rows = [checks.split(_FINAL, final[index], index) for index in given]
+        marked = arrays.copy(np.isin(np.arange(self.count), given), BOOL)
+        for position, rule in enumerate(checks.rules if given else ()):
+            column = list(leaves[position])
+            for index, row in zip(given, rows, strict=True):
+                value = row[position]
+                if not (value.shape == rule.shape if isinstance(value, torch.Tensor) else rule.fits(value)):
+                    raise checks.misfit(_FINAL, rule, value, index)
+                column[index] = torch.as_tensor(value).to(arrays.device)
+            last = arrays.copy(checks.rows(_FINAL, rule, torch.stack(column), self._ended), rule.dtype)
+            leaves[position] = arrays.where(self._ended, last, leaves[position])
+        return leaves, self._ended & ~marked
 
-        if self._ended is not None and "final_info" in self._info:
-            return self.arrays.where(self._ended, read(self._info["final_info"]), read(self._info))
-        return read(self._info)
+    def info(self, name: str, missing: np.ndarray) -> Any:
+        arrays, info = self.arrays, self._info or {}
+        absent = np.broadcast_to(missing, (self.count, *missing.shape))
+        values = self._entry(info, name, absent)
+        if self._ended is None:
+            return values
+        # Where an episode has ended, the rest of `info` is the next one's.
+        if "final_info" in info:
+            return arrays.where(self._ended, self._entry(info["final_info"], name, absent), values)
+        if self._is_ale and name in _ALE_GAME_INFO:
+            return arrays.where(self._ended, absent, values)
+        return values
+
+    def _entry(self, info: Any, name: str, absent: np.ndarray) -> Array:
+        arrays = self.arrays
+        if isinstance(info, list | np.ndarray):  # a dict or None for each env
+            info = {name: [(one or {}).get(name) for one in info]}
+        found = info.get(name)
+        if found is None:
+            return arrays.copy(absent.copy(), absent.dtype)
+        if isinstance(found, list) or (isinstance(found, np.ndarray) and found.dtype == object):
+            found = np.array([absent[0] if one is None else one for one in found], absent.dtype)
+        found = arrays.copy(found, absent.dtype)
+        if absent.ndim == 1 and found.shape in ((), (self.count, 1)):  # one for all the envs, or a column
+            found = found.reshape(-1) * arrays.copy(np.ones(self.count), absent.dtype)
+        if found.shape != absent.shape:
+            raise ValueError(f"info[{name!r}] does not have the shape {absent.shape}")
+        if f"_{name}" not in info:
+            return found
+        return arrays.where(
+            arrays.copy(info[f"_{name}"], BOOL), found, arrays.copy(absent.copy(), absent.dtype)
+        )
 
     def restart(self, ended: Array, observation: list[Array]) -> list[Array]:
         if self.spends_step_on_reset:
@@ -117,33 +215,46 @@ class VectorEnvs:
             observation, ended = self._after_reset, ended & ~self._ended
             if not (self._cuts_episodes and self.arrays.any(ended)):
                 return observation
-        first = self._leaves(self._env.reset(options={"reset_mask": ended})[0])
+        first = self._checks.unpack("reset", self._env.reset(options={"reset_mask": ended}))[0]
         if self._is_envpool:  # it returns the reset rows alone
-            for leaf, rows in zip(observation, first, strict=True):
+            for leaf, rows in zip(observation, self.observations.split(first), strict=True):
                 leaf[ended] = rows
             return observation
-        return [self.arrays.where(ended, new, leaf) for new, leaf in zip(first, observation, strict=True)]
+        pairs = zip(self._leaves("reset", first, ended), observation, strict=True)
+        return [self.arrays.where(ended, new, leaf) for new, leaf in pairs]
+
+    def check_rollout(self, batch: Mapping[Key, Array]) -> None:
+        self._checks.settle()
+        if self.arrays.device in (None, CPU):  # elsewhere the host would have to wait for the device
+            self._checks.bounds(batch)
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-        self._require(name)
-        if self._holds_envs:
+        owner = self._owner(name)
+        if owner is None:
             return list(self._core.call(name, *args, **kwargs))
-        value = getattr(self._core, name)
+        value = getattr(owner, name)
         return [value(*args, **kwargs) if callable(value) else value]
 
     def set_attr(self, name: str, value: Any) -> None:
-        self._require(name)
-        if self._holds_envs:
+        owner = self._owner(name)
+        if owner is None:
             self._core.set_attr(name, [value] * self.count)
         else:
-            setattr(self._core, name, value)
+            setattr(owner, name, value)
 
-    def _require(self, name: str) -> None:
-        """Ask first, since an AsyncVectorEnv's processes end at any exception."""
-        if not (
-            all(self._core.call("has_wrapper_attr", name)) if self._holds_envs else hasattr(self._core, name)
-        ):
-            raise no_attribute(name)
+    def _owner(self, name: str) -> Any:
+        """None for the envs inside; else the vector env, or the outermost of its wrappers that has `name`."""
+        # Ask first, since an AsyncVectorEnv's processes end at any exception.
+        if self._holds_envs and all(self._core.call("has_wrapper_attr", name)):
+            return None
+        if not self._holds_envs and hasattr(self._core, name):
+            return self._core
+        layer = self._env
+        while isinstance(layer, VectorWrapper):
+            if hasattr(layer, name):
+                return layer
+            layer = layer.env
+        raise no_attribute(name)
 
     def close(self) -> None:
         self._env.close()

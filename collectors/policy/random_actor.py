@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from collectors.batches.layout import Key, successor
+from collectors.batches.layout import FLOAT32, Key, successor
+from collectors.envs.actions import UNBOUNDED
 from collectors.envs.interface import Envs
 from collectors.policy.actor import Act, Columns
 from collectors.runtime.seeding import Seeds
@@ -27,8 +28,9 @@ def _draw(space: Any, rng: np.random.Generator, steps: int) -> np.ndarray:
     if space.dtype.kind != "f":
         return rng.integers(space.low, space.high, size, space.dtype, endpoint=True)
     # An open side has no uniform distribution; it is given the width of the usual [-1, 1].
-    low = np.where(space.bounded_below, space.low, np.minimum(space.high - 2, -1))
-    high = np.where(space.bounded_above, space.high, np.maximum(low + 2, 1))
+    low, high = (bound.astype(np.promote_types(space.dtype, FLOAT32)) for bound in (space.low, space.high))
+    low = np.where(low > -UNBOUNDED, low, np.minimum(high - 2, -1))
+    high = np.where(high < UNBOUNDED, high, np.maximum(low + 2, 1))
     return low + (high - low) * rng.random(size)
 
 

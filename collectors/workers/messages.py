@@ -12,7 +12,7 @@ import torch
 
 from collectors.batches.layout import BatchLayout, Field, Key
 from collectors.envs.source import EnvSource
-from collectors.errors import PolicyError, SetupError, WorkerError
+from collectors.errors import EnvError, PolicyError, SetupError, WorkerError
 from collectors.policy.actor import PolicySpec
 from collectors.policy.tensors import Weights
 from collectors.rollout import RolloutSettings
@@ -100,6 +100,8 @@ class WorkerFailure(NamedTuple):
     def of(cls, error: BaseException) -> WorkerFailure:
         if isinstance(error, SetupError | PolicyError):
             return cls(type(error), str(error))
+        if isinstance(error, EnvError):
+            return cls(None, f"EnvError: {error}")
         return cls(None, f"{error!r}\n\n{''.join(traceback.format_exception(error)).rstrip()}")
 
     def as_error(self, worker: int) -> Exception:

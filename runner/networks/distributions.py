@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from collectors.envs.actions import UNBOUNDED, float32_bounds
 from collectors.errors import InputError
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
-UNBOUNDED = 1e30  # some envs give the largest float for a bound that they do not have
 
 
 def with_gumbel_noise(logits: Tensor) -> Tensor:
@@ -115,7 +115,7 @@ class Gaussian(nn.Module):
         super().__init__()
         self.size, self.shape = math.prod(space.shape), space.shape
         self.log_std = nn.Parameter(torch.full((self.size,), math.log(initial_std)))
-        low, high = (torch.tensor(bound, dtype=torch.float32) for bound in (space.low, space.high))
+        low, high = map(torch.tensor, float32_bounds(space))
         bounded = high - low < UNBOUNDED
         self.register_buffer("low", low)
         self.register_buffer("high", high)

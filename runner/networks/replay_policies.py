@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from collectors.envs.actions import UNBOUNDED, float32_bounds
 from collectors.errors import InputError
-from runner.networks.distributions import HALF_LOG_2PI, UNBOUNDED
+from runner.networks.distributions import HALF_LOG_2PI
 from runner.networks.exploration import exploring
 from runner.networks.nested import Observation
 from runner.networks.normalizers import build_normalizer
@@ -39,8 +40,9 @@ class ActionScale(nn.Module):
                 "give it finite bounds, or use algo=ppo"
             )
         self.size, self.shape = math.prod(space.shape), space.shape
-        self.register_buffer("low", torch.tensor(space.low, dtype=torch.float32).flatten())
-        self.register_buffer("high", torch.tensor(space.high, dtype=torch.float32).flatten())
+        low, high = float32_bounds(space)
+        self.register_buffer("low", torch.tensor(low).flatten())
+        self.register_buffer("high", torch.tensor(high).flatten())
 
     def to_env(self, action: Tensor) -> Tensor:
         low, high = self.low, self.high

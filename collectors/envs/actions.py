@@ -1,0 +1,48 @@
+"""Batches hold float32 actions, whatever the env's Box holds. These keep them inside it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+
+from collectors.batches.arrays import Array, Arrays
+from collectors.batches.layout import FLOAT32
+
+UNBOUNDED = 1e30  # some envs give the largest float for a bound that they do not have
+
+
+def _nearest(space: spaces.Box) -> list[np.ndarray]:
+    with np.errstate(over="ignore"):
+        return [space.low.astype(FLOAT32), space.high.astype(FLOAT32)]
+
+
+def float32_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """Rounded inwards, wherever the Box holds any float32 at all."""
+    low, high = _nearest(space)
+    up, down = np.float32(np.inf), np.float32(-np.inf)
+    inner_low = np.nextafter(low, up, out=low.copy(), where=low < space.low)
+    inner_high = np.nextafter(high, down, out=high.copy(), where=high > space.high)
+    holds_one = inner_low <= inner_high
+    return np.where(holds_one, inner_low, low), np.where(holds_one, inner_high, high)
+
+
+def to_env_dtype(space: Space, arrays: Arrays) -> Callable[[Array], Array]:
+    """Copies actions into the space's dtype. The float32 that is nearest to a bound becomes that bound."""
+    copy, dtype = arrays.copy, np.dtype(space.dtype)
+    if not (isinstance(space, spaces.Box) and dtype.kind == "f") or np.array_equal(
+        _nearest(space), [space.low, space.high]
+    ):
+        return lambda actions: copy(actions, dtype)
+    low, high = copy(space.low, dtype), copy(space.high, dtype)
+    where: Any = np.where if arrays.device is None else torch.where
+
+    def convert(actions: Array) -> Array:
+        wide = copy(actions, dtype)
+        inside = wide.clip(low, high)
+        return where(copy(inside, FLOAT32) == actions, inside, wide)
+
+    return convert

@@ -1,0 +1,69 @@
+"""Other libraries' envs: SuperSuit's are adapted, and the rest are refused by name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space, iterate
+
+from collectors.errors import SetupError
+
+_REMEDIES = {
+    "torchrl.envs": "a TorchRL env; give the id of the Gymnasium env inside it, or a function that builds "
+    "that env. A batched env of tensors works as a gymnasium.vector.VectorEnv, like "
+    "collectors.envs.tensor_pendulum",
+    "stable_baselines3.common.vec_env": "a Stable-Baselines3 VecEnv; give the id or the function that it was "
+    "made from, and set num_envs",
+    "pettingzoo.utils.env": "a PettingZoo env; make a vector env of it with "
+    "supersuit.pettingzoo_env_to_vec_env_v1",
+    "gym.core": "an env of the old gym package; port it to Gymnasium, or wrap it with shimmy",
+}
+
+
+def comes_from(env: Any, package: str) -> bool:
+    return any(f"{cls.__module__}.".startswith(f"{package}.") for cls in type(env).__mro__)
+
+
+def refuse_foreign(env: Any) -> None:
+    for package, remedy in _REMEDIES.items():
+        if comes_from(env, package):
+            raise SetupError(f"{type(env).__name__} is {remedy}")
+
+
+def adopted(env: Any) -> Any:
+    """`env` behind Gymnasium's interface."""
+    refuse_foreign(env)
+    return SuperSuitEnv(env) if isinstance(env, VectorEnv) and comes_from(env, "supersuit") else env
+
+
+class SuperSuitEnv(VectorEnv):
+    """SuperSuit's class says Gymnasium, but it has one env's spaces and Stable-Baselines3's list of infos."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.num_envs = env, env.num_envs
+        self.metadata = {**getattr(env, "metadata", {}), "autoreset_mode": AutoresetMode.SAME_STEP}
+        self.single_observation_space, self.single_action_space = env.observation_space, env.action_space
+        self.observation_space = batch_space(env.observation_space, env.num_envs)
+        self.action_space = batch_space(env.action_space, env.num_envs)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        return self.env.reset(seed=seed, options=options)[0], {}
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        observation, reward, terminated, truncated, infos = self.env.step(actions)
+        ended, merged = np.logical_or(terminated, truncated), dict[str, Any]()
+        for index, (info, row) in enumerate(
+            zip(infos, iterate(self.observation_space, observation), strict=True)
+        ):
+            entries = dict(info)
+            final = entries.pop("terminal_observation", row)  # an agent that ends early is not reset
+            self._add_info(merged, {**entries, "final_obs": final} if ended[index] else entries, index)
+        return observation, reward, terminated, truncated, merged
+
+    def render(self) -> Any:
+        return (self.env.render(),)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self.env.close()

@@ -1,0 +1,201 @@
+"""Checks of what envs return. numpy and torch would broadcast or round most mistakes without a word."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, cast
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+
+from collectors.batches.arrays import Array
+from collectors.batches.layout import BOOL, FLOAT32, Key, successor
+from collectors.envs.spaces import FlatSpace
+from collectors.errors import EnvError, SetupError
+
+NUMBERS = frozenset({float, np.float64, np.float32, int, np.int64, np.int32, bool, np.bool_})
+_INTEGERS = frozenset({int, np.int64, np.int32})
+_FLAGS = frozenset({bool, np.bool_})
+_warned: set[tuple[str, str]] = set()  # evaluation builds its envs again and again
+
+
+class Rule:
+    """What one array must be, for one env. `limits` are those of a choice: any other value has no meaning."""
+
+    def __init__(self, what: str, wanted: str, shape: Any, dtype: np.dtype, limits: Any = None) -> None:
+        self.what, self.wanted, self.shape, self.dtype, self.limits = what, wanted, shape, dtype, limits
+        self._choices = range(limits[0], limits[1] + 1) if limits and not shape else None
+        self._any_number = dtype.kind == "f"
+
+    @classmethod
+    def of(cls, path: tuple[Any, ...], space: Any, dtype: np.dtype) -> Rule:
+        limits: Any = None
+        if isinstance(space, spaces.Discrete):
+            limits = int(space.start), int(space.start) + int(space.n) - 1
+        elif isinstance(space, spaces.MultiDiscrete):
+            limits = space.start.astype(dtype), space.start.astype(dtype) + space.nvec.astype(dtype) - 1
+        elif isinstance(space, spaces.MultiBinary):
+            limits = 0, 1
+        what = "observation" + "".join(f"[{name!r}]" for name in path)
+        return cls(what, _misfits(space), tuple(space.shape), dtype, limits)
+
+    def fits(self, value: Any) -> bool:
+        if self._choices and type(value) in _INTEGERS:
+            return int(value) in self._choices
+        array = value if type(value) is np.ndarray else as_array(value)
+        if array.shape != self.shape or array.dtype.kind not in "biuf":
+            return False
+        return self._any_number or (wrong := self.wrong_values(array)) is None or not wrong.any()
+
+    def is_safe(self, dtype: np.dtype) -> bool:
+        """Whether any numbers of `dtype` fit."""
+        return self._any_number or (dtype == self.dtype and self.limits is None)
+
+    def wrong_values(self, array: np.ndarray) -> np.ndarray | None:
+        """True where a value would change on being stored, or is no choice. None if that cannot be."""
+        if self.is_safe(array.dtype):
+            return None
+        with np.errstate(invalid="ignore"):
+            wrong = array.astype(self.dtype) != array
+        return wrong if self.limits is None else wrong | (array < self.limits[0]) | (array > self.limits[1])
+
+
+def _misfits(space: Space) -> str:
+    return f"which does not fit {space}; correct it or the observation_space"
+
+
+REWARD = Rule("reward", "which is not a number; return one number per env", (), FLOAT32)
+TERMINATED, TRUNCATED = (
+    Rule(f"{name} flag", "which is not a flag; return True or False per env", (), BOOL)
+    for name in ("terminated", "truncated")
+)
+
+
+class ResultChecks:
+    """For envs `first`, `first + 1`, ... of a collector. Their owner counts its steps in `step`."""
+
+    def __init__(self, name: str, observations: FlatSpace, first: int) -> None:
+        self.name, self.observations, self.first, self.step = name, observations, first, 0
+        leaves = zip(observations.paths, observations.spaces, observations.dtypes, strict=True)
+        self.rules = [Rule.of(*leaf) for leaf in leaves]
+        # An array of this dtype and shape needs no further look. Stepping loops test that themselves.
+        self.usual_dtype: np.dtype | None = None
+        self.usual_shape, self._plain = self.rules[0].shape, not observations.nested
+        self._bounds = {
+            successor(key): (rule, space, *bounds)
+            for key, rule, space in zip(observations.fields, self.rules, observations.spaces, strict=True)
+            if (bounds := _breakable_bounds(space, rule.dtype))
+        }
+
+    def error(self, problem: str, index: int | None = None) -> Exception:
+        """A fault at the first step would only repeat. After a later one, a new worker may go on."""
+        return (SetupError if self.step <= 1 else EnvError)(f"{self._where(index, self.step)}: {problem}")
+
+    def _where(self, index: int | None, step: int) -> str:
+        env = self.name if index is None else f"{self.name} (env {self.first + index})"
+        return f"{env} at step {step:,}"
+
+    def misfit(self, method: str, rule: Rule, value: Any, index: int | None) -> Exception:
+        return self.error(f"{method}() gave the {rule.what} {shown(value)}, {rule.wanted}", index)
+
+    def unpack(self, method: str, result: Any, index: int | None = None) -> Any:
+        names = (
+            "observation, reward, terminated, truncated, info" if method == "step" else "observation, info"
+        )
+        if not (
+            isinstance(result, (tuple, list))
+            and len(result) == (5 if method == "step" else 2)
+            and (type(result[-1]) is dict or isinstance(result[-1], Mapping | None))
+        ):
+            raise self.error(f"{method}() gave {shown(result)}; return ({names}), with info a dict", index)
+        return result
+
+    def split(self, method: str, observation: Any, index: int | None = None) -> list[Any]:
+        space: Any = self.observations.space
+        try:
+            if not isinstance(space, spaces.Tuple) or len(observation) == len(space):
+                return self.observations.split(observation)
+        except (LookupError, TypeError, ValueError):
+            pass
+        raise self.error(f"{method}() gave the observation {shown(observation)}, {_misfits(space)}", index)
+
+    def observation(self, method: str, observation: Any, index: int) -> list[Any]:
+        """The leaves of one env's observation."""
+        values = self.split(method, observation, index) if self.observations.nested else [observation]
+        for rule, value in zip(self.rules, values):  # noqa: B905, as `strict` doubles its cost
+            if not rule.fits(value):
+                raise self.misfit(method, rule, value, index)
+        return values
+
+    def reset(self, result: Any, index: int) -> list[Any]:
+        """The leaves of the observation in one env's result."""
+        return self.observation("reset", self.unpack("reset", result, index)[0], index)
+
+    def transition(self, result: Any, index: int) -> tuple[list[Any], Any, bool, bool, Any]:
+        """One env's result, with its observation as leaves."""
+        observation, reward, terminated, truncated, info = self.unpack("step", result, index)
+        leaves = self.observation("step", observation, index)
+        if type(observation) is np.ndarray and self._plain and self.rules[0].is_safe(observation.dtype):
+            self.usual_dtype = observation.dtype
+        if type(reward) not in NUMBERS:
+            if not REWARD.fits(reward):
+                raise self.misfit("step", REWARD, reward, index)
+            reward = float(reward)
+        if type(terminated) not in _FLAGS or type(truncated) not in _FLAGS:
+            for rule, flag in ((TERMINATED, terminated), (TRUNCATED, truncated)):
+                if not rule.fits(as_array(flag).squeeze()):
+                    raise self.misfit("step", rule, flag, index)
+        return leaves, reward, bool(terminated), bool(truncated), info
+
+    def bounds(self, batch: Mapping[Key, Array]) -> None:
+        """Warns, once, of a NaN or a value outside its Box. Many good envs stray, and it is not misread."""
+        for key, (rule, space, low, high) in self._bounds.items():
+            if key not in batch:
+                continue
+            values = np.asarray(batch[key])  # [envs, time, ...]
+            least, most = values, values
+            if values.size > 4096:  # comparing with a short last axis is slow, so there is less to compare
+                least, most = values.min(0), values.max(0)
+            if np.count_nonzero((least >= low) & (most <= high)) == least.size:
+                continue
+            if (self.name, rule.what) not in _warned:
+                _warned.add((self.name, rule.what))
+                t, index, *entry = np.argwhere(~((values >= low) & (values <= high)).swapaxes(0, 1))[
+                    0
+                ].tolist()
+                where = self._where(index, self.step - values.shape[1] + t + 1)
+                warnings.warn(
+                    f"{where}: step() gave {values[index, t, *entry]!s} in the {rule.what}{entry or ''}, "
+                    f"which is outside {space}. Such values are used as they are, and not reported again.",
+                    stacklevel=2,
+                )
+            self._bounds = {other: bounds for other, bounds in self._bounds.items() if other != key}
+
+
+def _breakable_bounds(space: Space, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray] | None:
+    if not isinstance(space, spaces.Box) or dtype == BOOL:
+        return None
+    with np.errstate(over="ignore"):
+        low, high = space.low.astype(dtype), space.high.astype(dtype)
+    if dtype.kind != "f" and (low == np.iinfo(dtype).min).all() and (high == np.iinfo(dtype).max).all():
+        return None
+    return low, high
+
+
+def as_array(value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError):
+        return np.array(None)
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        if not value.ndim:
+            return repr(value.item())
+        start = cast(Any, value)[(slice(8),) * value.ndim].tolist()
+        entries = repr(start) if max(value.shape) <= 8 and len(repr(start)) <= 120 else f"{start!r:.60} ..."
+        return f"{entries} ({value.dtype}, shape {tuple(value.shape)})"
+    return f"{value!r:.200}"

@@ -1,0 +1,115 @@
+"""Checks of a vector env's results, which have a row for each env, and of the envs inside Gymnasium's."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from collectors.batches.arrays import Array, torch_dtype
+from collectors.batches.layout import BOOL, OBSERVATION
+from collectors.envs.interface import name_of
+from collectors.envs.results import NUMBERS, ResultChecks, Rule, as_array, shown
+from collectors.envs.spaces import FlatSpace
+
+
+class _Suspect(NamedTuple):
+    step: int
+    wrong: Array  # [envs]
+    problem: str  # with {} for the env's row of `values`
+    values: Array
+
+
+class VectorChecks(ResultChecks):
+    """What depends on a tensor's values is only noted at each step, and read by `settle`."""
+
+    def __init__(self, name: str, observations: FlatSpace, first: int, count: int) -> None:
+        super().__init__(name, observations, first)
+        self._count = count
+        self._suspects: list[_Suspect] = []
+        self._limits: dict[Rule, list[torch.Tensor]] = {}
+
+    def rows(self, method: str, rule: Rule, value: Any, among: Array = None) -> Array:
+        """`value` as an array or a tensor. Its values matter only in the rows that `among` marks."""
+        array: Any = (
+            value if type(value) is np.ndarray or isinstance(value, torch.Tensor) else as_array(value)
+        )
+        on_host, shape = type(array) is np.ndarray, (self._count, *rule.shape)
+        if array.shape != shape or (array.dtype.kind not in "biuf" if on_host else array.is_complex()):
+            raise self.error(
+                f"{method}() gave the {rule.what} {shown(value)}, where its {self._count} envs need numbers "
+                f"of shape {shape}; correct it or the env's spaces"
+            )
+        wrong: Any = rule.wrong_values(array) if on_host else self._wrong_on_device(rule, array)
+        if wrong is not None:
+            wrong = wrong.reshape(self._count, -1).any(1)
+            problem = f"{method}() gave the {rule.what} {{}}, {rule.wanted}"
+            self.suspect(wrong if among is None else wrong & among, problem, array)
+        return array
+
+    def _wrong_on_device(self, rule: Rule, tensor: Any) -> torch.Tensor | None:
+        if rule.dtype.kind == "f" or (tensor.dtype is torch.bool and rule.dtype == BOOL):
+            return None
+        dtype = torch_dtype(rule.dtype)
+        wrong = None if tensor.dtype is dtype else tensor.to(dtype) != tensor
+        if rule.limits is None:
+            return wrong
+        if rule not in self._limits:
+            self._limits[rule] = [torch.as_tensor(limit).to(tensor.device) for limit in rule.limits]
+        low, high = self._limits[rule]
+        outside = (tensor < low) | (tensor > high)
+        return outside if wrong is None else wrong | outside
+
+    def suspect(self, wrong: Array, problem: str, values: Array) -> None:
+        if isinstance(wrong, torch.Tensor):
+            self._suspects.append(_Suspect(self.step, wrong, problem, values.clone()))
+        elif wrong.any():
+            raise self._blame(_Suspect(self.step, wrong, problem, values))
+
+    def settle(self) -> None:
+        """Waits for the device once, and not at all for float observations with boolean flags."""
+        suspects, self._suspects = self._suspects, []
+        if suspects and torch.stack([one.wrong.to(suspects[0].wrong.device) for one in suspects]).any():
+            raise self._blame(next(one for one in suspects if one.wrong.any()))
+
+    def _blame(self, suspect: _Suspect) -> Exception:
+        self.step, index = suspect.step, suspect.wrong.tolist().index(True)
+        return self.error(suspect.problem.replace("{}", shown(suspect.values[index]), 1), index)
+
+
+class CheckedEnv(gym.Wrapper):
+    """One env of a Gymnasium vector env, which would broadcast its results before we saw them."""
+
+    def __init__(self, env: gym.Env, index: int) -> None:
+        super().__init__(env)
+        self._checks = ResultChecks(name_of(env), FlatSpace(env.observation_space, OBSERVATION), index)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        result = self.env.reset(seed=seed, options=options)
+        self._checks.reset(result, 0)
+        return result
+
+    def step(self, action: Any) -> Any:
+        result, checks = self.env.step(action), self._checks
+        checks.step += 1
+        try:
+            observation, reward, terminated, truncated, info = result
+        except (TypeError, ValueError):
+            observation = None
+        if (
+            type(observation) is np.ndarray
+            and observation.dtype is checks.usual_dtype
+            and observation.shape == checks.usual_shape
+            and type(reward) in NUMBERS
+            and terminated is truncated is False
+        ):
+            return result
+        _, reward, terminated, truncated, info = checks.transition(result, 0)
+        if terminated or truncated:
+            # Gymnasium keeps these by reference while it resets the env, which may write over them.
+            observation = deepcopy(observation)
+            info = {k: v.copy() if isinstance(v, np.ndarray | dict) else v for k, v in (info or {}).items()}
+        return observation, reward, terminated, truncated, info
