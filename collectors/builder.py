@@ -12,8 +12,9 @@ from tensordict.nn import CudaGraphModule
 
 from collectors.batches import layout as keys
 from collectors.batches.arrays import HostArrays
+from collectors.batches.frames import FrameMemory, indexable, new_frames, no_frames
 from collectors.batches.layout import BOOKKEEPING, BOOL, BatchLayout, Field, Key, as_key, nest, successor
-from collectors.batches.pools import DevicePool, Pool, PrivatePool, SharedPool
+from collectors.batches.pools import MAX_LEASES, DevicePool, Pool, PrivatePool, SharedPool
 from collectors.envs.interface import info_defaults
 from collectors.envs.source import EnvSource
 from collectors.errors import InputError, PolicyError, SetupError
@@ -23,6 +24,7 @@ from collectors.policy.actor import PolicyActor, PolicySpec
 from collectors.policy.calling import is_trusted
 from collectors.policy.copy_rule import PlacedPolicy, build, home_of, place
 from collectors.policy.probing import field_of, probe
+from collectors.policy.staging import is_staged
 from collectors.policy.tensors import match_weights, unsaved_buffers, weights_of
 from collectors.rollout import RolloutSettings
 from collectors.runtime.checks import divide, require
@@ -41,6 +43,7 @@ from collectors.workers.schedulers import (
     SecondStreamScheduler,
     SyncScheduler,
 )
+from collectors.workers.shared_frames import SharedFrames
 from collectors.workers.supervisor import WorkerSupervisor
 
 STRATEGIES: dict[str, Callable[[WeightPlan], WeightStrategy]] = {
@@ -273,9 +276,10 @@ class Builder:
             f"{in_flight + 1} batches of frames_per_batch={options.frames_per_batch:,}",
             "use a smaller frames_per_batch",
         )
+        self.frame_keys, self._frames = self._plan_frames(in_flight + MAX_LEASES)
         self.pool: Pool
         if backend.maps_slots:
-            self.pool = SharedPool(self.layout, in_flight, self._supervisor.counters)
+            self.pool = SharedPool(self.layout, in_flight, self._supervisor.counters, self._frames)
         elif (
             backend.in_process
             and first.env_device is not None
@@ -284,11 +288,30 @@ class Builder:
         ):
             self.pool = DevicePool(self.layout, first.env_device)
         else:
-            self.pool = PrivatePool(self.layout)
+            self.pool = PrivatePool(self.layout, self._frames)
         if options.replay_buffer is not None:
             options.replay_buffer.allocate(
                 nest(BatchLayout(fields, 1, 1).zeros(HostArrays()), (1, 1)), self.num_envs
             )
+
+    def _plan_frames(self, slots: int) -> tuple[list[Key], FrameMemory]:
+        """The observations that cross to the storing device only once, and where acting leaves them there."""
+        first, options, backend = self._envs[0], self._options, self._supervisor.backend
+        device, fields = self.storing_device or CPU, first.policy_spec.observations
+        frame_keys = indexable(fields)
+        stay = (
+            (self._actors or first.built)
+            and (backend.in_process or backend.maps_slots)
+            and (options.replay_buffer is None and not options.init_random_frames)
+            and all(placed.device == self.storing_device for placed in self.placed)
+            and is_staged(first.env_device, device, options.graphs)
+        )
+        if not stay:
+            return [key for key in frame_keys if fields[key].dtype == "uint8" and device != CPU], no_frames
+        if backend.in_process or self.strategy_name == "central":
+            layout = self.layout
+            return frame_keys, lambda slot: new_frames(layout, frame_keys, device)
+        return frame_keys, SharedFrames(self.layout, frame_keys, slots, device)
 
     def _attach(self, outputs: list[Key]) -> Pipeline:
         supervisor, together, count = self._supervisor, self._spec.together, self._envs[0].envs
@@ -309,6 +332,7 @@ class Builder:
                     policy_device=placed.device,
                     served=server is not None,
                     replay_buffer=self._options.replay_buffer if supervisor.fills_replay else None,
+                    frames=self._frames if isinstance(self._frames, SharedFrames) else no_frames,
                 )
                 for worker, placed in enumerate(self.placed)
             ]

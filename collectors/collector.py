@@ -60,7 +60,7 @@ class BaseCollector:
             raise
         self._pipeline, self.weights, self.num_envs = built.pipeline, built.strategy_name, built.num_envs
         if built.storing_device is not None:
-            self._transfer = Transfer(built.storing_device, self._counters)
+            self._transfer = Transfer(built.storing_device, self._counters, built.frame_keys)
         self.policy = backend.worker.policy if isinstance(backend, LocalBackend) else built.placed[0].policy
         self.frames_per_batch, self.total_frames = options.frames_per_batch, options.total_frames
 
@@ -72,7 +72,7 @@ class BaseCollector:
     def graphs(self) -> str | None:
         """With `cudagraph_policy`, once the policy has acted: whether it was captured, and if not, why."""
         server = self._pipeline and self._pipeline.server
-        return str(server.graphs) if server and server.graphs else self._supervisor.graphs
+        return server.graphs if server else self._supervisor.graphs
 
     def __len__(self) -> int:
         if self.total_frames == -1:

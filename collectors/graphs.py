@@ -57,6 +57,7 @@ class Graphs:
         self.functions: list[Captured] = []
         self.in_work = False
         self.state_at_call: Mapping[str, Any] = {}
+        self.state_is_steady = False
         if mode in ("auto", "on") and device.type != "cuda":
             self.run_eagerly(f"it runs on {device.type}, and CUDA graphs need a GPU")
 
@@ -68,6 +69,15 @@ class Graphs:
     def capture(self, function: Callable[..., Any]) -> Captured:
         self.functions.append(Captured(self, function))
         return self.functions[-1]
+
+    @contextmanager
+    def steady_state(self) -> Iterator[None]:
+        """For many short calls with none of the owner's code between them: Python state is read only once."""
+        self.state_at_call, self.state_is_steady = self.python_state(), True
+        try:
+            yield
+        finally:
+            self.state_is_steady = False
 
     def run_eagerly(self, cause: str) -> None:
         """For work that is not meant to be captured."""
@@ -152,7 +162,8 @@ class Captured:
         """The inputs, copied to their fixed place; None if this call is to be eager."""
         if not self._graphs.ready_to_replay:
             return None
-        self._graphs.state_at_call = self._graphs.python_state()
+        if not self._graphs.state_is_steady:
+            self._graphs.state_at_call = self._graphs.python_state()
         leaves, spec = tree_flatten(inputs)
         signature = count, [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves]
         for fixed in self._inputs:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from collectors.batches.arrays import Array, DeviceArrays
+from collectors.batches.frames import FrameMemory, no_frames
 from collectors.batches.layout import BatchLayout, Key
 from collectors.runtime.counters import Counters
 from collectors.runtime.shared_memory import SharedBlock
@@ -24,7 +25,15 @@ MAX_LEASES = 3
 class Slot:
     index: int
     memory: memoryview | None
-    arrays: dict[Key, Array]
+    arrays: dict[Key, Array]  # the layout's, and any `resident` frames
+    has_frames: bool = False
+
+    def with_frames(self, frames: FrameMemory) -> Slot:
+        """Called as a slot is taken, so that one that is never used holds no device memory."""
+        if not self.has_frames:
+            self.arrays.update(frames(self.index))
+            self.has_frames = True
+        return self
 
 
 class Pool(Protocol):
@@ -57,14 +66,16 @@ def slots_in(block: SharedBlock, layout: BatchLayout) -> list[Slot]:
 class SharedPool:
     """A fixed number of slots that workers have mapped. A slot takes no memory until it is first written."""
 
-    def __init__(self, layout: BatchLayout, in_flight: int, counters: Counters) -> None:
+    def __init__(
+        self, layout: BatchLayout, in_flight: int, counters: Counters, frames: FrameMemory = no_frames
+    ) -> None:
         self.block = SharedBlock.allocate(_stride(layout) * (in_flight + MAX_LEASES))
-        self._layout, self._counters = layout, counters
+        self._layout, self._counters, self._frames = layout, counters, frames
         self._free = slots_in(self.block, layout)
         self._leased: set[Slot] = set()
 
     def take(self) -> Slot:
-        return self._free.pop()
+        return self._free.pop().with_frames(self._frames)
 
     def put_back(self, slot: Slot) -> None:
         self._free.append(slot)
@@ -74,7 +85,7 @@ class SharedPool:
         if len(self._leased) < MAX_LEASES:
             self._leased.add(slot)
             return _lease(slot, self._layout, self.put_back)
-        copy = {key: array.copy() for key, array in slot.arrays.items()}
+        copy = {key: slot.arrays[key].copy() for key in self._layout.fields}
         self._counters.batch_bytes_copied += sum(array.nbytes for array in copy.values())
         self.put_back(slot)
         return copy
@@ -83,8 +94,8 @@ class SharedPool:
 class PrivatePool:
     """Slots for this process alone. It grows when the user keeps batches, and so never has to copy one."""
 
-    def __init__(self, layout: BatchLayout) -> None:
-        self._layout = layout
+    def __init__(self, layout: BatchLayout, frames: FrameMemory = no_frames) -> None:
+        self._layout, self._frames = layout, frames
         self._free: list[Slot] = []
 
     def take(self) -> Slot:
@@ -92,7 +103,7 @@ class PrivatePool:
             return self._free.pop()
         padded = np.zeros(_stride(self._layout) + mmap.PAGESIZE, np.uint8)
         memory = padded[-padded.ctypes.data % mmap.PAGESIZE :][: _stride(self._layout)].data
-        return Slot(-1, memory, self._layout.views(memory))
+        return Slot(-1, memory, self._layout.views(memory)).with_frames(self._frames)
 
     def put_back(self, slot: Slot) -> None:
         if len(self._free) < MAX_LEASES:

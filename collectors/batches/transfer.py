@@ -2,43 +2,73 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from collectors.batches.arrays import Array
-from collectors.batches.layout import Key
+from collectors.batches.frames import resident
+from collectors.batches.layout import DONE, IS_INIT, Key, successor
 from collectors.batches.pools import Slot
 from collectors.runtime.counters import Counters
-from collectors.runtime.devices import canonical
+from collectors.runtime.devices import CPU, canonical
 
 _MAX_PINNED_SLOTS = 64
 
 
 class Transfer:
-    """For a GPU, slots are pinned where they lie, so a batch crosses once with no staging copy."""
+    """For a GPU, slots are pinned where they lie, so a batch crosses once with no staging copy.
 
-    def __init__(self, device: torch.device, counters: Counters) -> None:
-        self._device, self._counters = device, counters
+    `frames` are observations worth more care: acting may have left them on the device, and their successors
+    are put together there.
+    """
+
+    def __init__(self, device: torch.device, counters: Counters, frames: Sequence[Key] = ()) -> None:
+        self._device, self._counters, self._frames = device, counters, frames
         self._pinned: dict[Slot, int] = {}
         self._in_flight: dict[Key, Array] = {}  # holds the lease, so that the slot is not written meanwhile
         self._arrived: Any = torch.cuda.Event() if device.type == "cuda" else None
 
     def __call__(self, slot: Slot, arrays: dict[Key, Array]) -> dict[Key, Array]:
         source = canonical(next(iter(arrays.values())).device)
-        if source == self._device:
+        frames = self._frames if source == CPU else ()
+        if source == self._device and not frames:
             return arrays
-        tensors = {key: torch.as_tensor(array) for key, array in arrays.items()}
-        overlap = self._arrived is not None and source.type == "cpu"
-        if overlap:
+        queued = self._arrived is not None and source == CPU
+        if queued:
             self._arrived.synchronize()
             self._pin(slot)
-        moved = {key: tensor.to(self._device, non_blocking=overlap) for key, tensor in tensors.items()}
-        if overlap:
+        moved = self._with_successors(frames, slot, arrays, queued) if frames else {}
+        moved = {key: moved[key] if key in moved else self._send(x, queued) for key, x in arrays.items()}
+        if queued:
             self._arrived.record(torch.cuda.current_stream(self._device))
             self._in_flight = arrays
-        self._counters.batch_bytes_copied += sum(tensor.nbytes for tensor in tensors.values())
+        return moved
+
+    def _send(self, array: Array, queued: bool) -> Tensor:
+        tensor = torch.as_tensor(array)
+        if canonical(tensor.device) != self._device:
+            self._counters.batch_bytes_copied += tensor.nbytes
+        return tensor.to(self._device, non_blocking=queued)
+
+    def _with_successors(
+        self, frames: Sequence[Key], slot: Slot, arrays: dict[Key, Array], queued: bool
+    ) -> dict[Key, Tensor]:
+        """A step's successor is the next step's observation, unless an episode or the batch ends there."""
+        ends = arrays[DONE][..., 0] | np.roll(arrays[IS_INIT][..., 0], -1, axis=1)
+        ends[:, -1] = True
+        places = self._send(np.flatnonzero(ends), queued)
+        # A batch that was copied out has given up its slot, where the next rollout may be under way.
+        held = slot.arrays if np.may_share_memory(arrays[DONE], slot.arrays[DONE]) else {}
+        moved = {}
+        for key in frames:
+            kept = held.get(resident(key))
+            moved[key] = self._send(arrays[key], queued) if kept is None else kept.clone()
+            moved[successor(key)] = following = moved[key].roll(-1, dims=1)
+            following.flatten(0, 1).index_copy_(0, places, self._send(arrays[successor(key)][ends], queued))
         return moved
 
     def _pin(self, slot: Slot) -> None:

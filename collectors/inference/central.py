@@ -7,14 +7,15 @@ from contextlib import ExitStack, contextmanager
 from time import monotonic
 from typing import Any, Protocol
 
-from collectors.batches.layout import Key
+from collectors.batches.layout import DONE, Key
 from collectors.policy.actor import Act, Columns, PolicyActor
 from collectors.policy.tensors import weights_of
 from collectors.rollout import time_major
 from collectors.runtime.counters import Counters
+from collectors.runtime.devices import CPU
 from collectors.runtime.seeding import Seeds
 
-# A call to a smaller policy, or to any on an accelerator, takes about as long for half the envs as for all.
+# A call to a smaller policy on the CPU takes about as long for half the envs as for all.
 _OVERLAP_FROM_BYTES = 1_000_000
 
 
@@ -51,8 +52,9 @@ class InferenceServer:
     def __init__(self, actors: Sequence[PolicyActor], envs_per_worker: int) -> None:
         self._actors, self._envs_per_worker = actors, envs_per_worker
         size = sum(tensor.nbytes for tensor in weights_of(actors[0].policy).values())
-        overlaps = actors[0].device.type == "cpu" and size >= _OVERLAP_FROM_BYTES
-        self.graphs = actors[0].graphs
+        # Never decided by a timing: the groups fix which env gets which of the policy's random numbers.
+        overlaps = (actors[0].device != CPU or size >= _OVERLAP_FROM_BYTES) and not actors[0].rows
+        self.graphs: str | None = None
         self._largest_group = -(-len(actors) // 2) if overlaps else len(actors)
 
     def seed(self, seeds: Seeds) -> None:
@@ -76,14 +78,14 @@ class InferenceServer:
             rows = slice(group[0] * self._envs_per_worker, (group[-1] + 1) * self._envs_per_worker)
             actor = self._actors[group[0]]
             columns = time_major({key: array[rows] for key, array in batch.items()})
-            turns.append(
-                (group, actor.bind(columns), [columns[key] for key in actor.policy_spec.observations])
-            )
+            # A staged actor copies from the batch itself. Any other is given arrays that it may write to.
+            observed = [] if actor.is_staged else [columns[key] for key in actor.policy_spec.observations]
+            turns.append((group, actor.bind(columns), observed))
         lost = set()
         with ExitStack() as stack:
             for actor in dict.fromkeys(self._actors):
                 stack.enter_context(actor.acting())
-            for t in range(len(turns[0][2][0])):
+            for t in range(batch[DONE].shape[1]):
                 for group, act, observed in turns:
                     for worker in tuple(group):
                         if not clients.wait_for_inputs(worker):
@@ -94,4 +96,8 @@ class InferenceServer:
                     clients.counters.policy_seconds += monotonic() - began
                     for worker in group:
                         clients.release(worker)
+        for actor in dict.fromkeys(self._actors):
+            crossed, graphs = actor.report()
+            clients.counters.acting_bytes_copied += crossed
+            self.graphs = graphs or self.graphs
         return lost

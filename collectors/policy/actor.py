@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,11 +13,14 @@ import torch
 from tensordict.nn import set_interaction_type
 
 from collectors.batches.arrays import Array, Arrays, HostArrays
+from collectors.batches.frames import resident
 from collectors.batches.layout import Field, Key
-from collectors.graphs import Graphs
-from collectors.policy.calling import check_outputs, is_trusted, wrap
-from collectors.policy.speedups import compiled, graphed, padded
-from collectors.runtime.devices import CPU
+from collectors.graphs import Captured, Graphs
+from collectors.policy.calling import Flat, check_outputs, is_trusted, wrap
+from collectors.policy.speedups import compiled, modules_of, padded, phase_of, selecting
+from collectors.policy.staging import StagedStep, is_staged
+from collectors.runtime.devices import CPU, synchronize
+from collectors.runtime.python_state import python_state
 from collectors.runtime.seeding import PrivateRandom
 
 Columns = Mapping[Key, Array]  # a batch's arrays, viewed as [time, envs, ...]
@@ -45,36 +49,50 @@ class PolicyActor:
         self, policy: Any, device: torch.device, policy_spec: PolicySpec, rows: int | None = None
     ) -> None:
         """With `rows`, the policy is always given that many, however few envs are asking."""
-        self.policy, self.device, self.policy_spec = policy, device, policy_spec
+        self.policy, self.device, self.policy_spec, self.rows = policy, device, policy_spec, rows
         self.trusted = is_trusted(policy, policy_spec.trust_policy)
         self.call = wrap(policy, self.trusted, list(policy_spec.observations), list(policy_spec.state))
         if rows:
             self.call = replace(self.call, function=padded(self.call.function, rows))
-        self.graphs: Graphs | None = None
+        self.is_staged = False
+        self._graphs = Graphs("the policy", "off", device)
         self._function = self.call.function
         self._random: AbstractContextManager[Any] = nullcontext()
         self._arrays: Arrays = HostArrays()
         self._recorded: list[Key] = []
         self._checked = False
+        self._steps: dict[int, tuple[StagedStep, Captured]] = {}  # by the number of envs
+        self._phase: Hashable = None
+        self._bytes_copied = 0
 
     def prepare(self, outputs: list[Key], arrays: Arrays) -> PolicyActor:
         """Get ready to record `outputs`, which are those besides the action."""
+        spec, modules = self.policy_spec, modules_of(self.policy)
         self._recorded, self._arrays = outputs, arrays
-        if self.policy_spec.compile_policy:
-            self._function = compiled(self._function, self.policy_spec.compile_policy)
-        if self.policy_spec.graphs != "off":
-            self.graphs = Graphs("the policy", self.policy_spec.graphs, self.device)
-            self._function = graphed(
-                self._function, self.policy, [*self.policy_spec.actions, *outputs], self.graphs
-            )
+        self.is_staged = is_staged(arrays.device, self.device, spec.graphs)
+        if spec.compile_policy:
+            self._function = compiled(self._function, spec.compile_policy)
+        self._graphs = Graphs("the policy", spec.graphs, self.device, partial(python_state, modules))
+        if not (self.is_staged or self._graphs.eager_because):
+            captured = self._graphs.capture(selecting(self._function, [*spec.actions, *outputs]))
+            self._function = lambda inputs: captured(inputs, phase=self._phase)
         return self
 
     def seed(self, seed: int | None) -> None:
         self._random = nullcontext() if seed is None else PrivateRandom(seed, self.device)
+        self._graphs.forget()  # a graph draws from the generator that it was captured with
+
+    def report(self) -> tuple[int, str | None]:
+        """The bytes that have crossed devices since the last report, and whether acting is captured."""
+        copied, self._bytes_copied = self._bytes_copied, 0
+        return copied, None if self._graphs.mode == "off" else str(self._graphs)
 
     @contextmanager
     def acting(self) -> Iterator[None]:
-        with torch.no_grad(), set_interaction_type(self.policy_spec.exploration), self._random:
+        steady: AbstractContextManager[None] = nullcontext()
+        if not self._graphs.eager_because:
+            self._phase, steady = phase_of(self.policy), self._graphs.steady_state()
+        with torch.no_grad(), set_interaction_type(self.policy_spec.exploration), self._random, steady:
             yield
 
     @contextmanager
@@ -83,6 +101,48 @@ class PolicyActor:
             yield self.bind(columns)
 
     def bind(self, columns: Columns) -> Act:
+        """The function for each step of one rollout."""
+        spec = self.policy_spec
+        inputs, outputs = [*spec.observations, *self.call.reads], [*spec.actions, *self._recorded]
+        if (self._arrays.device or CPU) != self.device:
+            self._bytes_copied += sum(columns[key].nbytes for key in (*inputs, *outputs))
+        return self._bind_staged(columns, inputs, outputs) if self.is_staged else self._bind_direct(columns)
+
+    def _checking(self, inputs: Flat) -> Flat:
+        outputs = self._function(inputs)
+        if not self._checked:
+            check_outputs(outputs, self.policy_spec.actions, len(next(iter(inputs.values()))))
+            self._checked = True
+        return outputs
+
+    def _bind_staged(self, columns: Columns, inputs: list[Key], outputs: list[Key]) -> Act:
+        """Its steps read the observation from `columns`, where the loop has just put it."""
+        rows, device = columns[inputs[0]].shape[1], self.device
+        if rows not in self._steps:
+            fields = {key: Field(columns[key].shape[2:], columns[key].dtype) for key in (*inputs, *outputs)}
+            given, taken = ({key: fields[key] for key in keys} for keys in (inputs, outputs))
+            step = StagedStep(self._checking, given, taken, rows, device)
+            self._steps[rows] = step, self._graphs.capture(step)
+        step, launch = self._steps[rows]
+        reads = [(step.inputs[key], columns[key]) for key in inputs]
+        writes = [(columns[key], step.outputs[key]) for key in outputs]
+        kept = [(key, columns[resident(key)]) for key in inputs if resident(key) in columns]
+        actions = [columns[key] for key in self.policy_spec.actions]
+
+        def act(t: int, observation: list[Array]) -> list[Array]:
+            for staged, column in reads:
+                staged[...] = column[t]
+            arrived = launch(phase=self._phase)
+            for key, frames in kept:  # queued while the policy runs, and outside the graph as its place moves
+                frames[t].copy_(arrived[key])
+            synchronize(device)
+            for column, staged in writes:
+                column[t] = staged
+            return [column[t] for column in actions]
+
+        return act
+
+    def _bind_direct(self, columns: Columns) -> Act:
         function, device, from_tensor = self._function, self.device, self._arrays.from_tensor
         on_host = self._arrays.device is None and device == CPU
         send: Any = torch.from_numpy if on_host else lambda array: torch.as_tensor(array).to(device)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 
 from collectors.batches.layout import Key
-from collectors.graphs import Graphs
 from collectors.policy.calling import Flat
 from collectors.policy.tensors import weights_of
 
@@ -20,20 +19,27 @@ def compiled(function: Function, settings: bool | Mapping[str, Any]) -> Function
     return torch.compile(function, **(dict(settings) if isinstance(settings, Mapping) else {}))
 
 
-def graphed(function: Function, policy: Any, out_keys: list[Key], graphs: Graphs) -> Function:
-    """Replays a graph of the function.
+def selecting(function: Function, out_keys: list[Key]) -> Function:
+    """A graph keeps what its work returns, so that should be no more than is recorded."""
 
-    A graph reads weights at fixed addresses, so it follows updates made in place. A snapshot moves them
-    between a few places, and each place is a phase.
-    """
-    a_weight = next(iter(weights_of(policy).values()), torch.empty(0))
-
-    def outputs(inputs: Flat) -> Flat:
+    def call(inputs: Flat) -> Flat:
         given = function(inputs)
         return {key: given.get(key) for key in out_keys}
 
-    captured = graphs.capture(outputs)
-    return lambda inputs: captured(inputs, phase=a_weight.data_ptr())
+    return call
+
+
+def modules_of(policy: Any) -> dict[str, torch.nn.Module]:
+    return dict(policy.named_modules(prefix="policy")) if isinstance(policy, torch.nn.Module) else {}
+
+
+def phase_of(policy: Any) -> Hashable:
+    """A graph reads weights at fixed addresses, so it follows updates made in place.
+
+    A snapshot moves them between a few places, and each place needs a graph. So does `eval()`.
+    """
+    places = tuple(weight.data_ptr() for weight in weights_of(policy).values())
+    return places, tuple(module.training for module in modules_of(policy).values())
 
 
 def padded(function: Function, rows: int) -> Function:

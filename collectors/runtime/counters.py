@@ -10,6 +10,7 @@ class Counters:
     policy_copies: int = 0
     weight_bytes_copied: int = 0
     batch_bytes_copied: int = 0
+    acting_bytes_copied: int = 0
     worker_restarts: int = 0
     env_seconds: float = 0.0  # summed over workers
     policy_seconds: float = 0.0  # summed over workers

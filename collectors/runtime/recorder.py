@@ -113,11 +113,25 @@ class Recorder(TorchDispatchMode):
         results, addresses = _tensors(result), set(map(_address, given))
         new = [None if _address(tensor) in addresses else tensor for tensor in results]
         self._made.update(_address(tensor) for tensor in new if tensor is not None)
-        if not operation.is_view and self._involves_another_device(operation, given, results):
+        allowed = operation.is_view or self._is_queued_transfer(operation, args, kwargs)
+        if not allowed and self._involves_another_device(operation, given, results):
             self.note(f"{operation} uses a tensor that is not on {self._device}")
         if frozen and not (operation.is_view or torch.Tag.inplace_view in operation.tags):
             self._calls.append(RecordedCall(operation, frozen[0], frozen[1], _aliased(new)))
         return result
+
+    def _is_queued_transfer(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        """A graph can hold a copy to or from pinned memory that outlives it, if the host does not wait."""
+        if operation is aten.copy_.default:
+            ends, queued = args[:2], any(args[2:]) or kwargs.get("non_blocking")
+        elif operation is aten._to_copy.default and kwargs.get("device", args[0].device).type != "cpu":
+            ends, queued = args[:1], kwargs.get("non_blocking")
+        else:
+            return False
+        on_host = [tensor for tensor in ends if tensor.is_cpu]
+        return bool(
+            queued and len(on_host) == 1 and _address(on_host[0]) not in self._made and on_host[0].is_pinned()
+        )
 
     def _involves_another_device(self, operation: Any, given: list[Tensor], results: list[Tensor]) -> bool:
         """A host scalar that the work makes from constants is one; any other would be worked out once."""

@@ -52,16 +52,20 @@ class PrivateRandom:
     """Gives torch's global generators a stream of their own inside a `with`, leaving the caller's alone."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self._generators = [torch.default_generator]
+        self._state = torch.Generator().manual_seed(seed).get_state()
+        self._gpu_state = None
         if device.type == "cuda":
             torch.cuda.init()
-            self._generators.append(torch.cuda.default_generators[device.index])
-        self._states = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
+            self._gpu = torch.cuda.default_generators[device.index]
+            self._gpu_state = torch.Generator(device).manual_seed(seed)
 
     def _swap(self, *_: object) -> None:
-        for index, generator in enumerate(self._generators):
-            outgoing = generator.get_state()
-            generator.set_state(self._states[index])
-            self._states[index] = outgoing
+        incoming, self._state = self._state, torch.get_rng_state()
+        torch.set_rng_state(incoming)
+        if self._gpu_state is not None:
+            # The state itself, and not its values: graphs that were captured with one state share the tensor
+            # that holds its offset, so they would race if one acted while another learned.
+            private, self._gpu_state = self._gpu_state, self._gpu.graphsafe_get_state()
+            self._gpu.graphsafe_set_state(private)
 
     __enter__ = __exit__ = _swap

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
+from collectors.batches.frames import FrameMemory, no_frames
 from collectors.batches.layout import BatchLayout, Field, Key
 from collectors.envs.source import EnvSource
 from collectors.errors import EnvError, PolicyError, SetupError, WorkerError
@@ -74,6 +75,7 @@ class RolloutSpec:
     policy_device: torch.device
     served: bool  # the learner's process runs the policy
     replay_buffer: ReplayBuffer | None
+    frames: FrameMemory = no_frames  # where its policy leaves what it is sent, for the learner to read
 
 
 class RolloutRequest(NamedTuple):
@@ -87,7 +89,8 @@ class RolloutReport(NamedTuple):
     env_seconds: float
     policy_seconds: float
     bytes_copied: int
-    graphs: str | None  # what has become of `cudagraph_policy`
+    acting_bytes_copied: int
+    graphs: str | None  # whether its acting is captured
 
 
 class WorkerFailure(NamedTuple):

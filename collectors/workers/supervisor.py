@@ -98,6 +98,7 @@ class WorkerSupervisor:
         self.counters.env_seconds += report.env_seconds
         self.counters.policy_seconds += report.policy_seconds
         self.counters.batch_bytes_copied += report.bytes_copied
+        self.counters.acting_bytes_copied += report.acting_bytes_copied
         self.graphs = report.graphs or self.graphs
 
     @property

@@ -83,7 +83,11 @@ class RolloutWorker:
         self._rollout_spec, envs = rollout_spec, self._loop.envs
         slots = slots_in(rollout_spec.slots, rollout_spec.layout) if rollout_spec.slots else []
         self._slots = [
-            {key: array[rollout_spec.rows] for key, array in slot.arrays.items()} for slot in slots
+            {
+                key: array[rollout_spec.rows]
+                for key, array in slot.with_frames(rollout_spec.frames).arrays.items()
+            }
+            for slot in slots
         ]
         self.policy = rollout_spec.receiver.open(self.policy)
         self._actor: Actor | None = None
@@ -120,10 +124,9 @@ class RolloutWorker:
         rollout_spec.receiver.release()
         if rollout_spec.replay_buffer is not None:
             rollout_spec.replay_buffer.extend(batch, self._first_env)
-        graphs = str(actor.graphs) if isinstance(actor, PolicyActor) and actor.graphs else None
-        return RolloutReport(
-            monotonic(), env_seconds, 0.0 if rollout_spec.served else policy_seconds, copied, graphs
-        )
+        crossed, graphs = actor.report() if isinstance(actor, PolicyActor) else (0, None)
+        policy_seconds = 0.0 if rollout_spec.served else policy_seconds
+        return RolloutReport(monotonic(), env_seconds, policy_seconds, copied, crossed, graphs)
 
     def restart(self, first_episode: int, seeds: Seeds | None, source: EnvSource | None = None) -> None:
         """Begin new episodes: with `seeds`, on new random streams, and with a `source`, in new envs too."""

@@ -30,6 +30,7 @@ from runner.storage.run_folder import read_summary
 from runner.tracking.console import Console
 from runner.tracking.interface import RunInfo
 from runner.tracking.metrics_file import MetricsFile
+from runner.training.acting import acting_graphs
 from runner.training.callbacks import Callbacks
 from runner.training.lag import lag_options
 from runner.training.sources import CollectorSource, DatasetSource, DataSource
@@ -51,7 +52,6 @@ SHARED_OPTIONS = (
     "max_frames_per_traj",
     "reset_at_each_iter",
     "compile_policy",
-    "cudagraph_policy",
 )
 
 
@@ -195,8 +195,7 @@ def _collector_source(agent: Agent, run: RunInfo, resources: ExitStack) -> Colle
     name, own_options = COLLECTORS[config.collector.kind]
     options = {key: getattr(config.collector, key) for key in SHARED_OPTIONS + own_options}
     options |= lag_options(config.collector, algorithm, setup.device)
-    if config.collector.cudagraph_policy and config.graphs in ("on", "check"):
-        options["cudagraph_policy"] = config.graphs
+    options["cudagraph_policy"], source.why_eager = acting_graphs(agent, _policy_devices(config, setup))
     source.collector = getattr(collectors, name)(
         agent.recipe,
         algorithm.policy,

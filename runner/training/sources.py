@@ -13,12 +13,13 @@ from runner.evaluation.episodes import EpisodeTracker, per_step
 
 log = logging.getLogger(__name__)
 
-COPIES = ("policy_copies", "weight_bytes_copied", "batch_bytes_copied")
+COPIES = ("policy_copies", "weight_bytes_copied", "batch_bytes_copied", "acting_bytes_copied")
 COSTS = ("env_seconds", "policy_seconds", "wait_seconds", "worker_restarts")
 
 
 class CollectorSource:
     collector: Any  # set once it is built, since it is built with `observe`
+    why_eager: str | None = None  # for acting that could have been captured
 
     def __init__(self, num_envs: int, info_keys: tuple[str, ...], recorder: DatasetWriter | None) -> None:
         self.policy_version = 0
@@ -76,7 +77,7 @@ class CollectorSource:
         return {f"copies/{name}": stats[name] for name in COPIES} | {f"perf/{n}": stats[n] for n in COSTS}
 
     def graphs(self) -> str | None:
-        return self.collector.graphs
+        return self.collector.graphs or self.why_eager
 
     def state_dict(self) -> dict[str, Any]:
         if self._recorder is not None:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from tensordict import TensorDict
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from collectors.graphs import EAGER_CALLS, MAX_GRAPHS, CaptureError, Graphs
 from collectors.runtime.recorder import Recorder
@@ -135,6 +136,36 @@ def test_the_dry_run_on_a_device_allows_the_host_nothing_but_constants(code, sou
     recorder, (state, work) = Recorder(torch.device("meta")), mistaken(code, "meta")
     state.on_host = torch.ones(())
     recorder.run(work)
+    assert recorder.fault is None if sound else "not on meta" in recorder.fault
+
+
+class NoData(TorchDispatchMode):
+    """Lets a tensor that has no values be copied to the host."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        return args[0] if operation is torch.ops.aten.copy_.default else operation(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    ("code", "sound"),
+    [
+        ("s.pinned.to('meta', non_blocking=True, copy=True)", True),
+        ("s.x.copy_(s.pinned, non_blocking=True)", True),
+        ("s.pinned.copy_(s.x, non_blocking=True)", True),
+        ("s.pinned.to('meta')", False),
+        ("s.pinned.copy_(s.x)", False),
+        ("s.pageable.to('meta', non_blocking=True)", False),
+        ("s.pageable.copy_(s.x, non_blocking=True)", False),
+        ("s.pinned.copy_(s.pageable, non_blocking=True)", False),
+        ("s.pinned.to(torch.int8, non_blocking=True)", False),
+    ],
+)
+def test_the_dry_run_on_a_device_allows_only_queued_copies_of_pinned_memory(code, sound, monkeypatch):
+    recorder, (state, work) = Recorder(torch.device("meta")), mistaken(code, "meta")
+    state.pinned, state.pageable = torch.ones(2), torch.ones(2)
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: tensor is state.pinned)
+    with NoData():
+        recorder.run(work)
     assert recorder.fault is None if sound else "not on meta" in recorder.fault
 
 

@@ -40,14 +40,14 @@ class Waits(TorchFunctionMode):
 
 def counted_calls_of(methods, overrides, counting):
     """Runs the command, and gives the counts for each call of any of the `(class, name)` methods."""
-    calls = []
+    calls, counting.counts = [], Counter()
 
     def counted(method):
         def call(*args):
             counting.counts = Counter()
             with counting:
                 result = method(*args)
-            calls.append(counting.counts)
+            calls.append(counting.counts.copy())
             return result
 
         return call

@@ -8,8 +8,6 @@ from tensordict.nn import CudaGraphModule, TensorDictModule
 from torch import nn
 
 from collectors import Collector, MultiSyncCollector
-from collectors.graphs import Graphs
-from collectors.policy.speedups import graphed
 from tests.collectors.conftest import only
 from tests.collectors.policies import Constant
 from tests.collectors.tiny_envs import Counter, Faulty
@@ -39,37 +37,12 @@ def test_a_compiled_policy_acts_as_the_eager_one_does():
     torch.testing.assert_close(batches[0].to_dict(), batches[1].to_dict(), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("device", "mode"), [("cpu", "check"), pytest.param("cuda", "on", marks=pytest.mark.cuda)]
-)
-def test_a_graph_follows_weights_that_move_and_batches_that_change_size(device, mode):
-    policy, graphs = Constant(1).to(device), Graphs("the policy", mode, torch.device(device))
-    act = graphed(lambda inputs: {("a",): policy(inputs["o",])}, policy, [("a",)], graphs)
-    places = [torch.zeros(1, device=device) for _ in range(2)]
-    with torch.no_grad():
-        for turn in range(42):
-            policy.value.data = places[turn % 2].fill_(turn)
-            rows = 1 + turn % 3
-            assert act({("o",): torch.ones(rows, 1, device=device)})["a",].tolist() == [[turn]] * rows
-    assert str(graphs).startswith("captured as 6 ")
-
-
 @only("single", "multi")
 def test_a_recorded_policy_follows_updates(setup):
     policy = Constant(1)
     collector = setup(Counter, policy, cudagraph_policy="check")
     assert_follows_updates(setup, collector, policy)
     assert collector.graphs.startswith("captured")
-
-
-@only("single-shared", "multisync-central", "multisync-snapshot")
-def test_a_recorded_policy_gives_the_batches_of_the_eager_one(setup):
-    policy = nn.Sequential(nn.Linear(3, 8), nn.Dropout(), nn.Linear(8, 1))
-    eager, recorded = (
-        next(setup("Pendulum-v1", policy, steps=20, seed=0, cudagraph_policy=mode))
-        for mode in (False, "check")
-    )
-    assert (eager == recorded).all()
 
 
 class OneBatchSize(CudaGraphModule):

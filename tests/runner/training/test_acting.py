@@ -1,0 +1,91 @@
+"""When a run's acting is captured, and that this changes nothing."""
+
+import pytest
+from torch import nn
+
+from runner import Callback, train
+from tests.collectors.policy.test_staging import CAPTURED, Camera, Pixels
+
+QUIET = ("logger=none", "eval.episodes=0", "collector.num_envs=2", "collector.frames_per_batch=16")
+PPO = ("algo.epochs=1", "algo.hidden=[8]")
+DQN = ("algo=dqn", "algo.hidden=[8]", "algo.init_random_frames=16", "algo.epsilon_frames=64")
+
+
+def history(result):
+    return [{name: x for name, x in row.items() if not name.startswith("perf/")} for row in result.metrics]
+
+
+@CAPTURED
+@pytest.mark.parametrize(
+    ("env", "args"),
+    [(Camera, (*PPO, "algo.recurrent=lstm")), (Pixels, (*DQN, "algo.minibatch_size=4"))],
+    ids=["ppo-dict-lstm", "dqn-pixels"],
+)
+def test_our_policies_are_captured_by_default_and_learn_the_same(
+    env, args, device, mode, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("torch.backends.cudnn.deterministic", True)
+
+    def run(graphs):
+        folder = tmp_path / graphs
+        train(
+            *QUIET, *args, "total_frames=48", f"device={device}", f"graphs={graphs}", env=env, folder=folder
+        )
+        return train(f"resume={folder}", "total_frames=96", env=env)
+
+    eager, captured = run("off"), run("auto" if mode == "on" else mode)
+    assert history(captured) == history(eager)
+    assert captured.summary["graphs/acting"].startswith("captured as 1 ")
+    assert eager.summary["graphs/acting"] is None
+
+
+class Encoder(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        self.linear = nn.Linear(space.shape[0], 4)
+
+    def forward(self, observation):
+        return self.linear(observation)
+
+
+class CapturableEncoder(Encoder):
+    capturable = True
+
+
+@pytest.mark.parametrize(
+    ("network", "forced", "outcome"),
+    [
+        ("Encoder", False, "eager (Encoder does not say `capturable = True` in its own body)"),
+        ("Encoder", True, "captured"),
+        ("CapturableEncoder", False, "captured"),
+    ],
+)
+def test_a_users_network_acts_as_a_graph_only_if_asked(network, forced, outcome, tmp_path):
+    args = f"+algo.network._target_={__name__}.{network}", f"collector.cudagraph_policy={forced}"
+    result = train(*QUIET, *PPO, *args, "total_frames=32", "device=cpu", "graphs=check", folder=tmp_path)
+    assert result.summary["graphs/acting"].startswith(outcome)
+
+
+@pytest.mark.cuda
+def test_an_exploration_rate_that_a_callback_sets_in_python_is_obeyed(tmp_path):
+    class Quieten(Callback):
+        def on_batch(self, run, batch):
+            run.algorithm.policy.noise_std /= 2
+
+    def run(graphs):
+        args = (
+            "algo=td3",
+            "env=pendulum",
+            "algo.init_random_frames=0",
+            "total_frames=416",
+            "policy_device=cuda",
+        )
+        return train(
+            *QUIET, *args, "device=cuda", f"graphs={graphs}", callbacks=[Quieten()], folder=tmp_path / graphs
+        )
+
+    captured = run("auto")
+    assert "a Python number changes" in captured.summary["graphs/acting"]
+    assert captured.metrics[-1]["copies/policy_copies"] == 0
+    returns = [[row.get("train/return_mean") for row in one.metrics] for one in (captured, run("off"))]
+    assert returns[0] == returns[1]
