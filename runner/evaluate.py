@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ from runner.config.saved import read_config
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("python -m runner.evaluate", description="Score a trained policy.")
     parser.add_argument("run_dir", type=lambda text: Path(text).expanduser())
+    parser.add_argument("overrides", nargs="*", help="keys under env or eval, such as env.kwargs.size=11")
     parser.add_argument("--checkpoint", default="last", help="last (default), best, or a checkpoint's name")
     parser.add_argument("--episodes", type=int, help="default: as many as the run used, or 10")
     parser.add_argument("--seed", type=int, help="default: the run's")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--video", action="store_true", help="record an episode in RUN_DIR/videos/")
-    args = parser.parse_args(argv)
+    args = parser.parse_intermixed_args(argv)
     if args.episodes is not None and args.episodes < 1:
         parser.error(f"--episodes {args.episodes} is too few; use 1 or more")
     if args.seed is not None and args.seed < 0:
@@ -30,26 +32,33 @@ def _evaluate(args: argparse.Namespace) -> int:
     read_config(args.run_dir)  # a wrong folder is refused before torch is imported
     if args.video and sys.platform == "linux" and "DISPLAY" not in os.environ:
         os.environ.setdefault("MUJOCO_GL", "egl")  # read when MuJoCo is imported
+    from runner.evaluation.evaluator import statistics
     from runner.evaluation.loading import load_run
     from runner.evaluation.video import record_video
     from runner.tracking.weights_and_biases import send_evaluation
 
-    run = load_run(args.run_dir, args.checkpoint, args.device)
+    run = load_run(args.run_dir, args.checkpoint, args.device, overrides=args.overrides)
     evaluator = run.evaluator(args.episodes, args.seed)
     scores = evaluator.scores(run.algorithm)
     assert scores is not None
-    returns, lengths = scores.T
-    print(f"{run.config.name} at frame {run.frames:,} ({run.checkpoint})")
+    (returns, lengths, _), changes = scores.T, " ".join(args.overrides)
+    print(
+        f"{run.config.name} at frame {run.frames:,} ({run.checkpoint})" + f", with {changes}" * bool(changes)
+    )
     print(
         f"return {returns.mean():.2f} +/- {returns.std():.2f} over {len(returns)} episodes "
         f"(min {returns.min():.2f}, max {returns.max():.2f}, mean length {lengths.mean():.1f})"
     )
+    if (successes := statistics(scores, run.has_success).get("eval/success_rate")) is not None:
+        print(f"success rate {successes:.3f}")
     if args.video:
-        path = args.run_dir / "videos" / f"frames-{run.frames}-seed-{evaluator.seed}.mp4"
+        task = f"-{zlib.crc32(os.fsencode(changes)):08x}" * bool(changes)
+        path = args.run_dir / "videos" / f"frames-{run.frames}-seed-{evaluator.seed}{task}.mp4"
         record_video(run, path, evaluator.seed, evaluator.max_steps)
         print(f"video {path}")
         results: dict[str, Any] = {"return_mean": float(returns.mean()), "return_std": float(returns.std())}
-        send_evaluation(args.run_dir, results | {"video": path})
+        if not changes:  # or it is no score of the run's own task
+            send_evaluation(args.run_dir, results | {"video": path})
     return 0
 
 

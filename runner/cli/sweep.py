@@ -21,6 +21,7 @@ from runner.cli.signals import stop_signals
 from runner.config.composer import parse
 from runner.config.launch import Sweep
 from runner.storage import run_folder
+from runner.storage.lock import lock_holder
 
 
 def run_sweep(hydra: Hydra, config_name: str, overrides: list[str], config: DictConfig) -> int:
@@ -75,12 +76,10 @@ def _jobs_save_first(sweep: Path) -> Iterator[None]:
     def stop(number: int, frame: FrameType | None) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         children = {str(child.pid): child for child in multiprocessing.active_children()}
-        running = {
-            job: pid for job in _job_folders(sweep) if (pid := run_folder.lock_holder(job)) in children
-        }
+        running = {job: pid for job in _job_folders(sweep) if (pid := lock_holder(job)) in children}
         for pid in running.values():
             os.kill(int(pid), signal.SIGTERM)
-        while any(run_folder.lock_holder(job) and children[pid].is_alive() for job, pid in running.items()):
+        while any(lock_holder(job) and children[pid].is_alive() for job, pid in running.items()):
             time.sleep(0.05)
         raise SystemExit(128 + number)
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import fcntl
 import logging
 import os
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import gymnasium as gym
@@ -30,6 +30,7 @@ from collectors.errors import InputError
 from collectors.replay import layout
 from runner.datasets import recorded
 from runner.datasets.spaces import describe, require_same
+from runner.storage.lock import Busy, locked
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +38,14 @@ log = logging.getLogger(__name__)
 SHARD_BYTES = 32 << 20
 SHARD_BATCHES = 8192
 SHARD_SECONDS = 30.0
+MOST_UNWRITTEN_BYTES = 1 << 30  # held while the disk is full
 
 
 class DatasetWriter:
     """Starts a dataset in an empty folder, or resumes one after its first `resume_frames` frames.
 
-    `run_id` names the run: only the run that began a dataset may cut it back and resume it.
+    `run_id` names the run: only the run that began a dataset may cut it back and resume it. With
+    `cut=False` the caller does that with `cut()`, once it is sure to go on.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class DatasetWriter:
         env_id: str,
         resume_frames: int = 0,
         run_id: str | None = None,
+        cut: bool = True,
     ) -> None:
         self.folder = folder = Path(folder).expanduser()
         spaces = describe(observation_space, action_space)
@@ -62,9 +66,10 @@ class DatasetWriter:
         elif folder.exists():
             recorded.read_manifest(folder)  # refuse another program's dataset.json before adding a file
         folder.mkdir(parents=True, exist_ok=True)
-        self._lock = (folder / ".lock").open("a")
+        self._frames, self._closed, self._lock = resume_frames, False, ExitStack()
+        self._begin_shard()
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock.enter_context(locked(folder))
             if recorded.list_shards(folder):
                 manifest = recorded.read_manifest(folder)
                 if manifest["run_id"] != run_id or not (run_id or resume_frames):
@@ -73,14 +78,15 @@ class DatasetWriter:
                         "moved or copied; record into a new or empty folder, or use record=null"
                     )
                 require_same(manifest["spaces"], spaces, folder, manifest["env_id"])
-                self._cut(resume_frames)
+                if cut:
+                    self.cut()
             else:
                 if resume_frames:
                     log.warning("%s holds no earlier steps, so it begins at frame %d.", folder, resume_frames)
                 recorded.write_manifest(folder, {"env_id": env_id, "run_id": run_id, "spaces": spaces})
         except BaseException as error:
             self._lock.close()
-            if isinstance(error, BlockingIOError):
+            if isinstance(error, Busy):
                 raise InputError(
                     f"another run is recording into {folder}; give each its own folder"
                 ) from None
@@ -89,11 +95,10 @@ class DatasetWriter:
         self._expected = {key: BOOKKEEPING[key] for key in (REWARD, TERMINATED, TRUNCATED, IS_INIT, TRAJ_IDS)}
         for key in (OBSERVATION, successor(OBSERVATION), ACTION):
             self._expected |= FlatSpace(action_space if key == ACTION else observation_space, key).fields
-        self._frames = resume_frames
-        self._begin_shard()
 
-    def _cut(self, frames: int) -> None:
+    def cut(self) -> None:
         """Drop what was recorded after the checkpoint, newest first, so that a kill here leaves no gap."""
+        frames = self._shard_start
         for torn in self.folder.glob(".frames-*.partial"):
             torn.unlink()
         for shard in reversed(recorded.list_shards(self.folder)):
@@ -110,12 +115,12 @@ class DatasetWriter:
 
     def _begin_shard(self) -> None:
         self._pending: list[dict[Key, np.ndarray]] = []
-        self._pending_bytes = 0
+        self._pending_bytes, self._failing = 0, False
         self._shard_start, self._shard_deadline = self._frames, time.monotonic() + SHARD_SECONDS
 
     def write(self, batch: TensorDictBase) -> None:
         """Add a collector's `[envs, time]` batch, less its masked steps."""
-        if self._lock.closed:
+        if self._closed:
             raise InputError(f"the writer of {self.folder} is closed; open a new one")
         arrays, count = layout.to_arrays(batch), batch.numel()
         steps: dict[Key, np.ndarray] = {recorded.FRAME: np.arange(self._frames, self._frames + count)}
@@ -134,12 +139,19 @@ class DatasetWriter:
         self._pending.append(steps)
         self._pending_bytes += sum(array.nbytes for array in steps.values())
         self._frames += count
-        if (
-            self._pending_bytes >= SHARD_BYTES
-            or len(self._pending) >= SHARD_BATCHES
-            or time.monotonic() >= self._shard_deadline
-        ):
+        large = self._pending_bytes >= SHARD_BYTES or len(self._pending) >= SHARD_BATCHES
+        if self._pending_bytes >= MOST_UNWRITTEN_BYTES:
             self.flush()
+        elif (large and not self._failing) or time.monotonic() >= self._shard_deadline:
+            self.flush_or_warn()
+
+    def flush_or_warn(self) -> None:
+        try:
+            self.flush()
+        except OSError as error:
+            if not self._failing:
+                log.warning("Recorded steps are held in memory until they can be written: %s", error)
+            self._failing, self._shard_deadline = True, time.monotonic() + SHARD_SECONDS
 
     def flush(self) -> None:
         """Put every step so far on disk. If that fails, they are kept for the next try."""
@@ -151,8 +163,7 @@ class DatasetWriter:
         self._begin_shard()
 
     def close(self) -> None:
-        try:
-            if not self._lock.closed:
+        closed, self._closed = self._closed, True
+        with self._lock:
+            if not closed:
                 self.flush()
-        finally:
-            self._lock.close()

@@ -10,14 +10,27 @@ def per_step(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy(force=True).reshape(tensor.shape[:2])
 
 
+def real_steps(batch: TensorDict) -> np.ndarray | None:
+    """None if no step can be one that an env spent on a reset."""
+    mask = batch.get("collector").get("mask", None)
+    return None if mask is None else per_step(mask)
+
+
+def success_rate(flags: np.ndarray) -> float:
+    """Of episodes' last `is_success`, which is NaN where an `info` lacked it. That is no success."""
+    return float(np.mean(np.nan_to_num(flags) != 0))
+
+
 class EpisodeTracker:
     def __init__(self, num_envs: int) -> None:
         self.running = np.zeros((num_envs, 2))  # each env's return and length so far
 
     def add_batch(self, batch: TensorDict, envs: np.ndarray) -> np.ndarray:
-        after, mask = batch.get("next"), batch.get("collector").get("mask", None)
-        flags = per_step(batch.get("is_init")), per_step(after.get("done"))
-        return self.add(envs, per_step(after.get("reward")), *flags, None if mask is None else per_step(mask))
+        """The `[episodes, 3]` returns, lengths and success flags of the episodes that end in this batch."""
+        after, mask = batch.get("next"), real_steps(batch)
+        done = per_step(after.get("done")) if mask is None else per_step(after.get("done")) & mask
+        ended = self.add(envs, per_step(after.get("reward")), per_step(batch.get("is_init")), done, mask)
+        return np.column_stack([ended, per_step(after.get("success"))[done]])
 
     def add(
         self,
@@ -30,17 +43,18 @@ class EpisodeTracker:
         """The `[episodes, 2]` returns and lengths that end in these `[envs, time]` steps, row by row.
 
         Totals restart at `is_init` and not after `done`, which drops an episode that a worker's restart cut.
+        Each episode is summed by itself, so that an infinite reward spoils no other.
         """
-        steps = np.ones((*reward.shape, 2))
-        steps[..., 0] = reward
         if mask is not None:
-            steps[~mask] = 0
-            is_init, done = is_init & mask, done & mask
-        totals = steps.cumsum(axis=1)
-        totals += self.running[envs, None]
-        if is_init.any():
-            start = np.maximum.accumulate(np.where(is_init, np.arange(reward.shape[1]), -1), axis=1)
-            before_start = (totals - steps)[np.arange(len(envs))[:, None], start]
-            totals -= np.where(start[..., None] >= 0, before_start, 0)
-        self.running[envs] = totals[:, -1]
-        return totals[done]
+            reward, is_init, done = np.where(mask, reward, 0), is_init & mask, done & mask
+        starts = is_init.copy()
+        starts[:, 0] = True
+        piece = starts.cumsum() - 1
+        totals = np.column_stack(
+            [np.bincount(piece, reward.ravel()), np.bincount(piece, None if mask is None else mask.ravel())]
+        )
+        piece = piece.reshape(starts.shape)
+        with np.errstate(invalid="ignore"):
+            totals[piece[:, 0]] += np.where(is_init[:, :1], 0, self.running[envs])
+        self.running[envs] = totals[piece[:, -1]]
+        return totals[piece[done]]

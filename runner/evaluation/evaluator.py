@@ -1,80 +1,192 @@
 """Scores a policy on envs of its own, over a fixed number of episodes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Self
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 import torch
 
-from collectors import Collector, EnvRecipe
+from collectors import Collector, EnvRecipe, MultiSyncCollector, WorkerError
+from collectors.errors import OnecopyError
+from collectors.runtime.seeding import Seeds
 from runner.algorithms.interface import Algorithm
 from runner.config.agent import Agent
-from runner.evaluation.episodes import EpisodeTracker, per_step
+from runner.config.env import max_evaluation_steps
+from runner.evaluation.episodes import per_step, real_steps, success_rate
+from runner.evaluation.scorecard import Scorecard
+from runner.storage import random_state
+
+log = logging.getLogger(__name__)
 
 MOST_ENVS = 16
+MOST_RETRIES = 8
 STEPS_PER_BATCH = 50
 SEED_OFFSET = 2**31  # keeps evaluation's start states apart from those of training
 
+Stop = Callable[[], object]
+EnvsClosed = Callable[[], AbstractContextManager[None]]
 
-@dataclass(frozen=True)
+
+class _CannotOpen(Exception):
+    """Its cause is what building the envs raised."""
+
+
+@dataclass
 class Evaluator:
-    """Every env plays exactly one episode: taking the first few to end would favour short ones."""
+    """Each env plays a set number of episodes: taking the first few to end would favour short ones."""
 
     recipe: EnvRecipe
     episodes: int
     max_steps: int
     seed: int
     device: torch.device | None = None  # where the policy acts, if not where it is
+    num_envs: int | None = None  # None: a new env for each episode
+    deterministic: bool = True
+    ends_when_stuck: bool = False
+    worker: Mapping[str, Any] | None = None  # options of the process that the envs are kept in, if any
+    retries: int = 1
+    _alone: bool = field(default=False, init=False)  # found out: the env allows one instance
+    _needs_room: bool = field(default=False, init=False)  # and training's counts
 
     @classmethod
-    def of(cls, agent: Agent, device: torch.device | None = None) -> Self:
-        config, recipe = agent.config, agent.recipe
-        max_steps = min(config.eval.max_steps, config.collector.max_frames_per_traj or config.eval.max_steps)
-        return cls(recipe, config.eval.episodes, max_steps, config.seed, device)
+    def of(cls, agent: Agent, device: torch.device | None = None, supervised: bool = False) -> Self:
+        config, env = agent.config, agent.evaluation_env
+        worker: dict[str, Any] | None = None
+        if supervised:
+            options = {"timeout": config.collector.timeout, "start_method": config.collector.start_method}
+            worker = {name: value for name, value in options.items() if value is not None}
+            worker["weights"] = "central" if env.device is None else "snapshot"
+        return cls(
+            env.recipe,
+            config.eval.episodes,
+            max_evaluation_steps(config),
+            config.seed,
+            device,
+            config.eval.num_envs,
+            config.eval.deterministic,
+            env.is_atari and config.eval.deterministic,
+            worker,
+            1 + min(config.collector.max_restarts, MOST_RETRIES),
+        )
 
-    def scores(self, algorithm: Algorithm, stop: Callable[[], object] = lambda: False) -> np.ndarray | None:
-        """The `[episodes, 2]` returns and lengths of greedy play; None if `stop` cut it short."""
-        rounds = []
-        with torch.random.fork_rng(devices=[]):  # training must not depend on how often it is evaluated
-            for first in range(0, self.episodes, MOST_ENVS):
-                scores = self._play(algorithm, min(MOST_ENVS, self.episodes - first), first, stop)
-                if scores is None:
-                    return None
-                rounds.append(scores)
-        return np.concatenate(rounds)
+    def scores(
+        self, algorithm: Algorithm, stop: Stop = lambda: False, training_closed: EnvsClosed | None = None
+    ) -> np.ndarray | None:
+        """The `[episodes, 3]` returns, lengths and success flags; None if `stop` cut it short."""
+        learned = self._alone, self._needs_room
+        while True:
+            try:
+                with training_closed() if self._needs_room and training_closed else nullcontext():
+                    scores = self._rounds(algorithm, stop)
+                break
+            except _CannotOpen as failure:
+                if not self._alone:
+                    self._alone = True
+                elif training_closed and not self._needs_room:
+                    self._needs_room = True
+                else:
+                    self._alone, self._needs_room = learned
+                    raise failure.args[0] from failure.args[0].__cause__
+        if learned != (self._alone, self._needs_room):
+            room = ", with training's closed and then built anew" * self._needs_room
+            log.warning("The env would not open again, so evaluation has one open at a time%s.", room)
+        return scores
 
-    def _play(self, algorithm: Algorithm, num_envs: int, first: int, stop: Callable) -> np.ndarray | None:
-        tracker, envs = EpisodeTracker(num_envs), np.arange(num_envs)
-        scores: dict[int, np.ndarray] = {}
-        with Collector(
-            self.recipe,
-            algorithm.policy,
-            policy_state=algorithm.policy_state,
-            policy_device=self.device,
-            num_envs=num_envs,
-            frames_per_batch=num_envs * STEPS_PER_BATCH,
-            total_frames=-1,
-            exploration_type="deterministic",
-            seed=int(np.random.SeedSequence([self.seed, SEED_OFFSET + first]).generate_state(1)[0]),
-        ) as collector:
-            # Not `max_frames_per_traj`, which a vector env that cannot reset single envs would refuse.
-            for steps_left in range(self.max_steps, 0, -STEPS_PER_BATCH):
+    def _rounds(self, algorithm: Algorithm, stop: Stop) -> np.ndarray | None:
+        scores: list[tuple[float, int, float]] = []
+        width = 1 if self._alone else self.num_envs or MOST_ENVS
+        while left := self.episodes - len(scores):
+            episodes = left if self.num_envs else min(width, left)
+            quotas = [len(range(env, episodes, width)) for env in range(min(width, left))]
+            cards = self._with_retries(algorithm, quotas, len(scores), stop)
+            if cards is None:
+                return None
+            scores += [score for card in cards for score in card.scores]
+        return np.array(scores)
+
+    def _with_retries(
+        self, algorithm: Algorithm, quotas: list[int], first: int, stop: Stop
+    ) -> list[Scorecard] | None:
+        """A round that fails starts over: keeping what had ended by then would favour short episodes."""
+        seed = int(np.random.SeedSequence([self.seed, SEED_OFFSET + first]).generate_state(1)[0])
+        for retries_left in range(self.retries, -1, -1):
+            if stop():
+                break
+            try:
+                # An env may draw from the global generators, which are also training's.
+                with random_state.kept(), self._open(algorithm, len(quotas), seed) as collector:
+                    return self._play(collector, [Scorecard(quota, self.max_steps) for quota in quotas], stop)
+            except (Exception, SystemExit) as error:
                 if stop():
-                    return None
-                batch = next(collector)[:, :steps_left]
-                rows = per_step(batch["next", "done"]).nonzero()[0].tolist()
-                for env, score in zip(rows, tracker.add_batch(batch, envs), strict=True):
-                    scores.setdefault(env, score)
-                if len(scores) == num_envs:
                     break
-        return np.stack([scores.get(env, tracker.running[env]) for env in range(num_envs)])
+                if not retries_left or _would_repeat(error):
+                    raise
+                if not isinstance(error, _CannotOpen):
+                    log.warning("Evaluation failed, and is tried again: %s", _last_line(error))
+        return None
+
+    def _open(self, algorithm: Algorithm, num_envs: int, seed: int) -> Any:
+        Seeds(seed).seed_process(0)  # as a worker does
+        kind: Any = Collector if self.worker is None else MultiSyncCollector
+        try:
+            return kind(
+                self.recipe,
+                algorithm.policy,
+                policy_state=algorithm.policy_state,
+                policy_device=self.device,
+                num_envs=num_envs,
+                frames_per_batch=num_envs * STEPS_PER_BATCH,
+                exploration_type="deterministic" if self.deterministic else "random",
+                record_success=True,
+                seed=seed,
+                **({} if self.worker is None else {"num_workers": 1, **self.worker}),
+            )
+        except (Exception, SystemExit) as error:
+            if _would_repeat(error):
+                raise
+            raise _CannotOpen(error) from None
+
+    def _play(self, collector: Any, cards: list[Scorecard], stop: Stop) -> list[Scorecard] | None:
+        # Not `max_frames_per_traj`, which a vector env that cannot reset single envs would refuse.
+        while not all(card.full for card in cards):
+            if stop():
+                return None
+            if all(card.full or card.waits for card in cards):
+                collector.reset()
+                for card in cards:
+                    card.begin()
+            batch = next(collector)
+            after, real = batch.get("next"), real_steps(batch)
+            columns = [per_step(after.get(name)) for name in ("reward", "done", "success")]
+            steps = np.stack([*columns, np.ones_like(columns[1]) if real is None else real], axis=-1)
+            screens = after.get("observation")
+            watched = self.ends_when_stuck and isinstance(screens, torch.Tensor)
+            for env, card in enumerate(cards):
+                if not (card.full or card.waits):
+                    card.add(steps[env].tolist(), screens[env].numpy() if watched else None)
+        return cards
 
 
-def statistics(scores: np.ndarray) -> dict[str, float]:
-    returns, lengths = scores.T
-    return {
-        "eval/return_mean": float(returns.mean()),
-        "eval/return_std": float(returns.std()),
-        "eval/length_mean": float(lengths.mean()),
-    }
+def _would_repeat(error: BaseException) -> bool:
+    return isinstance(error, OnecopyError) and not isinstance(error, WorkerError)
+
+
+def _last_line(error: BaseException) -> str:
+    return str(error).strip().splitlines()[-1] if isinstance(error, WorkerError) else repr(error)
+
+
+def statistics(scores: np.ndarray, has_success: bool = False) -> dict[str, float]:
+    """`has_success` is for an env that is known to report `is_success`, though it may not have here."""
+    returns, lengths, successes = scores.T
+    with np.errstate(invalid="ignore"):
+        figures = {
+            "eval/return_mean": float(returns.mean()),
+            "eval/return_std": float(returns.std()),
+            "eval/length_mean": float(lengths.mean()),
+        }
+    if has_success or not np.isnan(successes).all():
+        figures["eval/success_rate"] = success_rate(successes)
+    return figures

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,15 @@ from tensordict.nn.probabilistic import interaction_type
 
 from collectors.batches.layout import ACTION, IS_INIT, OBSERVATION, as_key, successor
 from collectors.envs.spaces import FlatSpace
-from collectors.errors import InputError
+from collectors.errors import InputError, InputTypeError
 from collectors.policy.calling import wrap
 from collectors.runtime.checks import require_count
-from runner.config.agent import Agent, EnvFactory, build_agent
+from runner.config.agent import Agent, build_agent
+from runner.config.env import EnvFactory
 from runner.config.saved import read_config
 from runner.config.schema import check_config
 from runner.evaluation.evaluator import Evaluator, statistics
+from runner.evaluation.overrides import overridden
 from runner.storage import random_state
 from runner.storage.checkpoints import BEST, Checkpoints, read_state
 
@@ -31,6 +34,7 @@ PathLike = str | os.PathLike[str]
 class TrainedRun(Agent):
     checkpoint: Path
     frames: int
+    has_success: bool
 
     def evaluator(self, episodes: int | None, seed: int | None) -> Evaluator:
         """By default, with the run's own settings."""
@@ -42,15 +46,36 @@ class TrainedRun(Agent):
 
 
 def load_run(
-    run_dir: PathLike, checkpoint: PathLike, device: str, env: EnvFactory | None = None
+    run_dir: PathLike,
+    checkpoint: PathLike,
+    device: str,
+    env: EnvFactory | None = None,
+    overrides: Sequence[str] = (),
 ) -> TrainedRun:
     folder = Path(run_dir).expanduser()
-    config = check_config(read_config(folder) | {"device": device, "compile": "off", "graphs": "off"})
+    if isinstance(overrides, str):
+        raise InputTypeError(f"overrides must be a list; use overrides=[{overrides!r}]")
+    saved = overridden(read_config(folder), overrides)
+    config = check_config(saved | {"device": device, "compile": "off", "graphs": "off"})
     path, state = _choose(Checkpoints(folder), os.fspath(checkpoint))
     with random_state.kept():
         agent = build_agent(config, env)
-    agent.algorithm.load_state_dict(state["algorithm"])
-    return TrainedRun(**vars(agent), checkpoint=path, frames=state["frames"])
+    try:
+        agent.algorithm.load_state_dict(state["algorithm"])
+    except (ValueError, RuntimeError, KeyError) as error:
+        if not overrides:
+            raise
+        raise InputError(
+            f"with {' '.join(overrides)} the env has the spaces {agent.env.observation_space} and "
+            f"{agent.env.action_space}, which the policy was not trained for ({error})"
+        ) from None
+    agent.load_statistics(state)
+    return TrainedRun(
+        **vars(agent),
+        checkpoint=path,
+        frames=state["frames"],
+        has_success="eval/success_rate" in state["evaluation"],
+    )
 
 
 def _choose(checkpoints: Checkpoints, choice: str) -> tuple[Path, dict[str, Any]]:
@@ -70,7 +95,7 @@ class TrainedPolicy:
 
     def __init__(self, agent: Agent, deterministic: bool = True) -> None:
         algorithm, setup = agent.algorithm, agent.setup
-        self.module, self._device = algorithm.policy, setup.device
+        self.module, self._device, self._recipe = algorithm.policy, setup.device, agent.evaluation_env.recipe
         self._observations = FlatSpace(setup.observation_space, OBSERVATION)
         self._actions = FlatSpace(setup.action_space, ACTION)
         self._initial_state = {as_key(key): x[None] for key, x in (algorithm.policy_state or {}).items()}
@@ -80,6 +105,10 @@ class TrainedPolicy:
             forward = functools.partial(_by_default, self._interaction, self.module.forward)
             self.module.eval().forward = functools.update_wrapper(forward, self.module.forward)
         self.reset()
+
+    def make_env(self, **kwargs: Any) -> gym.Env:
+        """An env as the run was evaluated on, with its wrappers and their statistics."""
+        return self._recipe.make(**kwargs)
 
     def reset(self) -> None:
         """Start a new episode, which clears a recurrent policy's memory."""
@@ -135,9 +164,10 @@ def evaluate_policy(
     seed: int | None = None,
     device: str = "cpu",
     env: EnvFactory | None = None,
+    overrides: Sequence[str] = (),
 ) -> dict[str, float]:
     """The `eval/*` metrics of a run's policy, as `python -m runner.evaluate` scores it."""
-    run = load_run(run_dir, checkpoint, device, env)
+    run = load_run(run_dir, checkpoint, device, env, overrides)
     scores = run.evaluator(episodes, seed).scores(run.algorithm)
     assert scores is not None
-    return statistics(scores)
+    return statistics(scores, run.has_success)

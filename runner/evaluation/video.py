@@ -4,18 +4,20 @@ from pathlib import Path
 
 from collectors.errors import InputError
 from collectors.runtime.imports import import_extra
+from collectors.runtime.seeding import Seeds
 from runner.evaluation.loading import TrainedPolicy, TrainedRun
 
 
 def record_video(run: TrainedRun, path: Path, seed: int, max_steps: int) -> None:
     imageio = import_extra("imageio", "video")
     import_extra("imageio_ffmpeg", "video")
-    with run.recipe.make() as env:
+    policy = TrainedPolicy(run, run.config.eval.deterministic)
+    with policy.make_env() as env:
         if "rgb_array" not in env.metadata.get("render_modes", ["rgb_array"]):
-            raise InputError(f"{run.config.env.id} cannot render to rgb_array; leave out --video")
+            raise InputError(f"{run.evaluation_env.recipe.id} cannot render to rgb_array; leave out --video")
     path.parent.mkdir(exist_ok=True)
-    policy = TrainedPolicy(run)
-    with run.recipe.make(render_mode="rgb_array") as env:
+    Seeds(seed).seed_process(0)
+    with policy.make_env(render_mode="rgb_array") as env:
         observation, _ = env.reset(seed=seed)
         with imageio.get_writer(path, fps=env.metadata.get("render_fps", 30), macro_block_size=2) as video:
             video.append_data(env.render())

@@ -108,7 +108,10 @@ class Concatenate(nn.Module):
 
 
 class Custom(nn.Module):
-    """A user's encoder. It is in training mode only while gradients flow, so acting never alters it."""
+    """A user's encoder. With no gradient it runs in evaluation mode, so acting never alters it.
+
+    Each layer's own mode is put back afterwards, as a frozen one must stay in evaluation mode.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -119,10 +122,16 @@ class Custom(nn.Module):
         self.module = module
 
     def forward(self, observation: Observation) -> Tensor:
-        learning = self.training and torch.is_grad_enabled()
-        if self.module.training != learning:
-            self.module.train(learning)
-        return self.module(observation)
+        if torch.is_grad_enabled():
+            return self.module(observation)
+        learning = [layer for layer in self.module.modules() if layer.training]
+        try:
+            for layer in learning:
+                layer.training = False
+            return self.module(observation)
+        finally:
+            for layer in learning:
+                layer.training = True
 
 
 def build_encoder(space: gym.Space, custom: EncoderFactory | None = None) -> tuple[nn.Module, int]:

@@ -3,12 +3,14 @@
 A checkpoint appears under its name only once it is whole and on disk.
 """
 
+import contextlib
 import copy
 import io
 import logging
 import os
 import pickle
 import shutil
+import tempfile
 import zipfile
 import zlib
 from collections import Counter, OrderedDict, deque
@@ -43,8 +45,11 @@ def read_state(path: Path) -> dict[str, Any]:
         state = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise DamagedCheckpoint(f"{file} holds more than tensors and plain values") from None
-    except (zipfile.BadZipFile, zlib.error, FileNotFoundError, RuntimeError, EOFError, ValueError) as error:
-        raise DamagedCheckpoint(f"{file} is damaged ({str(error).splitlines()[0]})") from None
+    except PermissionError:
+        raise
+    except Exception as error:  # a flipped bit in the archive's structure can end in almost any
+        cause = (str(error) or type(error).__name__).splitlines()[0]
+        raise DamagedCheckpoint(f"{file} is damaged ({cause})") from None
     if not isinstance(state, dict) or "format_version" not in state:
         raise DamagedCheckpoint(f"{file} is not a checkpoint of this program")
     if state["format_version"] > FORMAT_VERSION:
@@ -110,11 +115,27 @@ class Checkpoints:
         self.folder.mkdir(exist_ok=True)
         write_whole(self.folder / BEST, _stamped(state, {}))
 
-    def best_return(self) -> float:
+    def save_elsewhere(self, state: Mapping[str, Any], replay: ReplayBuffer | None) -> Path | None:
+        """For a last save that the run's own disk refused. Replay is left out if it does not fit."""
+        for content in dict.fromkeys((replay, None)):
+            with contextlib.suppress(OSError):
+                spare = Checkpoints(Path(tempfile.mkdtemp(prefix="onecopy-")), keep=1)
+                try:
+                    spare.save(state, content)
+                except OSError:
+                    shutil.rmtree(spare.folder.parent)
+                else:
+                    return spare.newest_first()[0]
+        return None
+
+    def load_best(self) -> dict[str, Any] | None:
         try:
-            return read_state(self.folder / BEST)["evaluation"]["eval/return_mean"]
+            return read_state(self.folder / BEST)
         except DamagedCheckpoint:
-            return float("-inf")
+            return None
+
+    def retire_best(self, frames: int) -> Path:
+        return (self.folder / BEST).rename(self.folder / f"former-best-{frames:012d}.pt")
 
 
 def tensors_in(state: Any) -> Iterator[torch.Tensor]:

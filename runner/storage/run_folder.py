@@ -1,7 +1,6 @@
 """A run's folder: its name, its lock, and the small files that describe the run."""
 
 import contextlib
-import fcntl
 import json
 import logging
 import os
@@ -15,9 +14,11 @@ from typing import Any
 
 from collectors.errors import InputError
 from collectors.runtime.files import write_whole
+from runner.storage.lock import LOCK, was_ever_locked
 
 SUMMARY_VERSION = 1
-LOCK, SUMMARY, LOG, METRICS = ".lock", "summary.json", "runner.log", "metrics.jsonl"
+SUMMARY, LOG, METRICS = "summary.json", "runner.log", "metrics.jsonl"
+SCRATCH, RECORDING = ".scratch", ".recording"
 FILE_ONLY = {"file_only": True}  # as a log call's `extra`, keeps the record off the console
 
 
@@ -39,33 +40,21 @@ def launch_name(argv: list[str]) -> str:
 def holds_run(folder: Path) -> bool:
     """Whether a new run here would destroy anything. One that was refused at its start leaves nothing."""
     trained = (folder / METRICS).is_file() and (folder / METRICS).stat().st_size > 0
-    foreign = (folder / "config.yaml").exists() and not (folder / LOCK).exists()
-    return trained or foreign or any(folder.glob("checkpoints/*"))
+    return trained or any(folder.glob("checkpoints/*"))
 
 
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Sole use of the folder. The system drops the lock with the process, so a killed run leaves none."""
-    with (folder / LOCK).open("a+") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"{folder} is in use by another run (process {lock_holder(folder)}); "
-                "wait for it, stop it, or choose another folder with hydra.run.dir="
-            ) from None
-        file.truncate(0)
-        print(os.getpid(), file=file, flush=True)
-        try:
-            yield
-        finally:
-            file.truncate(0)
-            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough while a forked env holds the file
-
-
-def lock_holder(folder: Path) -> str:
-    """The id of the process that last took the folder and has not given it back, or an empty string."""
-    return (folder / LOCK).read_text().strip()
+def require_no_foreign_files(folder: Path) -> None:
+    """A new run replaces what an earlier start left under its own names, and nothing of anyone else's."""
+    locked = was_ever_locked(folder)
+    if (locked and (folder / LOG).exists()) or ((folder / "config.yaml").exists() and holds_run(folder)):
+        return
+    names = [SUMMARY, METRICS, SCRATCH, RECORDING, "config.yaml", ".hydra/*.yaml", "checkpoints/*"]
+    names += [] if locked else [LOCK]
+    if found := sorted({path.relative_to(folder).parts[0] for name in names for path in folder.glob(name)}):
+        raise InputError(
+            f"{folder} already holds {', '.join(found)}, which no run made and this one would replace; "
+            "choose another folder, with hydra.run.dir= or train's folder="
+        )
 
 
 def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
@@ -73,9 +62,18 @@ def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    """Empty for a run that is under way or was killed."""
-    path = folder / SUMMARY
-    return json.loads(path.read_bytes()) if path.exists() else {}
+    """Empty for a run that is under way or was killed, and if the file is damaged."""
+    try:
+        summary = json.loads((folder / SUMMARY).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+    return summary if isinstance(summary, dict) else {}
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):  # a full disk is reported once, and not at each line
+            super().handleError(record)
 
 
 @contextlib.contextmanager
@@ -83,7 +81,7 @@ def logging_to(folder: Path, logger: logging.Logger) -> Iterator[None]:
     """Sends the logger's records to standard error and to the run's own log, and nowhere else."""
     console = logging.StreamHandler(sys.stderr)
     console.addFilter(lambda record: not hasattr(record, "file_only"))
-    file = logging.FileHandler(folder / LOG, encoding="utf-8")
+    file = _LogFile(folder / LOG, encoding="utf-8", errors="backslashreplace")
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     before, level = (logger.handlers, logger.propagate), logger.level
     logger.handlers, logger.propagate = [console, file], False

@@ -17,6 +17,7 @@ class RunInfo:
     total_frames: int
     start_frames: int = 0  # the checkpoint's frames when the run resumes
     request_stop: Callable[[], None] | None = None  # has the run save and stop; any thread may call it
+    logged_frames: int | None = None  # of the last row before that checkpoint; None: `start_frames`
 
 
 class Logger(Protocol):

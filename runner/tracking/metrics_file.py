@@ -33,24 +33,35 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 
 def rows_before_resume(run: RunInfo) -> list[dict[str, Any]]:
     """The rows that the checkpoint accounts for. The run is about to produce the later ones again."""
-    if run.start_frames == 0:
-        return []
-    return [row for row in read_metrics(run.folder) if row["frames"] <= run.start_frames]
+    last = run.start_frames if run.logged_frames is None else run.logged_frames
+    return [row for row in read_metrics(run.folder) if row["frames"] <= last] if last else []
 
 
 class MetricsFile:
-    """Appends each row at once, so that a killed run loses none. NaN and infinity are written as null."""
+    """Appends each row at once, so that a killed run loses none. NaN and infinity are written as null.
+
+    What a full disk refuses is kept, and written when there is room.
+    """
 
     def __init__(self, run: RunInfo) -> None:
-        self._path = run.folder / METRICS
+        self._path, self._unwritten = run.folder / METRICS, bytearray()
         write_whole(self._path, "".join(map(self._line, rows_before_resume(run))))
 
     def log(self, row: Mapping[str, float | Path]) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(self._line(row))
+        self._unwritten += self._line(row).encode()
+        self._flush()
 
     def close(self, summary: Mapping[str, Any]) -> None:
-        """Nothing is held open."""
+        if self._unwritten:
+            self._flush()
+
+    def _flush(self) -> None:
+        try:
+            with self._path.open("ab", buffering=0) as file:
+                while self._unwritten:
+                    del self._unwritten[: file.write(self._unwritten)]
+        except OSError as error:
+            raise OSError(f"cannot write {self._path} ({error.strerror}); free some space") from None
 
     def _line(self, row: Mapping[str, Any]) -> str:
         return json.dumps({name: self._plain(value) for name, value in row.items()}) + "\n"

@@ -18,22 +18,27 @@ from collectors.envs.spaces import walk
 from collectors.errors import InputError
 from collectors.graphs import Graphs
 from collectors.runtime.devices import resolve_device
-from runner.algorithms.interface import Algorithm, Setup
-from runner.config.agent import Agent, EnvFactory, build_agent, learner_device
+from runner.algorithms.interface import Algorithm
+from runner.config.agent import Agent, build_agent, learner_device
+from runner.config.env import EnvFactory, describe_task
 from runner.config.schema import Config
+from runner.config.wrapper_statistics import RETURNS
 from runner.datasets import DatasetWriter, load_dataset
 from runner.evaluation.evaluator import Evaluator
 from runner.networks.encoders import is_image
 from runner.storage import random_state
 from runner.storage.checkpoints import REPLAY, Checkpoints
-from runner.storage.run_folder import read_summary
+from runner.storage.run_folder import RECORDING, SCRATCH, read_summary
 from runner.tracking.console import Console
 from runner.tracking.interface import RunInfo
+from runner.tracking.loggers import Loggers
 from runner.tracking.metrics_file import MetricsFile
 from runner.training.acting import acting_graphs
 from runner.training.callbacks import Callbacks
 from runner.training.lag import lag_options
+from runner.training.scores import Scores
 from runner.training.sources import CollectorSource, DatasetSource, DataSource
+from runner.training.stopping import StopRequest
 from runner.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -61,12 +66,13 @@ def build_trainer(
     changed: Mapping[str, str] | None,
     env: EnvFactory | None,
     callbacks: Sequence[object],
+    stop: StopRequest,
     resources: ExitStack,
 ) -> Trainer:
     """`changed` is None for a new run; for a resumed one, it says how the config differs from before."""
     random_state.seed_all(config.seed)
     hooks = Callbacks([*(callback.partial()() for callback in config.callbacks), *callbacks])
-    scratch = run.folder / ".scratch"
+    scratch = run.folder / SCRATCH
     shutil.rmtree(scratch, ignore_errors=True)  # a killed run's
     resources.callback(shutil.rmtree, scratch, ignore_errors=True)
     threads = torch.get_num_threads()
@@ -87,7 +93,11 @@ def build_trainer(
     checkpoints = Checkpoints(run.folder, config.checkpoint.keep)
     state = None if changed is None else _restore(config, algorithm, checkpoints, changed)
     hooks.load_state_dict(state.get("callbacks", {}) if state else {})
-    run = replace(run, start_frames=state["frames"] if state else 0)
+    if state:
+        agent.load_statistics(state)
+        run = replace(run, start_frames=state["frames"], logged_frames=state.get("logged_frames"))
+    if RETURNS in agent.env.statistics.names:
+        log.warning("Training returns are in NormalizeReward's units; evaluation's are the env's own.")
 
     source: DataSource
     if algorithm.offline:
@@ -101,39 +111,43 @@ def build_trainer(
     if state:
         source.load_state_dict(state["experience"], state["frames"])
 
-    device = _policy_devices(config, setup)
-    evaluator = (
-        Evaluator.of(agent, device[0] if isinstance(device, list) else device)
-        if config.eval.episodes
-        else None
-    )
+    evaluator = None
+    if config.eval.episodes:
+        device = _policy_devices(agent)
+        supervised = config.collector.kind != "single" and not algorithm.offline
+        evaluator = Evaluator.of(agent, device[0] if isinstance(device, list) else device, supervised)
+    scores = Scores(describe_task(config, agent.env.is_atari), checkpoints, state, changed or {})
     # The console comes first. The metrics file is opened last, as that cuts it back to the checkpoint.
     chosen = [config.logger.partial()(run)] if config.logger else []
-    return Trainer(
-        agent, graphs, source, evaluator, checkpoints, [Console(run), MetricsFile(run), *chosen], hooks, state
-    )
+    loggers = Loggers([Console(run), MetricsFile(run), *chosen])
+    return Trainer(agent, graphs, source, evaluator, scores, checkpoints, loggers, hooks, stop, state)
 
 
 def _has_images(space: gym.Space) -> bool:
     return any(is_image(leaf) for _, leaf in walk(space))
 
 
-def _policy_devices(config: Config, setup: Setup) -> torch.device | list[torch.device] | None:
+def _policy_devices(agent: Agent) -> torch.device | list[torch.device] | None:
     """Where the policy acts; None is wherever the learner is."""
+    config, setup = agent.config, agent.setup
     if isinstance(config.policy_device, tuple):
         return [resolve_device(name) for name in config.policy_device]
     if config.policy_device is not None:
         return learner_device(config.policy_device)
+    if agent.env.device is not None and config.collector.kind != "ray":
+        return agent.env.device  # a step's tensors then go nowhere
     if setup.device.type == "cpu" or config.weights.strategy == "central":
         return None
     # A small network's step costs less on the CPU than its trip to the accelerator. Ray's actors have
     # no accelerator unless they reserve one.
-    stays = _has_images(setup.observation_space) or "device" in config.env.kwargs
+    stays = _has_images(setup.observation_space)
     return setup.device if stays and config.collector.kind != "ray" else torch.device("cpu")
 
 
 def _check_data_source(config: Config, algorithm: Algorithm) -> None:
     name = type(algorithm).__name__
+    if config.eval.target_return is not None and not config.eval.episodes:
+        raise InputError("eval.target_return needs evaluations; set eval.episodes to 1 or more")
     if algorithm.offline and config.dataset is None:
         raise InputError(
             f"{name} learns from a dataset; give dataset=DIR, which record=DIR writes in any run"
@@ -188,7 +202,7 @@ def _collector_source(agent: Agent, run: RunInfo, resources: ExitStack) -> Colle
     if config.record is not None:
         spaces = setup.observation_space, setup.action_space
         recorder = DatasetWriter(
-            config.record, *spaces, config.env.id, run.start_frames, _recording_id(run.folder)
+            config.record, *spaces, config.env.id, run.start_frames, _recording_id(run.folder), cut=False
         )
         resources.callback(recorder.close)
     source = CollectorSource(config.collector.total_envs, config.env.info_keys, recorder)
@@ -197,7 +211,7 @@ def _collector_source(agent: Agent, run: RunInfo, resources: ExitStack) -> Colle
     options |= lag_options(config.collector, algorithm, setup.device)
     options["cudagraph_policy"], source.why_eager = acting_graphs(agent, _policy_devices(config, setup))
     source.collector = getattr(collectors, name)(
-        agent.recipe,
+        agent.env.recipe,
         algorithm.policy,
         policy_state=algorithm.policy_state,
         init_random_frames=algorithm.init_random_frames,
@@ -205,9 +219,10 @@ def _collector_source(agent: Agent, run: RunInfo, resources: ExitStack) -> Colle
         num_envs=config.collector.total_envs,
         total_frames=config.total_frames,
         weights=config.weights.strategy,
-        policy_device=_policy_devices(config, setup),
+        policy_device=_policy_devices(agent),
         storing_device=setup.device if algorithm.replay is None else "cpu",
         info_keys=config.env.info_keys,
+        record_success=True,
         observer=source.observe,
         seed=config.seed,
         **{key: value for key, value in options.items() if value is not None},
@@ -218,7 +233,7 @@ def _collector_source(agent: Agent, run: RunInfo, resources: ExitStack) -> Colle
 
 def _recording_id(folder: Path) -> str:
     """Neither a copy of the run nor a later one in its place shares it, so neither may cut its dataset."""
-    file = folder / ".recording"
+    file = folder / RECORDING
     if not file.exists():
         file.write_text(secrets.token_hex(8))
     return hashlib.sha256(bytes(folder.resolve()) + file.read_bytes()).hexdigest()

@@ -15,14 +15,18 @@ from runner.config import saved
 from runner.config.launch import Launch
 from runner.config.schema import Config, check_config
 from runner.storage import run_folder
-from runner.tracking.interface import Logger, RunInfo
+from runner.storage.lock import locked
+from runner.tracking.interface import RunInfo
+from runner.tracking.loggers import Loggers
 from runner.training.failures import one_line
-from runner.training.stopping import StopRequest
+from runner.training.stopping import Abandoned, StopRequest
 
 if TYPE_CHECKING:
     from runner.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+GOALS = {"total_frames", "eval.target_return"}  # a finished run goes on only if one of these changes
 
 
 class Job:
@@ -40,7 +44,7 @@ class Job:
         self._launch, self._stop, self._logger, self._load = launch, stop, logger, load
         self._env, self._callbacks, self._folder = env, callbacks, launch.folder
         self.trainer: Trainer | None = None
-        self._loggers: list[Logger] = []
+        self._loggers: Loggers | None = None
         self._owns_record = False  # a resume that is refused must leave the run as it was
         self._summary: dict[str, Any] = {
             "format_version": run_folder.SUMMARY_VERSION,
@@ -57,14 +61,14 @@ class Job:
         """Returns the run's summary, or records why it failed and raises that."""
         self._changes_since_saved()  # refuses another's folder before so much as a lock file is put in it
         self._folder.mkdir(parents=True, exist_ok=True)
-        with run_folder.locked(self._folder):
+        with locked(self._folder):
             changed = self._changes_since_saved()
             with run_folder.logging_to(self._folder, self._logger):
                 try:
                     self._train(changed)
-                except (Exception, SystemExit) as error:
+                except (Exception, SystemExit, Abandoned) as error:
                     # A signal also reaches the workers, and may have ended one that was starting.
-                    if self._loggers or not self._stop.received:
+                    if self._loggers or not self._stop.explains(error):
                         self._summary.update(status="failed", error=one_line(error))
                         log.error("The run failed:", exc_info=error, extra=run_folder.FILE_ONLY)
                         raise
@@ -78,6 +82,8 @@ class Job:
             raise InputError(
                 f"resume={self._launch.resume} works only as an override; give it on the command line"
             )
+        if not self._launch.resume:
+            run_folder.require_no_foreign_files(self._folder)
         if not (self._launch.resume or run_folder.holds_run(self._folder)):
             return None
         if self._launch.resume or run_folder.requeued():
@@ -97,7 +103,7 @@ class Job:
         config = check_config(self._launch.config)
         saved.check_resumable(changed or {})
         before = run_folder.read_summary(self._folder)
-        if before.get("status") == "finished" and "total_frames" not in (changed or {}):
+        if before.get("status") == "finished" and not GOALS & (changed or {}).keys():
             log.info(
                 "This run has finished its %d frames; raise total_frames to train further.", before["frames"]
             )
@@ -112,14 +118,16 @@ class Job:
         from runner.training.builder import build_trainer
 
         with contextlib.ExitStack() as resources:
-            trainer = build_trainer(
-                config, self._run_info(config), changed, self._env, self._callbacks, resources
-            )
+            with self._stop.waiting_for_envs():
+                run = self._run_info(config)
+                trainer = build_trainer(
+                    config, run, changed, self._env, self._callbacks, self._stop, resources
+                )
             self.trainer, self._loggers = trainer, trainer.loggers
             if changed is not None:
                 self._write_record()
             try:
-                finished = trainer.train(self._stop)
+                finished = trainer.train()
             finally:
                 self._summary.update(trainer.summary())
         self._summary["status"] = "finished" if finished else "interrupted"
@@ -148,7 +156,7 @@ class Job:
             # Whoever watches the sweep should see this job fail, unless its config is too bad for that too.
             with contextlib.suppress(ValueError, TypeError, ImportError):
                 if (config := check_config(self._launch.config)).logger:
-                    self._loggers = [config.logger.partial()(self._run_info(config))]
+                    self._loggers = Loggers([config.logger.partial()(self._run_info(config))])
         try:
             if self._owns_record:
                 run_folder.write_summary(self._folder, self._summary)
@@ -158,5 +166,5 @@ class Job:
                 self._summary.update(status="failed", error=str(failure))
                 raise failure from None
         finally:
-            for logger in reversed(self._loggers):
-                logger.close(self._summary)
+            if self._loggers:
+                self._loggers.close(self._summary)

@@ -3,13 +3,15 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 from tensordict import TensorDict
 
+from runner.config.wrapper_statistics import WrapperStatistics
 from runner.datasets import DatasetWriter
-from runner.evaluation.episodes import EpisodeTracker, per_step
+from runner.evaluation.episodes import EpisodeTracker, per_step, real_steps, success_rate
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +24,18 @@ class CollectorSource:
     why_eager: str | None = None  # for acting that could have been captured
 
     def __init__(self, num_envs: int, info_keys: tuple[str, ...], recorder: DatasetWriter | None) -> None:
-        self.policy_version = 0
+        self.policy_version, self.has_success = 0, False
         self._num_envs, self._info_keys, self._recorder = num_envs, info_keys, recorder
         self._unseen_info = set(info_keys)
         self._tracker = EpisodeTracker(num_envs)
         self._episodes: list[np.ndarray] = []
-        self._batch_means: dict[str, list[float]] = defaultdict(list)
+        self._sums: dict[str, float] = defaultdict(float)
+        self._counts: dict[str, int] = defaultdict(int)
+
+    def begin(self) -> None:
+        """Nothing can refuse the run any more."""
+        if self._recorder is not None:
+            self._recorder.cut()
 
     def take(self) -> tuple[int, TensorDict | None]:
         """How many new frames there are, and their batch."""
@@ -40,17 +48,23 @@ class CollectorSource:
         envs = per_step(origin.get("traj_ids"))[:, 0] % self._num_envs
         if len(ended := self._tracker.add_batch(batch, envs)):
             self._episodes.append(ended)
+            self.has_success = self.has_success or not np.isnan(ended[:, 2]).all()
         versions = per_step(origin.get("policy_version"))
-        self._batch_means["train/policy_lag"].append(self.policy_version - versions.sum() / versions.size)
+        self._add("train/policy_lag", self.policy_version - versions)
         for key in self._info_keys:
-            self._note_info(key, batch["next", "info", key].numpy(force=True), episode_ended=len(ended) > 0)
+            values, real = batch["next", "info", key].numpy(force=True), real_steps(batch)
+            self._note_info(key, values if real is None else values[real], episode_ended=len(ended) > 0)
         if self._recorder is not None:
             self._recorder.write(batch.cpu())
+
+    def _add(self, name: str, values: np.ndarray) -> None:
+        self._sums[name] += float(values.sum(dtype=np.float64))
+        self._counts[name] += values.size
 
     def _note_info(self, key: str, values: np.ndarray, episode_ended: bool) -> None:
         """A step whose `info` lacks the key holds NaN."""
         if len(present := values[~np.isnan(values)]):
-            self._batch_means[f"train/info/{key}"].append(present.mean())
+            self._add(f"train/info/{key}", present)
             self._unseen_info.discard(key)
         elif episode_ended and key in self._unseen_info:
             log.warning("env.info_keys has %r, which a whole episode never reported; check its name", key)
@@ -62,14 +76,23 @@ class CollectorSource:
 
     def metrics(self) -> dict[str, float]:
         """What has happened since the last call."""
-        row = {name: float(sum(means) / len(means)) for name, means in self._batch_means.items()}
+        row = {name: total / self._counts[name] for name, total in self._sums.items()}
         if self._episodes:
             episodes = np.concatenate(self._episodes)
-            row["train/return_mean"], row["train/length_mean"] = episodes.mean(axis=0).tolist()
+            with np.errstate(invalid="ignore"):
+                row["train/return_mean"], row["train/length_mean"] = episodes[:, :2].mean(axis=0).tolist()
             row["train/episodes"] = len(episodes)
-        self._episodes.clear()
-        self._batch_means.clear()
+            if self.has_success:
+                row["train/success_rate"] = success_rate(episodes[:, 2])
+        for gathered in (self._episodes, self._sums, self._counts):
+            gathered.clear()
         return row
+
+    def gather(self, statistics: WrapperStatistics) -> None:
+        statistics.gather(self.collector)
+
+    def envs_closed(self) -> AbstractContextManager[None]:
+        return self.collector.envs_closed()
 
     def counters(self) -> dict[str, float]:
         """Totals over the whole run."""
@@ -81,7 +104,7 @@ class CollectorSource:
 
     def state_dict(self) -> dict[str, Any]:
         if self._recorder is not None:
-            self._recorder.flush()  # a resumed run goes on writing from the checkpoint's frames
+            self._recorder.flush_or_warn()  # a resumed run goes on writing from the checkpoint's frames
         return self.collector.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], frames: int) -> None:
@@ -93,10 +116,16 @@ class CollectorSource:
 class DatasetSource:
     """The replay already holds the dataset, and a frame stands for one update."""
 
-    policy_version, collector = 0, None
+    policy_version, has_success, collector, envs_closed = 0, False, None, None
 
     def __init__(self, updates_per_call: int) -> None:
         self._updates_per_call = updates_per_call
+
+    def begin(self) -> None:
+        """Nothing is recorded."""
+
+    def gather(self, statistics: WrapperStatistics) -> None:
+        """No env is stepped."""
 
     def take(self) -> tuple[int, None]:
         return self._updates_per_call, None

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from collectors.errors import WorkerError
+
 
 class Abandoned(BaseException):
     """Raised into a run that was asked to stop, and is still waiting for its envs. The run then saves."""
@@ -13,6 +15,16 @@ class StopRequest:
     save_requested = False  # save and keep training
     warned = False  # a scheduler has signalled the whole job, so a worker's death is no failure of the run
     waiting = False  # the weights are at rest, so `Abandoned` may be raised
+    _lost_workers = False
+
+    @property
+    def cut_short(self) -> bool:
+        return bool(self.received or self._lost_workers)
+
+    def explains(self, error: BaseException) -> bool:
+        """Whether `error` comes of a signal that stops the run. If it does, the run is cut short."""
+        self._lost_workers |= self.warned and isinstance(error, WorkerError)
+        return self.cut_short
 
     def request(self) -> None:
         """Stop this run, and no other job of its sweep. Any thread may call it."""

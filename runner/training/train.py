@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from collectors.errors import InputTypeError
-from runner.config.agent import EnvFactory, name_of_env
+from runner.config.env import EnvFactory, name_of_env
 from runner.config.launch import Launch
 from runner.evaluation.loading import TrainedPolicy, load_policy
 from runner.storage import random_state

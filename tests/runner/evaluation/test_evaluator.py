@@ -20,4 +20,4 @@ def test_short_episodes_are_not_favoured():
 
 
 def test_an_endless_episode_is_scored_as_it_stands():
-    assert scores(2, length=10**9, max_steps=70).tolist() == [[70, 70], [70, 70]]
+    assert scores(2, length=10**9, max_steps=70)[:, :2].tolist() == [[70, 70], [70, 70]]

@@ -6,6 +6,7 @@ import pytest
 
 from collectors.replay import ReplayBuffer
 from runner.storage import run_folder
+from runner.storage.lock import locked
 from runner.storage.checkpoints import Checkpoints
 from tests.runner.runs import DIAL, TINY_PPO, Run, start, wait_for
 
@@ -225,7 +226,7 @@ def test_a_folder_can_be_used_again_after_a_refusal(train):
 def test_a_folder_is_never_written_by_two_runs(train, resume):
     run = train(*DIAL)
     before = run.files()
-    with run_folder.locked(run.folder):
+    with locked(run.folder):
         refused = resume(run, "total_frames=400")
     assert (refused.status, run.files()) == (1, before)
     assert f"in use by another run (process {os.getpid()})" in refused.err

@@ -1,0 +1,165 @@
+"""The env that a config describes: for training, and as evaluation is to see it."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from typing import Any, Self
+
+import gymnasium as gym
+import torch
+from gymnasium.envs.registration import EnvSpec
+
+from collectors import EnvRecipe
+from collectors.batches.layout import ACTION, OBSERVATION
+from collectors.envs.spaces import FlatSpace
+from collectors.errors import InputError, InputTypeError
+from runner.config.saved import is_python_env
+from runner.config.schema import Config, EnvConfig
+from runner.config.wrapper_statistics import WrapperStatistics, normalizers
+from runner.storage import random_state
+
+EnvFactory = Callable[..., Any]
+
+# Aids to learning in ALE and EnvPool. A game's score is taken without them.
+ATARI_AIDS = ("episodic_life", "reward_clipping", "reward_clip", "terminal_on_life_loss")
+# Scores from before a change to one of these say nothing about scores after it.
+TASK_KEYS = ("env.", "eval.env.", "eval.deterministic", "eval.max_steps", "collector.max_frames_per_traj")
+
+
+@dataclasses.dataclass(frozen=True)
+class Env:
+    recipe: EnvRecipe
+    observation_space: gym.Space
+    action_space: gym.Space
+    device: torch.device | None  # of a tensor env
+    is_atari: bool
+    statistics: WrapperStatistics
+
+    @classmethod
+    def inspected(cls, config: EnvConfig, factory: EnvFactory | None) -> Self:
+        """Builds the env, looks at it, and closes it."""
+        recipe, inspector = _recipe(config, factory), _Inspector(resets=config.backend == "native")
+        trial = dataclasses.replace(recipe, wrappers=(*recipe.wrappers, inspector))
+        try:
+            spaces = trial.spaces()
+        except TypeError as error:
+            if factory is None or "must inherit" not in str(error):
+                raise
+            raise InputTypeError(
+                f"{error} A function that builds a vector env needs env.backend=native."
+            ) from None
+        if factory is not None and config.backend != "native":
+            first = inspector.core
+            trial.spaces()
+            if inspector.core is first:  # it would train and score without a word, and wrongly
+                raise InputError(
+                    "the env function returned the same env twice; it must build a new one at each call"
+                )
+        statistics = WrapperStatistics(inspector.statistics)
+        if statistics.names:
+            recipe = dataclasses.replace(recipe, wrappers=(*recipe.wrappers, statistics))
+        origins = [kind.__module__ for kind in type(inspector.core).__mro__]
+        is_atari = any(name.startswith(("ale_py", "envpool.atari")) for name in origins)
+        is_atari |= type(inspector.core).__name__ == "AtariGymnasiumEnvPool"
+        return cls(recipe, *spaces, inspector.device, is_atari, statistics)
+
+
+class _Inspector:
+    """A wrapper that changes nothing."""
+
+    def __init__(self, resets: bool) -> None:
+        self._resets = resets
+        self.device: torch.device | None = None
+
+    def __call__(self, env: Any) -> Any:
+        self.core, self.statistics = env.unwrapped, tuple(sorted(name for name, _ in normalizers(env)))
+        if self._resets:
+            with random_state.kept():
+                leaf = FlatSpace(env.single_observation_space, OBSERVATION).split(env.reset()[0])[0]
+            self.device = leaf.device if isinstance(leaf, torch.Tensor) else None
+        return env
+
+
+def name_of_env(env: EnvFactory) -> str:
+    if not callable(env):
+        remedy = f'the overrides "env=gym", "env.id={env}"' if isinstance(env, str) else "env=lambda: MyEnv()"
+        raise InputTypeError(
+            f"env must be a class or a function that builds a new env at each call, not {env!r}; use {remedy}"
+        )
+    return f"<{getattr(getattr(env, 'func', env), '__name__', type(env).__name__).strip('<>')}>"
+
+
+def _recipe(config: EnvConfig, factory: EnvFactory | None) -> EnvRecipe:
+    spec = None
+    if factory is not None:
+        name_of_env(factory)
+        spec = EnvSpec("python", factory, vector_entry_point=factory)
+    elif is_python_env(config.id):
+        raise InputError(
+            f"this run's env was the Python object {config.id}, which its folder cannot hold; give it again, "
+            'as env= of train("resume=RUN_DIR"), load_policy or evaluate_policy'
+        )
+    wrappers = tuple(wrapper.partial(takes_one=True) for wrapper in config.wrappers)
+    return EnvRecipe(config.id, config.backend, config.kwargs, wrappers, config.autoreset, spec)
+
+
+def evaluation_env(config: Config, training: Env, factory: EnvFactory | None) -> Env:
+    """`eval.env` laid over `env`. Its wrappers have training's statistics, and leave them as they are."""
+    wanted = _evaluation_config(config, training.is_atari)
+    factory = None if config.eval.env.id else factory
+    env = training
+    if wanted != config.env:
+        try:
+            with random_state.kept():
+                env = Env.inspected(wanted, factory)
+        except InputError as error:
+            raise InputError(f"eval.env: {error}") from None
+        _require_same_spaces(env, training)
+    recipe = _recipe(wanted, factory)
+    if env.statistics.names:
+        recipe = dataclasses.replace(recipe, wrappers=(*recipe.wrappers, training.statistics.frozen))
+    return dataclasses.replace(env, recipe=recipe)
+
+
+def _evaluation_config(config: Config, is_atari: bool) -> EnvConfig:
+    def unaided(arguments: Any) -> dict[str, Any]:
+        return {name: False if is_atari and name in ATARI_AIDS else x for name, x in arguments.items()}
+
+    env, over = config.env, config.eval.env
+    wrappers = tuple(dataclasses.replace(each, arguments=unaided(each.arguments)) for each in env.wrappers)
+    return dataclasses.replace(
+        env,
+        id=over.id or env.id,
+        kwargs=unaided(env.kwargs) | over.kwargs,
+        wrappers=wrappers if over.wrappers is None else over.wrappers,
+    )
+
+
+def _require_same_spaces(env: Env, training: Env) -> None:
+    """Bounds of observations may differ, as a larger maze's do."""
+    shapes = [FlatSpace(each.observation_space, OBSERVATION).fields for each in (env, training)]
+    actions = [FlatSpace(each.action_space, ACTION).spaces for each in (env, training)]
+    for kind, (theirs, ours) in (("observation", shapes), ("action", actions)):
+        if theirs != ours:
+            raise InputError(
+                f"eval.env has the {kind} space {getattr(env, f'{kind}_space')}, but the policy is trained "
+                f"for {getattr(training, f'{kind}_space')}; give it the same one"
+            )
+
+
+def max_evaluation_steps(config: Config) -> int:
+    return min(config.eval.max_steps, config.collector.max_frames_per_traj or config.eval.max_steps)
+
+
+def describe_task(config: Config, is_atari: bool) -> str:
+    """Two scores can be compared if this is the same for both."""
+    env = _evaluation_config(config, is_atari)
+    wrappers = [(wrapper.name, wrapper.arguments) for wrapper in env.wrappers]
+    task = env.id, env.kwargs, wrappers, config.eval.deterministic, max_evaluation_steps(config)
+    return json.dumps(_sorted(task), default=repr)
+
+
+def _sorted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _sorted(value[key]) for key in sorted(value, key=str)}
+    return [_sorted(item) for item in value] if isinstance(value, list | tuple) else value

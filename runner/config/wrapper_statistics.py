@@ -1,0 +1,55 @@
+"""The running statistics of Gymnasium's normalising wrappers, which belong to a policy as its weights do."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+OBSERVATIONS, RETURNS = "obs_rms", "return_rms"
+
+
+def normalizers(env: Any) -> Iterator[tuple[str, Any]]:
+    """The name of each kind of statistics in `env`, with the outermost wrapper that keeps it."""
+    names = {OBSERVATIONS, RETURNS}
+    while names and env is not env.unwrapped:
+        for name in names & vars(env).keys():
+            if hasattr(env, "update_running_mean"):
+                names = names - {name}
+                yield name, env
+        env = env.env
+
+
+@dataclass(eq=False)
+class WrapperStatistics:
+    """As the last of an env's wrappers, it gives each new env the latest `values`."""
+
+    names: tuple[str, ...] = ()
+    values: dict[str, dict[str, Any]] = field(default_factory=dict)  # the mean, var and count of each
+
+    def __call__(self, env: Any) -> Any:
+        for name, wrapper in normalizers(env):
+            for moment, value in self.values.get(name, {}).items():
+                setattr(getattr(wrapper, name), moment, np.copy(value))
+        return env
+
+    def frozen(self, env: Any) -> Any:
+        """The wrapper for evaluation. Rewards stay the env's own, since a scale that moves is no measure."""
+        for name, wrapper in normalizers(self(env)):
+            wrapper.update_running_mean = name not in self.values and name != RETURNS
+            if name == RETURNS:
+                wrapper.return_rms.var, wrapper.epsilon = np.float64(1), 0.0
+        return env
+
+    def gather(self, collector: Any) -> None:
+        """Each env has statistics of its own. These are of all their steps together."""
+        for name in self.names:
+            each = collector.call(name)
+            counts = [float(one.count) for one in each]
+            mean = np.average([one.mean for one in each], axis=0, weights=counts)
+            var = np.average([one.var + (one.mean - mean) ** 2 for one in each], axis=0, weights=counts)
+            moments = {"mean": mean, "var": var, "count": np.mean(counts)}
+            self.values[name] = {moment: np.asarray(value) for moment, value in moments.items()}
+
+    def load(self, values: Mapping[str, dict[str, Any]]) -> None:
+        self.values = {name: values[name] for name in self.names if name in values}

@@ -1,0 +1,87 @@
+"""Sole use of a folder. A killed process holds none, and a file system with no `flock` will do."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from collectors.errors import InputError
+from collectors.runtime.processes import started_at
+
+log = logging.getLogger(__name__)
+
+LOCK = ".lock"
+_RECORD = re.compile(rb"(?:(\d+)\n(?:(\d+) (\S+)\n)?)?")  # the holder's id; when and where it started
+
+
+class Busy(InputError):
+    """Another process has the folder."""
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    with _taken(folder) as file:
+        file.truncate(0)
+        with contextlib.suppress(OSError):  # a full disk is reported by what matters more
+            file.write(f"{os.getpid()}\n{started_at(os.getpid())} {_machine()}\n".encode())
+        try:
+            yield
+        finally:
+            file.truncate(0)
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough while a forked env holds the file
+
+
+def lock_holder(folder: Path) -> str:
+    """The id of the process that last took the folder and has not given it back, or an empty string."""
+    return (folder / LOCK).read_text().partition("\n")[0]
+
+
+def was_ever_locked(folder: Path) -> bool:
+    path = folder / LOCK
+    return path.is_file() and _RECORD.fullmatch(path.read_bytes()) is not None
+
+
+def _taken(folder: Path) -> BinaryIO:
+    path = folder / LOCK
+    file = path.open("ab", buffering=0)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return file
+    except BlockingIOError:
+        if _holder_lives(path) is False:  # what holds the lock is a fork that a killed run's env left
+            file.close()
+            path.unlink()
+            return _taken(folder)
+    except OSError as error:
+        if not (lives := _holder_lives(path)):
+            if lives is None and lock_holder(folder):
+                log.warning(
+                    "%s cannot be locked (%s), so make sure that its run on another machine has ended.",
+                    folder,
+                    error.strerror,
+                )
+            return file
+    file.close()
+    raise Busy(
+        f"{folder} is in use by another run (process {lock_holder(folder)}); "
+        "wait for it, stop it, or choose another folder with hydra.run.dir="
+    )
+
+
+def _holder_lives(path: Path) -> bool | None:
+    """None if that cannot be seen from here."""
+    record = _RECORD.fullmatch(path.read_bytes())
+    if not record or record[3] != _machine().encode():
+        return None
+    return started_at(int(record[1])) == record[2].decode()
+
+
+def _machine() -> str:
+    """Within which a process id means one process."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{Path('/proc/self/ns/pid').stat().st_ino}"

@@ -1,0 +1,28 @@
+"""Where the learner's time goes."""
+
+from collections.abc import Mapping
+from time import perf_counter
+
+
+class Stopwatch:
+    def __init__(self, seconds: Mapping[str, float]) -> None:
+        """`seconds` is what a resumed run had spent."""
+        self.seconds = dict.fromkeys(("collect", "update", "eval", "checkpoint", "other"), 0.0) | {**seconds}
+        self.start()
+
+    def start(self) -> None:
+        self.now = perf_counter()  # as of the last lap
+
+    def lap(self, phase: str) -> float:
+        """Books the time since the last lap to `phase`."""
+        before, self.now = self.now, perf_counter()
+        self.seconds[phase] += self.now - before
+        return self.now - before
+
+    @property
+    def training(self) -> float:
+        return sum(self.seconds.values()) - self.seconds["eval"]
+
+    def metrics(self) -> dict[str, float]:
+        phases = {f"perf/{phase}_seconds": s for phase, s in self.seconds.items() if phase != "other"}
+        return {"perf/seconds": sum(self.seconds.values())} | phases
