@@ -21,6 +21,7 @@ from collectors.envs.vector import require_whole_batches
 from collectors.envs.vector_results import CheckedEnv
 from collectors.errors import MissingPackageError, SetupError
 from collectors.runtime.checks import require_one_of
+from collectors.runtime.closing import build_all, close_env
 from collectors.runtime.imports import import_extra
 from collectors.runtime.seeding import Seeds
 
@@ -59,7 +60,7 @@ class EnvRecipe:
     def spaces(self) -> tuple[gym.Space, gym.Space]:
         """The observation and action spaces of one env."""
         env: Any = self.make() if self.backend in ("separate", "sync", "async") else self.make_vector([None])
-        env.close()
+        close_env(env, self.id)
         if isinstance(env, VectorEnv):
             return env.single_observation_space, env.single_action_space
         return env.observation_space, env.action_space
@@ -151,6 +152,8 @@ def _import_user_module(module: str, env_id: str) -> ModuleType:
 
 def _gymnasium(kind: Callable[..., VectorEnv], recipe: EnvRecipe, seeds: EnvSeeds, first: int) -> VectorEnv:
     parts = [partial(_part, recipe, first + index, seed, os.getpid()) for index, seed in enumerate(seeds)]
+    if kind is SyncVectorEnv:
+        parts = [partial(lambda built: built, env) for env in build_all(parts)]
     return kind(parts, copy=False, autoreset_mode=AutoresetMode[recipe.autoreset.upper()])
 
 

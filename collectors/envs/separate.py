@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
@@ -122,5 +123,6 @@ class SeparateEnvs:
             env.set_wrapper_attr(name, value)
 
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
+        with ExitStack() as closing:  # one that raises must not leave the others open
+            for env in reversed(self._envs):
+                closing.callback(env.close)

@@ -16,6 +16,7 @@ from collectors.envs.vector import VectorEnvs
 from collectors.envs.vector_results import CheckedEnv
 from collectors.errors import InputTypeError, SetupError
 from collectors.runtime.checks import divide
+from collectors.runtime.closing import build_all
 from collectors.runtime.seeding import Seeds
 
 
@@ -59,9 +60,9 @@ class EnvSource:
                 return VectorEnvs(
                     env.make_vector(seeds.envs(first, count), first), cuts_episodes, first, env.id
                 )
-            built = [env.make() for _ in range(count)]
+            built = build_all([env.make] * count)
         elif isinstance(env, list | tuple):
-            built = [adopted(make()) for make in env[first : first + count]]
+            built = [adopted(one) for one in build_all(env[first : first + count])]
         else:
             live = isinstance(env, gym.Env | VectorEnv)
             one = adopted(env if live else env())
@@ -76,7 +77,7 @@ class EnvSource:
                 if isinstance(core := one.unwrapped, SyncVectorEnv) and not live:
                     core.envs = [CheckedEnv(part, first + index) for index, part in enumerate(core.envs)]
                 return VectorEnvs(one, cuts_episodes, first)
-            built = [one, *(env() for _ in range(count - 1))]
+            built = build_all([lambda: one, *[env] * (count - 1)])
         for one in built:
             if not isinstance(one, gym.Env) or isinstance(one, VectorEnv):
                 raise SetupError(

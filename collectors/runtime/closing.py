@@ -3,7 +3,7 @@
 import signal
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -26,6 +26,19 @@ def close_env(env: Any, name: str) -> None:
         warnings.warn(f"{name} hangs in close(), and is left as it is", stacklevel=2)
     except (Exception, SystemExit) as error:
         warnings.warn(f"{name} raised {error!r} in close()", stacklevel=2)
+
+
+def build_all(makers: Iterable[Callable[[], Any]]) -> list[Any]:
+    """If one fails, those before it are closed, and give back whatever they had taken."""
+    built = []
+    try:
+        for make in makers:
+            built.append(make())
+    except BaseException:
+        for env in built:
+            close_env(env, type(env).__name__)
+        raise
+    return built
 
 
 @contextmanager

@@ -28,3 +28,13 @@ def test_returns_match_the_episodes_that_the_steps_were_cut_from(seed):
         reward, *flags = np.moveaxis(streams[envs, start : position[worker]], -1, 0)
         found += tracker.add(envs, reward.astype(np.float32), *(flag.astype(bool) for flag in flags)).tolist()
     assert sorted(found) == sorted(expected)
+
+
+def test_an_infinite_reward_spoils_only_its_own_episode():
+    tracker, env = EpisodeTracker(1), np.arange(1)
+    is_init, done = np.array([[1, 0, 1, 0, 1]], bool), np.array([[0, 1, 0, 1, 0]], bool)
+    assert tracker.add(env, np.array([[1, np.inf, 2, 3, 4]]), is_init, done, None).tolist() == [
+        [np.inf, 2],
+        [5, 2],
+    ]
+    assert tracker.add(env, np.ones((1, 1)), done[:, :1], is_init[:, :1], None).tolist() == [[5, 2]]

@@ -29,7 +29,9 @@ def test_a_loaded_policy_acts_in_the_users_loop_as_it_does_in_a_collector(train,
     run = train(*args)
     trained, policy = load_run(run.folder, "last", "cpu"), runner.load_policy(run.folder)
     options = {"policy_state": trained.algorithm.policy_state, "exploration_type": "deterministic"}
-    with Collector(trained.env.recipe, trained.algorithm.policy, frames_per_batch=250, **options) as collector:
+    with Collector(
+        trained.env.recipe, trained.algorithm.policy, frames_per_batch=250, **options
+    ) as collector:
         batch = collector.next()[0]
     for observation, is_init, expected in zip(
         batch["observation"], batch["is_init"], batch["action"], strict=True

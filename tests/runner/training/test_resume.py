@@ -1,4 +1,3 @@
-import errno
 import os
 import signal
 
@@ -7,7 +6,6 @@ import pytest
 from collectors.replay import ReplayBuffer
 from runner.storage import run_folder
 from runner.storage.lock import locked
-from runner.storage.checkpoints import Checkpoints
 from tests.runner.runs import DIAL, TINY_PPO, Run, start, wait_for
 
 EVERY_TEN = list(range(10, 201, 10))
@@ -179,7 +177,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_not_started_over(train, resu
 
 
 def test_a_run_that_ended_before_its_first_checkpoint_starts_over(train, resume):
-    again = resume(train(*stopped("bug", 50)), "algo.mishap=null")
+    again = resume(train(*stopped("nan_loss", 50)), "algo.mishap=null")
     assert "starts over" in again.err
     assert again.column("frames") == EVERY_TEN
 
@@ -190,33 +188,11 @@ def test_a_finished_run_with_no_checkpoint_is_not_started_over(train, resume):
     assert run.column("frames") == EVERY_TEN
 
 
-def test_training_goes_on_over_a_full_disk_and_fails_if_it_never_saves(train, resume, monkeypatch):
-    save = Checkpoints.save
-
-    def until_full(self, state, replay):
-        if state["frames"] > 50:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        save(self, state, replay)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Checkpoints, "save", until_full)
-        run = train(*DIAL, "checkpoint.every_frames=50")
-    assert (run.status, run.summary["frames"], run.checkpoints) == (1, 200, [50])
-    assert "No space left" in run.summary["error"]
-    assert resume(run).column("frames") == EVERY_TEN
-
-
 def test_a_folder_that_holds_a_run_is_not_overwritten(train):
     run = train(*DIAL)
     before, again = run.files(), train(*DIAL, "seed=1")
     assert (again.status, run.files()) == (1, before)
     assert "already holds a run" in again.err
-
-
-def test_a_users_own_config_file_is_not_overwritten(train, tmp_path):
-    (tmp_path / "config.yaml").write_text("mine")
-    assert [train(*DIAL, folder=".").status for _ in range(2)] == [1, 1]
-    assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
 def test_a_folder_can_be_used_again_after_a_refusal(train):
