@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ from collectors.policy.staging import is_staged
 from collectors.policy.tensors import match_weights, unsaved_buffers, weights_of
 from collectors.rollout import RolloutSettings
 from collectors.runtime.checks import divide, require
-from collectors.runtime.devices import CPU, resolve_device
+from collectors.runtime.devices import CPU, DeviceLike, resolve_device
 from collectors.runtime.seeding import Seeds
 from collectors.runtime.shared_memory import require_memory
 from collectors.weights.delayed import DelayedWeights
@@ -63,6 +63,7 @@ class CollectorSpec:
     backlog: int | None = None  # None for a synchronous collector
     strategies: Mapping[str, Callable[[WeightPlan], WeightStrategy]] = field(default_factory=STRATEGIES.copy)
     together: bool = True  # a batch holds every env, and not one worker's
+    in_worker: Callable[[DeviceLike], torch.device] = resolve_device  # a device, as a worker names it
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ class Builder:
         )
         if len(names) != workers:
             raise InputError(f"policy_device lists {len(names)} devices for {workers} workers; give one each")
-        return [None if name is None else resolve_device(name) for name in names]
+        return [None if name is None else self._spec.in_worker(name) for name in names]
 
     def _batch_size(self, envs_per_worker: int) -> tuple[int, int]:
         together = self._spec.together
@@ -204,9 +205,12 @@ class Builder:
                 self.placed = [built[device] for device in self._devices]
             else:
                 devices = [device or home_of(policy) for device in self._devices]
+                # A GPU that only another machine has is no place for the trial call.
+                gpus = torch.cuda.device_count()
+                here = [None if d and d.type == "cuda" and d.index >= gpus else d for d in self._devices]
                 apart = options.overlap and self._strategy_name(devices) == "central"
                 trusted = is_trusted(policy, options.trust_policy)
-                self.placed = place(policy, self._devices, trusted, counters, apart)
+                self.placed = place(policy, here, trusted, counters, apart)
             acting = self.placed[0]
             # The trial call, and a rollout for a replaced worker, are for one worker's envs alone.
             rows = self.num_envs if isinstance(acting.policy, CudaGraphModule) else None
@@ -217,6 +221,12 @@ class Builder:
             }
             outputs = probe(self._actors[acting], first.observation) if self._actors else {}
             weights, self.optional_weights = weights_of(acting.policy), unsaved_buffers(acting.policy)
+            wanted = [
+                d or self._spec.in_worker(p.device) for d, p in zip(self._devices, self.placed, strict=True)
+            ]
+            self.placed = [
+                p if p.device == d else replace(p, device=d) for d, p in zip(wanted, self.placed, strict=True)
+            ]
         if options.graphs in ("auto", "on") and any(placed.device.type != "cuda" for placed in self.placed):
             raise InputError(
                 f"cudagraph_policy needs the policy on a GPU, but it is on {self.placed[0].device}; "

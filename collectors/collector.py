@@ -16,9 +16,9 @@ from collectors.batches.layout import nest
 from collectors.batches.transfer import Transfer
 from collectors.builder import Builder, CollectorSpec, Pipeline
 from collectors.errors import InputError, InputTypeError
-from collectors.options import BATCH_SOURCES, MAX_BACKLOG, MAX_WORKERS, Options
+from collectors.options import BATCH_SOURCES, MAX_BACKLOG, Options
 from collectors.policy.tensors import match_weights, weights_of
-from collectors.runtime.checks import require, require_count, require_one_of
+from collectors.runtime.checks import MAX_WORKERS, require, require_count, require_one_of
 from collectors.runtime.counters import Counters
 from collectors.runtime.seeding import Seeds
 from collectors.workers.backend import LocalBackend, WorkerBackend
@@ -325,7 +325,7 @@ class RayCollector(BaseCollector):
         **options: Any,
     ) -> None:
         together = _fill_together(batch_from, max_backlog)
-        from collectors.ray import ObjectStoreSnapshots, RayBackend
+        from collectors.ray import ObjectStoreSnapshots, RayBackend, device_in_actor
 
         spec = CollectorSpec(
             "RayCollector",
@@ -333,6 +333,7 @@ class RayCollector(BaseCollector):
             None if sync else max_backlog,
             {"snapshot": ObjectStoreSnapshots},
             together=sync or together,
+            in_worker=lambda name: device_in_actor(name, (resources or {}).get("GPU", 0)),
         )
         backend = RayBackend(
             _worker_count(env, num_workers, timeout, max_restarts), timeout, address, resources

@@ -13,15 +13,13 @@ from tensordict.nn import InteractionType
 
 from collectors.errors import InputTypeError
 from collectors.graphs import MODES as GRAPH_MODES
-from collectors.runtime.checks import require_count, require_one_of
+from collectors.runtime.checks import MAX_ENVS, require_count, require_one_of
 from collectors.runtime.devices import DeviceLike
 from collectors.runtime.shared_memory import require_memory
 
 if TYPE_CHECKING:
     from collectors.replay import ReplayBuffer
 
-MAX_WORKERS = 1024
-MAX_ENVS = 1_000_000
 MAX_BACKLOG = 64
 BATCH_SOURCES = ("one_worker", "all_workers")
 _SMALLEST_FRAME_BYTES = 32

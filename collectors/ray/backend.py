@@ -23,6 +23,7 @@ from collectors.errors import WorkerError
 from collectors.ray.cluster import Connection, require_room
 from collectors.workers.backend import STARTUP_SECONDS, hang_message, unpicklable
 from collectors.workers.messages import RolloutRequest, RolloutSpec, WorkerFailure
+from collectors.workers.stalls import StallTimer
 from collectors.workers.worker import RolloutWorker
 
 _CHECK_SECONDS = 0.2
@@ -34,7 +35,11 @@ class RayWorker:
 
     _worker: RolloutWorker
 
-    def __init__(self, import_path: list[str], environment: dict[str, str]) -> None:
+    def __init__(self, import_path: list[str], environment: dict[str, str], folder: str) -> None:
+        # Relative paths mean what they do in the driver, unless Ray has shipped a working_dir of its own.
+        if not ray.get_runtime_context().runtime_env.get("working_dir"):
+            with suppress(OSError):  # a node need not share the driver's files
+                os.chdir(folder)
         os.environ.update(environment)
         sys.path += [entry for entry in import_path if entry not in sys.path]
         self._heartbeat = [monotonic()]
@@ -59,8 +64,10 @@ class RayWorker:
         self._batch = BatchLayout(layout.fields, rows.stop - rows.start, layout.steps).zeros(HostArrays())
 
     @ray.method(concurrency_group="watch")
-    def stalled_for(self) -> tuple[int, float]:
-        return os.getpid(), monotonic() - self._heartbeat[0]
+    def stalled_for(self) -> tuple[int, float, float]:
+        """Its pid, its last heartbeat, and the seconds since."""
+        heartbeat = self._heartbeat[0]
+        return os.getpid(), heartbeat, monotonic() - heartbeat
 
 
 def start_actor(needs: Mapping[str, float]) -> Any:
@@ -72,7 +79,7 @@ def start_actor(needs: Mapping[str, float]) -> Any:
     }
     remote: Any = ray.remote(concurrency_groups={"watch": 1}, resources=custom, **built_in)
     return remote(RayWorker).remote(
-        [str(Path(entry).absolute()) for entry in sys.path], Connection.environment
+        [str(Path(entry).absolute()) for entry in sys.path], Connection.environment, str(Path.cwd())
     )
 
 
@@ -81,6 +88,8 @@ class _Actor:
     handle: Any
     owed: deque[tuple[Any, dict[Any, Any]]] = field(default_factory=deque)  # answers, and where a batch goes
     since: float = 0.0
+    stall: StallTimer = field(default_factory=StallTimer)
+    heartbeat: float = 0.0  # as last heard, by its own clock
     starting: bool = True
 
 
@@ -118,6 +127,7 @@ class RayBackend:
         actor.starting = method in ("open", "attach")
         if not actor.owed:
             actor.since = monotonic()
+            actor.stall.restart()
         actor.owed.append((actor.handle.run.remote(method, args), destination))
 
     def receive(self, worker: int | None = None, wait: bool = True) -> tuple[int, Any] | None:
@@ -141,6 +151,7 @@ class RayBackend:
         actor = self._actors[worker]
         reference, destination = actor.owed.popleft()
         actor.since = monotonic()
+        actor.stall.restart()
         try:
             message = ray.get(reference)
         except ray.exceptions.RayError as error:
@@ -158,7 +169,7 @@ class RayBackend:
 
     def _check_for_hang(self, worker: int) -> None:
         actor = self._actors[worker]
-        waited = monotonic() - actor.since
+        waited = actor.stall.seconds()
         limit = max(self._timeout or 0, STARTUP_SECONDS) if actor.starting else self._timeout
         if limit is None or waited <= limit or ray.wait([actor.owed[0][0]], timeout=0)[0]:
             return
@@ -171,10 +182,13 @@ class RayBackend:
             )
         pid = 0
         with suppress(ray.exceptions.RayError):
-            pid, waited = ray.get(actor.handle.stalled_for.remote(), timeout=_ANSWER_SECONDS)
+            pid, heartbeat, since = ray.get(actor.handle.stalled_for.remote(), timeout=_ANSWER_SECONDS)
+            if heartbeat != actor.heartbeat:
+                actor.heartbeat = heartbeat
+                actor.stall.progressed(since)
+                waited = actor.stall.seconds()
         if waited > limit:
             raise WorkerError(hang_message(worker, pid, waited, limit), worker)
-        actor.since = monotonic() - waited
 
     def close(self) -> None:
         actors, self._actors = list(self._actors.values()), {}

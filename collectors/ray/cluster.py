@@ -20,8 +20,10 @@ from urllib.parse import urlsplit
 import ray
 
 from collectors.errors import InputError
+from collectors.runtime.sockets import folder_for_sockets
 
 _CONNECT_SECONDS = 5
+_LONGEST_SOCKET = "/ray/session_2000-01-01_00-00-00_000000_1234567/sockets/plasma_store"
 
 
 class Connection:
@@ -94,7 +96,9 @@ def _join(address: str) -> None:
 def _start_private(home: str, cpus: int) -> None:
     # Even with statistics off, Ray asks cloud metadata addresses where it is, unless its home has this file.
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    temporary = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or tempfile.gettempdir()
     environment = {
+        "RAY_TMPDIR": folder_for_sockets(temporary, len(_LONGEST_SOCKET)),
         "HOME": home,
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import ray
 import torch
 
+from collectors.errors import SetupError
 from collectors.policy.packing import pack, unpack
 from collectors.policy.tensors import Weights, send_weights, weights_of
 from collectors.weights.interface import WeightPlan, WeightReceiver
@@ -22,6 +24,12 @@ class _ObjectStoreReceiver:
 
     def open(self, built: Any) -> Any:
         device = self.device
+        if self.shapes and device.type == "cuda" and device.index >= torch.cuda.device_count():
+            raise SetupError(
+                f"a Ray actor is to act on its {device}, but torch finds {torch.cuda.device_count()} GPUs "
+                f"there (CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')}); check that node's "
+                "driver and its build of torch, and that `resources` reserves a GPU"
+            )
         if built is None:
             blank = {
                 name: torch.empty(shape, dtype=dtype, device=device)

@@ -20,6 +20,7 @@ from collectors.replay.samplers import Prioritized, Uniform, WithoutReplacement
 from collectors.replay.steps import split
 from collectors.replay.storage import Storage
 from collectors.runtime.checks import require, require_count, require_fraction, require_one_of
+from collectors.runtime.shared_memory import require_memory
 
 SAMPLERS = ("uniform", "without_replacement", "prioritized")
 _SAVED_SETTINGS = (
@@ -33,6 +34,8 @@ _SAVED_SETTINGS = (
     "clip_reward",
     "extra_keys",
 )
+MAX_N_STEP = 1_000_000
+_SURELY_FITS = 10_000  # transitions in a sample
 _EMPTY = "the replay buffer is empty; extend it first"
 
 
@@ -65,7 +68,7 @@ class ReplayBuffer:
         self.sampler = sampler
         self.alpha = require_fraction("alpha", alpha)
         self.beta = beta
-        self.n_step = _count("n_step", n_step)
+        self.n_step = require_count("n_step", _count("n_step", n_step), most=MAX_N_STEP)
         self.gamma = require_fraction("gamma", gamma)
         self.frame_stack = _count("frame_stack", frame_stack)
         self.clip_reward = bool(clip_reward)
@@ -146,6 +149,11 @@ class ReplayBuffer:
         storage = self._storage
         if storage is None:
             raise InputError(_EMPTY)
+        if (count := math.prod(shape)) > _SURELY_FITS:
+            frame_bytes = sum(frame.nbytes for frame in storage.layout.frames)
+            require_memory(
+                count * (2 * frame_bytes + 24), f"a sample of {count:,}", "use a smaller batch_size"
+            )
         chooser = self._chooser or self._make_chooser()
         with storage:
             oldest, head = storage.live()

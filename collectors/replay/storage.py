@@ -179,8 +179,10 @@ class Storage:
 
         reward, after = rewards_at(slots), self.links.take(slots)
         discount: Any = np.float32(gamma)
-        for _ in range(n_step - 1):
+        for step in range(1, n_step):
             goes_on = after < self.capacity
+            if step % 32 == 0 and not goes_on.any():
+                break
             last = np.where(goes_on, after, last)
             reward += np.where(goes_on[..., None], discount * rewards_at(last), 0)
             discount = np.where(goes_on[..., None], discount * gamma, discount)

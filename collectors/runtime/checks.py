@@ -7,6 +7,9 @@ from typing import Any
 
 from collectors.errors import InputError, InputTypeError, SetupError
 
+MAX_WORKERS = 1024
+MAX_ENVS = 1_000_000
+
 
 def require(name: str, value: Any, allowed: bool, wanted: str, problem: str = "is not allowed") -> None:
     if not allowed:

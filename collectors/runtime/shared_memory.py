@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import mmap
 import os
 import tempfile
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from collectors.errors import InputError
-from collectors.runtime import cgroups
+from collectors.runtime import cgroups, file_locks
 
 
 class SharedBlock:
@@ -49,20 +48,12 @@ class SharedBlock:
     def array(self, shape: tuple[int, ...], dtype: Any, offset: int = 0) -> np.ndarray:
         return np.ndarray(shape, dtype, buffer=self.memory, offset=offset)
 
-    def lock(self, index: int = 0, *, shared: bool = False, wait: bool = True) -> bool:
-        """Take lock number `index` for this process; False if it is held and `wait` is off.
+    def lock(self) -> None:
+        """For this process, not for one of its threads."""
+        file_locks.lock(self.fd)
 
-        These are file locks: unlike a semaphore, one is released when its holder is killed.
-        """
-        mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
-        try:
-            fcntl.lockf(self.fd, mode, 1, index)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
-
-    def unlock(self, index: int = 0) -> None:
-        fcntl.lockf(self.fd, fcntl.LOCK_UN, 1, index)
+    def unlock(self) -> None:
+        file_locks.unlock(self.fd)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedBlock, (Descriptor(self.fd),)

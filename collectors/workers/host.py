@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from collectors.runtime import file_locks
 from collectors.runtime.processes import started_at
 from collectors.runtime.shared_memory import SharedBlock
 from collectors.runtime.streams import outliving_the_console
@@ -23,6 +24,16 @@ from collectors.workers.worker import RolloutWorker
 
 HEARTBEAT_STRIDE = 8  # a cache line of doubles for each worker, so that their writes do not contend
 _GRACE_SECONDS = 2
+
+
+class _InnocentWait:
+    """A wait for a lock counts as progress: it is the holder that hangs."""
+
+    def __init__(self, heartbeat: Any) -> None:
+        self._heartbeat = heartbeat
+
+    def locked_out_by(self, pid: int) -> None:
+        self._heartbeat[0] = time.monotonic()
 
 
 @outliving_the_console()
@@ -38,6 +49,8 @@ def host(connection: socket.socket, index: int, environment: dict[str, str]) -> 
     try:
         heartbeats: SharedBlock = channel.receive()
         heartbeat: Any = memoryview(heartbeats.memory).cast("d")[index * HEARTBEAT_STRIDE :]
+        watcher = _InnocentWait(heartbeat)
+        file_locks.WATCHERS.add(watcher)
 
         def wait_for_action() -> None:
             channel.send(None)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import multiprocessing
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from multiprocessing import forkserver
+from multiprocessing import forkserver, util
 from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any
+
+from collectors.runtime.sockets import folder_for_sockets
 
 START_METHODS = ("forkserver", "spawn")  # a fork of a process that has run torch can deadlock
 
@@ -23,6 +26,16 @@ def _default_method_left_open() -> Iterator[None]:
         multiprocessing.set_start_method(None, force=True)
 
 
+def _choose_socket_folder() -> None:
+    """multiprocessing picks one on first use, for the fork server and for passing files to workers."""
+    usual = tempfile.gettempdir()
+    tempfile.tempdir = folder_for_sockets(usual, len("/pymp-12345678/listener-12345678"))
+    try:
+        util.get_temp_dir()
+    finally:
+        tempfile.tempdir = usual
+
+
 @_default_method_left_open()
 def start_worker_server() -> None:
     """Start the process that workers are forked from, and return at once.
@@ -30,12 +43,14 @@ def start_worker_server() -> None:
     It imports torch once for all workers. Collectors start it when they need it; a program that calls this
     before its own imports has the two run side by side.
     """
+    _choose_socket_folder()
     forkserver.set_forkserver_preload(["collectors.workers.preload"])
     forkserver.ensure_running()
 
 
 @_default_method_left_open()
 def launch(start_method: str, target: Callable[..., None], *args: Any) -> BaseProcess:
+    _choose_socket_folder()
     if start_method == "forkserver":
         start_worker_server()
     if multiprocessing.get_start_method(allow_none=True) not in (

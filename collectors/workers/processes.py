@@ -14,6 +14,7 @@ from typing import Any, cast
 
 from collectors.batches.pools import Slot
 from collectors.errors import WorkerError
+from collectors.runtime import file_locks
 from collectors.runtime.checks import require_one_of
 from collectors.runtime.shared_memory import SharedBlock
 from collectors.workers.backend import STARTUP_SECONDS, hang_message, unpicklable
@@ -38,12 +39,12 @@ class _Child:
         self.owed = 0  # answers
         self.stall, self._timeout, self._heartbeats = StallTimer(), timeout, heartbeats
         self.starting = True
-        self.failure: WorkerError | None = None  # found while sending, and raised on receiving
+        self.failure: WorkerError | None = None  # found at another time, and raised on receiving
 
     def check(self) -> None:
         """A process that its env has forked holds its pipes open, so silence may also be a death."""
         if self.process.exitcode is not None:
-            raise self.death()
+            raise self.failure or self.death()
         if self.owed and self._timeout is not None:
             limit = max(self._timeout, STARTUP_SECONDS) if self.starting else self._timeout
             if (waited := self.stall.seconds(self._heartbeats[self.index])) > limit:
@@ -111,6 +112,7 @@ class ProcessBackend:
         self._next_check = 0.0
         # Runs when the backend is collected or the program ends, whichever is first.
         self._finalize = Finalize(self, _stop, (self._children,), exitpriority=10)
+        file_locks.WATCHERS.add(self)
 
     def start(self, worker: int) -> None:
         if worker in self._children:
@@ -156,7 +158,7 @@ class ProcessBackend:
     def _read(self, child: _Child, has_message: bool) -> Any:
         """What a worker said before it died is read first: it may be a whole batch, or the reason."""
         if not has_message:
-            raise child.death()
+            raise child.failure or child.death()
         try:
             message = child.channel.receive()
         except EOFError:
@@ -175,6 +177,16 @@ class ProcessBackend:
             except WorkerError:
                 if not child.poll.poll(0):  # or it has something to say first
                     raise
+
+    def locked_out_by(self, pid: int) -> None:
+        """Killing a worker that hangs frees its lock. The next `receive` reports the hang."""
+        for child in [child for child in self._children.values() if child.pid == pid and not child.failure]:
+            try:
+                child.check()
+            except WorkerError as error:
+                child.failure = error
+                with suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGKILL)
 
     def close(self) -> None:
         self._finalize()

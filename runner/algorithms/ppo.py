@@ -27,7 +27,7 @@ MAX_GRAPH_STEPS = 512  # each is about 150 kernels, and capturing takes time and
 @dataclass(frozen=True)
 class PPOSettings(OnPolicySettings):
     lr_schedule: str = rules.one_of([*SCHEDULES, "adaptive"])
-    epochs: int = rules.at_least(1)
+    epochs: int = rules.repeats()
     minibatch_size: int = rules.at_least(1)
     clip: float = rules.positive()
     clip_schedule: str = rules.one_of(SCHEDULES)

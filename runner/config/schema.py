@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from collectors.errors import InputError
+from collectors.runtime.checks import MAX_ENVS, MAX_WORKERS, require_count
 from runner.config.typed import Bounds, ImportTarget, convert
 from runner.config.workers import AUTO, count_workers
 
 Count = Annotated[int, Bounds(1)]
 Natural = Annotated[int, Bounds(0)]
+MAX_EPISODES = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class CollectorConfig:
     sync: bool
     address: str | None
     resources: dict[str, float]
+
+    def __post_init__(self) -> None:
+        """The collector checks these too, but the learner has sized its own state by then."""
+        if self.kind != "single":
+            require_count("collector.num_workers", self.num_workers, most=MAX_WORKERS)
+        require_count("collector.num_envs", self.total_envs, most=MAX_ENVS)
 
     @property
     def total_envs(self) -> int:
@@ -69,7 +77,7 @@ class EvalEnvConfig:
 
 @dataclass(frozen=True)
 class EvalConfig:
-    episodes: Natural
+    episodes: Annotated[int, Bounds(0, MAX_EPISODES)]
     every_frames: Natural | None
     max_steps: Count
     num_envs: Count | None

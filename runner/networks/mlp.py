@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from collectors.runtime.shared_memory import require_memory
 from runner.storage.migrations import upgrade_mlp
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -69,8 +70,11 @@ class MLP(nn.Module):
         output_gain: float | None = None,
     ) -> None:
         super().__init__()
+        sizes = [inputs, *hidden, outputs]
+        weights = (members or 1) * sum(fan_in * fan_out for fan_in, fan_out in pairwise(sizes))
+        require_memory(4 * weights, f"the weights of an MLP of sizes {sizes}", "use a smaller algo.hidden")
         self.activation, self.linears = activation, nn.ModuleList()
-        for index, (fan_in, fan_out) in enumerate(pairwise([inputs, *hidden, outputs])):
+        for index, (fan_in, fan_out) in enumerate(pairwise(sizes)):
             linear = (
                 nn.Linear(fan_in, fan_out) if members is None else EnsembleLinear(members, fan_in, fan_out)
             )

@@ -77,7 +77,9 @@ def ray_cluster():
     """A running Ray. Its value is a list for idle actors."""
     ray = pytest.importorskip("ray")
 
-    ray.init("local", num_cpus=8, include_dashboard=False, logging_level="WARNING", log_to_driver=False)
+    ray.init(
+        "local", num_cpus=8, num_gpus=2, include_dashboard=False, logging_level="WARNING", log_to_driver=False
+    )
     yield []
     ray.shutdown()
 

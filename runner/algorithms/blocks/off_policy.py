@@ -23,6 +23,7 @@ from runner.algorithms.blocks.capture import graphs_for
 from runner.algorithms.blocks.descent import Descent, Loss, Metrics
 from runner.algorithms.blocks.metrics import RunningMeans
 from runner.algorithms.blocks.schedules import SCHEDULES, progress
+from runner.algorithms.blocks.sizes import require_fit
 from runner.algorithms.blocks.state import seeded
 from runner.algorithms.interface import Clock, Setup
 from runner.networks.mlp import ACTIVATIONS
@@ -54,7 +55,7 @@ class OffPolicySettings:
     lr_schedule: str = rules.one_of(SCHEDULES)
     max_grad_norm: float | None = rules.positive(optional=True)
     gamma: float = rules.fraction()
-    n_step: int = rules.at_least(1)
+    n_step: int = rules.repeats()
     tau: float = rules.rule("a number above 0, up to 1", lambda tau: 0 < tau <= 1)
     minibatch_size: int = rules.at_least(1)
     normalize_observations: bool = rules.flag()
@@ -73,7 +74,7 @@ class Pace:
     """The further settings of an algorithm that collects its own data."""
 
     init_random_frames: int = rules.at_least(0)
-    updates_per_frame: float = rules.positive()
+    updates_per_frame: float = rules.repeats()
 
 
 class Transitions(NamedTuple):
@@ -109,6 +110,7 @@ class OffPolicy:
 
     def __init__(self, setup: Setup, settings: Any) -> None:
         self.setup, self.settings = setup, settings
+        require_fit(settings, setup.device, samples=True)
         self.init_random_frames = 0 if self.offline else settings.init_random_frames
         self.updates_per_frame = 1 if self.offline else settings.updates_per_frame
         self.frames = self.updates = 0  # the frames that have had their updates, and those updates

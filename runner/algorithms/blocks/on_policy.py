@@ -22,6 +22,7 @@ from runner.algorithms.blocks.lag_limit import LagLimit
 from runner.algorithms.blocks.metrics import copied
 from runner.algorithms.blocks.reward_scaler import RewardScaler
 from runner.algorithms.blocks.schedules import SCHEDULES, progress
+from runner.algorithms.blocks.sizes import require_fit
 from runner.algorithms.blocks.state import seeded
 from runner.algorithms.interface import Clock, Setup
 from runner.networks.distributions import Gaussian, build_distribution
@@ -90,6 +91,7 @@ class OnPolicy:
 
     def __init__(self, setup: Setup, settings: Any) -> None:
         self.setup, self.settings = setup, settings
+        require_fit(settings, setup.device, samples=False)
         with seeded(setup.seed):
             self.policy = StochasticPolicy(
                 setup.observation_space,

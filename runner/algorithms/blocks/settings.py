@@ -11,6 +11,8 @@ from typing import Any
 
 from collectors.runtime.checks import require
 
+MAX_REPEATS = 1_000_000
+
 
 def rule(wanted: str, accepts: Callable[[Any], bool], optional: bool = False) -> Any:
     if optional:
@@ -24,6 +26,13 @@ def positive(optional: bool = False) -> Any:
 
 def at_least(low: float, optional: bool = False) -> Any:
     return rule(f"a finite number of {low} or more", lambda value: low <= value < math.inf, optional)
+
+
+def repeats() -> Any:
+    """For how often work is done over. No memory limits it, so a slip would look like a hang."""
+    return rule(
+        f"a number above 0, up to the limit of {MAX_REPEATS:,}", lambda value: 0 < value <= MAX_REPEATS
+    )
 
 
 def finite(optional: bool = False) -> Any:

@@ -1,11 +1,16 @@
 """What is particular to Ray. The contract tests run on it too."""
 
+import os
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 import ray
+import torch
 
 from collectors import RayCollector, WorkerError
 from collectors.ray import backend
@@ -13,13 +18,20 @@ from tests.collectors.policies import Constant, echo
 from tests.collectors.tiny_envs import Counter
 
 
-def run(script):
+def run(script, **variables):
     command = [
         sys.executable,
         "-c",
         f"from tests.loopback import stay_on_loopback; stay_on_loopback()\n{script}",
     ]
-    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        command,
+        cwd=Path(__file__).parents[3],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -51,15 +63,67 @@ def test_resources_that_others_hold_give_a_message_after_the_timeout(monkeypatch
     ray.util.remove_placement_group(held)
 
 
-def test_with_no_address_ray_starts_on_loopback_and_ends_with_the_collector():
-    run("""
+@pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the cluster's two GPUs are only declared")
+def test_actors_get_the_drivers_folder_and_each_act_on_the_gpu_that_it_reserves(tmp_path, monkeypatch):
+    class Reader(Counter):
+        def look(self):
+            return Path("level.txt").read_text(), os.environ["CUDA_VISIBLE_DEVICES"]
+
+    monkeypatch.chdir(tmp_path)  # not where the cluster was started
+    (tmp_path / "level.txt").write_text("maze")
+    options = {"frames_per_batch": 4, "policy_device": ["cuda:0", "cuda:1"]}
+    with pytest.raises(ValueError, match="the actors reserve none"):
+        RayCollector(Reader, Constant(), **options)
+    with RayCollector(Reader, resources={"GPU": 1}, **options) as collector:
+        assert sorted(collector.call("look")) == [("maze", "0"), ("maze", "1")]
+    # With weights it gets as far as the actor's own torch, which finds that Ray's GPU is not there.
+    with pytest.raises(ValueError, match=r"actor is to act on its cuda:0, .*CUDA_VISIBLE_DEVICES=[01]\)"):
+        RayCollector(
+            Reader,
+            Constant(),
+            num_workers=1,
+            frames_per_batch=4,
+            policy_device="cuda:1",
+            resources={"GPU": 1},
+        )
+
+
+@pytest.mark.usefixtures("recycled_actors")
+def test_pauses_of_the_collector_and_its_actor_are_no_hang(monkeypatch):
+    wait, pauses = ray.wait, [1.5, 1.5]
+
+    def paused_first(*args, **kwargs):
+        ready = wait(*args, **kwargs)
+        if pauses and kwargs["timeout"]:
+            actor.suspend()
+            time.sleep(pauses.pop())
+            threading.Timer(0.1, actor.resume).start()  # the collector wakes first
+        return ready
+
+    with RayCollector(lambda: Counter(delay=0.1), num_workers=1, frames_per_batch=20, timeout=1) as collector:
+        actor = psutil.Process(collector.worker_pids[0])
+        monkeypatch.setattr(ray, "wait", paused_first)
+        assert next(collector).shape == (1, 20)
+    assert not pauses
+
+
+def test_with_no_address_ray_starts_on_loopback_and_ends_with_the_collector(tmp_path):
+    long = tmp_path / ("x" * 90)  # too long for a socket's path
+    long.mkdir()
+    run(
+        """
 import os, signal, psutil, pytest, ray
-from collectors import RayCollector
+from collectors import MultiSyncCollector, RayCollector
 from tests.collectors.checks import still_running
 from tests.collectors.tiny_envs import Counter
 
 with pytest.raises(ValueError, match="no Ray cluster answers"):
     RayCollector(Counter, frames_per_batch=4, address="127.0.0.1:9")
+
+with MultiSyncCollector(Counter, num_workers=1, frames_per_batch=4) as collector:
+    assert next(collector).shape == (1, 4)
+servers = psutil.Process().children()
 
 class Homely(Counter):
     def home(self):
@@ -69,7 +133,7 @@ with RayCollector(Homely, num_workers=1, frames_per_batch=4) as collector:
     assert next(collector).shape == (1, 4)
     assert collector.call("home") == [os.environ["HOME"]]
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-    family = psutil.Process().children(recursive=True)
+    family = [p for p in psutil.Process().children(recursive=True) if p not in servers]
     sockets = [c for p in family if p.is_running() for c in p.net_connections()]
     listening = {c.laddr.ip for c in sockets if c.status == "LISTEN"}
     assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}, listening
@@ -78,4 +142,6 @@ assert not still_running([process.pid for process in family])
 with pytest.raises(ValueError, match="room for 0"):  # a second start in one process works too
     RayCollector(Counter, frames_per_batch=4, resources={"telescope": 1})
 assert not ray.is_initialized()
-""")
+""",
+        TMPDIR=str(long),
+    )

@@ -1,6 +1,8 @@
 """A hang, a pause and a death are told apart, also when an env forks or a message is large."""
 
+import gc
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,11 +12,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from collectors import Collector, MultiSyncCollector, WorkerError
+from collectors import Collector, MultiAsyncCollector, MultiSyncCollector, WorkerError
+from collectors.replay import ReplayBuffer
+from collectors.replay.storage import Storage
 from collectors.runtime import closing
+from collectors.weights.snapshot_store import SnapshotStore
 from tests.collectors.checks import still_running, values
 from tests.collectors.conftest import only
-from tests.collectors.policies import echo
+from tests.collectors.policies import Constant, echo
 from tests.collectors.tiny_envs import Counter
 
 PAUSED = """
@@ -95,3 +100,39 @@ def test_closed_envs_come_back_new_with_their_settings(setup):
     batches = setup.rounds(collector, 4)
     assert any(batch["is_init"].any() for batch in batches)
     assert set(values(batches[-1][0], "next", "reward")) == {5}
+
+
+class LockHolder(Counter):
+    """Worker 1's env takes a lock of its process at its third step, and sends itself a signal."""
+
+    fault = None
+
+    def step(self, action):
+        if self.fault and self.steps == 2 and os.getpid() == self.fault[0]:
+            _, kind, number = self.fault
+            blocks = (getattr(x, "block", None) or x._block for x in gc.get_objects() if type(x) is kind)
+            next(blocks).lock()
+            os.kill(os.getpid(), number)
+        return super().step(action)
+
+
+@pytest.mark.parametrize(
+    ("kind", "number", "cause"),
+    [
+        (Storage, signal.SIGSTOP, "made no progress"),
+        (Storage, signal.SIGKILL, "killed by signal 9"),
+        (SnapshotStore, signal.SIGSTOP, "made no progress"),
+    ],
+)
+def test_a_worker_that_holds_a_lock_blocks_nobody_past_the_timeout(kind, number, cause, recwarn):
+    buffer, options = ReplayBuffer(100), {"frames_per_batch": 2, "timeout": 1, "max_restarts": 1}
+    with MultiAsyncCollector(LockHolder, Constant(), replay_buffer=buffer, **options) as collector:
+        holder = psutil.Process(collector.worker_pids[1])
+        collector.set_attr("fault", (holder.pid, kind, number))
+        while not collector.stats()["worker_restarts"]:
+            next(collector)
+            buffer.sample(2)
+            collector.update_policy_weights_()
+        assert re.search(f"worker 1 .*{cause}", str(recwarn.pop(UserWarning).message))
+        assert not still_running([holder.pid])
+        assert next(collector).shape == (1, 2)

@@ -1,0 +1,47 @@
+"""Refuses settings whose tensors cannot fit, before any is allocated.
+
+Each figure is the least that the built-in networks need, so nothing that could run is refused.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from collectors.errors import InputError
+from collectors.runtime.shared_memory import format_bytes, require_memory
+
+_FLOAT = 4
+_COPIES = 3  # of a weight: itself, its gradient, and at least one moment of the optimiser
+
+
+def require_fit(settings: Any, device: torch.device, samples: bool) -> None:
+    """With `samples`, a minibatch is drawn from replay, and so can be larger than all the data."""
+    hidden, critics = settings.hidden, _count(settings, "critics")
+    weights = critics * sum(a * b for a, b in pairwise([1, *hidden, 1]))
+    names = ["hidden", "critics"]
+    if getattr(settings, "recurrent", None):
+        weights += 3 * _count(settings, "recurrent_size") ** 2
+        names.append("recurrent_size")
+    _require(weights * _COPIES * _FLOAT, "the networks", settings, names, device)
+    if samples:
+        rows = settings.minibatch_size * critics * _count(settings, "sampled_actions")
+        names = ["minibatch_size", "hidden", "critics", "sampled_actions"]
+        _require(rows * (sum(hidden) * _FLOAT // 2 + _FLOAT), "one update", settings, names, device)
+
+
+def _count(settings: Any, name: str) -> int:
+    value = getattr(settings, name, 1)
+    return value if isinstance(value, int) else 1  # a subclass may mean something else by the name
+
+
+def _require(nbytes: int, what: str, settings: Any, names: list[str], device: torch.device) -> None:
+    given = ", ".join(f"algo.{name}={getattr(settings, name)}" for name in names if hasattr(settings, name))
+    what, remedy = f"with {given}, {what}", "use smaller sizes"
+    if device.type != "cuda":
+        require_memory(nbytes, what, remedy)
+    elif nbytes > (limit := torch.cuda.get_device_properties(device).total_memory):
+        raise InputError(
+            f"{what} would take {format_bytes(nbytes)}, and the limit is the {format_bytes(limit)} of "
+            f"{device}; {remedy}"
+        )
