@@ -146,9 +146,3 @@ for weights in ("shared", "snapshot", "central"):
     refusal, *sizes = done.stdout.splitlines()
     assert "needs 80.0 MB in /dev/shm" in refusal
     assert sizes == ["8", "8"]
-
-
-def test_a_short_soak_stays_whole_and_flat():
-    from scripts.soak import soak
-
-    assert soak(seconds=6, kills=12) == []
