@@ -209,7 +209,7 @@ def _collector_source(agent: Agent, run: RunInfo, resources: ExitStack) -> Colle
     name, own_options = COLLECTORS[config.collector.kind]
     options = {key: getattr(config.collector, key) for key in SHARED_OPTIONS + own_options}
     options |= lag_options(config.collector, algorithm, setup.device)
-    options["cudagraph_policy"], source.why_eager = acting_graphs(agent, _policy_devices(config, setup))
+    options["cudagraph_policy"], source.why_eager = acting_graphs(agent, _policy_devices(agent))
     source.collector = getattr(collectors, name)(
         agent.env.recipe,
         algorithm.policy,
