@@ -85,3 +85,12 @@ def test_only_vectors_are_normalised():
     }
     normalizer.observe(observation)
     assert_close(normalizer(observation), {**observation, "a": torch.tensor([[-1.0], [1.0]])})
+
+
+def test_a_layer_that_its_user_froze_stays_frozen():
+    layers = nn.Sequential(nn.BatchNorm1d(2).eval(), nn.BatchNorm1d(2))
+    encoder, _ = build_encoder(Box(0, 1, (2,)), lambda space: layers)
+    for learning in (False, True, False, True):
+        with torch.set_grad_enabled(learning):
+            encoder(torch.rand(4, 2))
+    assert [layer.num_batches_tracked for layer in layers] == [0, 2]
