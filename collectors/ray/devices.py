@@ -5,15 +5,12 @@ import math
 import torch
 
 from collectors.errors import InputError
-from collectors.runtime.devices import DeviceLike, canonical, resolve_device
+from collectors.runtime.devices import DeviceLike, parse_device, resolve_device
 
 
 def device_in_actor(name: DeviceLike, gpus: float) -> torch.device:
     """What an actor that reserves `gpus` calls the device. It need not exist on this machine."""
-    try:
-        device = canonical(name)
-    except (RuntimeError, TypeError):
-        return resolve_device(name)  # which says what a name may be
+    device = parse_device(name)
     if device.type == "cuda" and gpus:
         return torch.device("cuda", device.index % math.ceil(gpus))
     if device.type == "cuda" and not torch.cuda.device_count():

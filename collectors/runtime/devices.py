@@ -16,12 +16,17 @@ def canonical(device: DeviceLike, current_index: int = 0) -> torch.device:
     return torch.device(device.type, current_index) if device.index is None else device
 
 
-def resolve_device(name: DeviceLike) -> torch.device:
-    """The canonical form of a device that exists on this machine."""
+def parse_device(name: DeviceLike) -> torch.device:
+    """The canonical form of a device, which may be another machine's."""
     try:
-        device = canonical(name, torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+        return canonical(name, torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
     except (RuntimeError, TypeError):
         raise InputError(f"{name!r} is not a torch device; use cpu, cuda, cuda:1 or the like") from None
+
+
+def resolve_device(name: DeviceLike) -> torch.device:
+    """The canonical form of a device that exists on this machine."""
+    device = parse_device(name)
     if device.type == "cuda":
         found = torch.cuda.device_count()
         if not found:

@@ -48,6 +48,10 @@ class CollectorConfig:
         return self.kind == "multiasync" or (self.kind == "ray" and not self.sync)
 
     @property
+    def reserves_gpus(self) -> bool:
+        return self.kind == "ray" and self.resources.get("GPU", 0) > 0
+
+    @property
     def uses_worker_server(self) -> bool:
         return self.kind in ("multisync", "multiasync") and self.start_method != "spawn"
 

@@ -1,5 +1,6 @@
 """How Hydra reads the folder given as --config-dir."""
 
+import logging
 import re
 from pathlib import Path
 
@@ -13,6 +14,14 @@ from collectors.errors import InputError
 from runner.config.text import load_yaml
 
 WHOLE_CONFIG_GROUPS = ("experiment/", "preset/")
+# What a file picks up on its way from a web page or an editor, and the eye misses.
+PASTED = {
+    r"^ *\t": "indent line {} with spaces, not a tab",
+    r"(^ *|[:-])\xa0": "replace the no-break space in line {} with a plain one",
+    r"^```": "remove the Markdown fence in line {}",
+}
+
+log = logging.getLogger(__name__)
 
 
 class UserFolder(FileConfigSource):
@@ -33,11 +42,22 @@ class UserFolder(FileConfigSource):
         except UnicodeDecodeError:
             raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
         except (yaml.YAMLError, OmegaConfBaseException) as error:
-            raise InputError(f"{path} is not a valid config file; correct it: {error}") from None
+            detail = str(error).replace('in "<unicode string>", ', "")
+            raise InputError(f"{path} is not a valid config file; {_remedy(text)}: {detail}") from None
+        if keys is None:
+            log.warning("%s is empty, so it sets nothing", path)
         package = "_global_" if config_path.startswith(WHOLE_CONFIG_GROUPS) else None
         if header := re.search(r"^\s*#\s*@package\s+(\S+)", text, re.MULTILINE):
             package = header[1]
         return ConfigResult(self.provider, self.full_path(), config, {"package": package})
+
+
+def _remedy(text: str) -> str:
+    for number, line in enumerate(text.splitlines(), 1):
+        for pattern, remedy in PASTED.items():
+            if re.search(pattern, line):
+                return remedy.format(number)
+    return "correct it"
 
 
 def misnamed(folder: Path, wanted: str) -> Path | None:

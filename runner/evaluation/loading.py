@@ -21,7 +21,7 @@ from collectors.runtime.checks import require_count
 from runner.config.agent import Agent, build_agent
 from runner.config.env import EnvFactory
 from runner.config.saved import read_config
-from runner.config.schema import check_config
+from runner.config.schema import MAX_EPISODES, check_config
 from runner.evaluation.evaluator import Evaluator, statistics
 from runner.evaluation.overrides import overridden
 from runner.storage import random_state
@@ -39,7 +39,9 @@ class TrainedRun(Agent):
     def evaluator(self, episodes: int | None, seed: int | None) -> Evaluator:
         """By default, with the run's own settings."""
         episodes = (
-            (self.config.eval.episodes or 10) if episodes is None else require_count("episodes", episodes)
+            (self.config.eval.episodes or 10)
+            if episodes is None
+            else require_count("episodes", episodes, most=MAX_EPISODES)
         )
         seed = self.config.seed if seed is None else require_count("seed", seed, least=0)
         return dataclasses.replace(Evaluator.of(self), episodes=episodes, seed=seed)

@@ -7,11 +7,12 @@ from omegaconf import OmegaConf
 
 from collectors.errors import InputError
 from runner.config.composer import parse
+from runner.config.text import escaped
 
 
 def overridden(saved: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     """A change to `env` also holds where the run's `eval.env` said otherwise."""
-    config = OmegaConf.create({group: saved[group] for group in ("env", "eval")})
+    config = OmegaConf.create({group: escaped(saved[group]) for group in ("env", "eval")})
     for override in map(parse, overrides):
         key = override.key_or_group
         if not key.startswith(("env.", "eval.")) or override.is_sweep_override():
@@ -30,7 +31,7 @@ def overridden(saved: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any
         elif key == "env.kwargs" and isinstance(given := override.value(), dict):
             for name in given:
                 config.eval.env.kwargs.pop(name, None)
-    changed: Any = OmegaConf.to_container(config)
+    changed: Any = OmegaConf.to_container(config, resolve=True)
     return saved | changed
 
 

@@ -17,7 +17,7 @@ import collectors
 from collectors.envs.spaces import walk
 from collectors.errors import InputError
 from collectors.graphs import Graphs
-from collectors.runtime.devices import resolve_device
+from collectors.runtime.devices import parse_device, resolve_device
 from runner.algorithms.interface import Algorithm
 from runner.config.agent import Agent, build_agent, learner_device
 from runner.config.env import EnvFactory, describe_task
@@ -113,7 +113,7 @@ def build_trainer(
 
     evaluator = None
     if config.eval.episodes:
-        device = _policy_devices(agent)
+        device = None if config.collector.reserves_gpus else _policy_devices(agent)
         supervised = config.collector.kind != "single" and not algorithm.offline
         evaluator = Evaluator.of(agent, device[0] if isinstance(device, list) else device, supervised)
     scores = Scores(describe_task(config, agent.env.is_atari), checkpoints, state, changed or {})
@@ -130,6 +130,11 @@ def _has_images(space: gym.Space) -> bool:
 def _policy_devices(agent: Agent) -> torch.device | list[torch.device] | None:
     """Where the policy acts; None is wherever the learner is."""
     config, setup = agent.config, agent.setup
+    if config.collector.reserves_gpus and config.policy_device is not None:  # this machine may have none
+        names = config.policy_device
+        if isinstance(names, tuple):
+            return [parse_device(name) for name in names]
+        return parse_device("cuda" if names == "auto" else names)
     if isinstance(config.policy_device, tuple):
         return [resolve_device(name) for name in config.policy_device]
     if config.policy_device is not None:

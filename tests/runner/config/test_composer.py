@@ -27,7 +27,12 @@ def test_a_file_from_windows_with_a_bare_off_reads_as_a_clean_one(train, own):
 @pytest.mark.parametrize(
     ("content", "advice"),
     [
-        ("# @package _global_\nalgo:\n\tlr: 1", "x.yaml"),
+        (
+            "# @package _global_\nalgo:\n\tlr: 1",
+            "x.yaml is not a valid config file; indent line 3 with spaces",
+        ),
+        ("seed: 1\nname:\xa0x", "no-break space in line 2"),
+        ("```yaml\nseed: 1\n```", "Markdown fence in line 1"),
         ("# @package _global_\nseed: 1\nseed: 2", "duplicate key seed"),
         ("# @package _global_\ntotal_frame: 5", "did you mean total_frames?"),
         ("# @package _global_\nenv: pendulum", "override /env: pendulum"),
@@ -62,6 +67,11 @@ def test_a_misnamed_file_is_found_and_its_right_name_given(train, own, file, typ
     error = train(own(file, "seed: 1"), f"experiment={typed}").err
     assert f"mine/{file} is not read" in error
     assert "name it experiment/Exp.yaml, and use experiment=Exp\n" in error
+
+
+def test_an_empty_file_gets_a_warning(compose, own, caplog):
+    compose(own("experiment/x.yaml", ""), "experiment=x")
+    assert "x.yaml is empty" in caplog.text
 
 
 def test_a_misnamed_replacement_of_a_built_in_file_gets_a_warning(compose, own, caplog):
