@@ -247,7 +247,9 @@ class Builder:
         self.strategy = self._spec.strategies[self.strategy_name](plan)
         if delayed:
             self.strategy = DelayedWeights(self.strategy, counters)
-        if options.overlap and not in_process:  # or samples would depend on which worker wrote when
+        if (
+            self._spec.backlog is None and not in_process
+        ):  # or samples would depend on which worker wrote when
             self._supervisor.fills_replay = False
         if options.policy_factory:  # every build starts from the same weights: the learner's, if there is one
             self.strategy.publish(

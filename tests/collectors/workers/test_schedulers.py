@@ -1,7 +1,9 @@
 """Collecting ahead of the learner: with `overlap`, and asynchronously from all workers."""
 
+import collections
 import os
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from collectors.replay import ReplayBuffer
 from tests.collectors.checks import assert_counts, rows_by_env, values, wait_until
 from tests.collectors.policies import Constant, echo
 from tests.collectors.tiny_envs import Counter, Faulty
+from tests.runner.counting import Waits
 
 SIZES = {"num_envs": 2, "frames_per_batch": 8}
 OVERLAPPING = {
@@ -68,6 +71,10 @@ def test_overlap_has_the_same_lag_for_a_learner_on_another_device(kind, weights,
     with kind(Counter, policy, overlap=True, **SIZES, **where) as collector:
         assert collector.weights == ("snapshot" if acts_on_cpu else weights)
         assert learn(collector, policy, 5) == [0, 0, 1, 2, 3]
+        with Waits() as watch:  # a wait here would be for the update, before the next rollout could start
+            watch.counts = collections.Counter()
+            collector.update_policy_weights_()
+        assert watch.counts["waits"] == 0
 
 
 def test_a_worker_that_starts_late_or_is_replaced_uses_the_weights_that_its_batch_was_ordered_with():
@@ -91,6 +98,18 @@ def test_replay_holds_only_what_has_been_delivered_and_random_batches_are_counte
             assert len(replay) == 8 * number
             assert bool((batch["action"] == 7).all()) == (number > 2)
         assert collector.call("steps") == [16, 16]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_what_replay_gives_does_not_depend_on_which_worker_finishes_first(overlap):
+    samples = []
+    for delays in ((0, 0.02), (0.02, 0)):
+        envs = [partial(Counter, length, delay=delay) for length, delay in zip((2, 3), delays, strict=True)]
+        replay = ReplayBuffer(100, seed=0)
+        with MultiSyncCollector(envs, echo, replay_buffer=replay, overlap=overlap, **SIZES) as collector:
+            next(collector)
+            samples.append(replay.sample(50)["observation"])
+    assert torch.equal(*samples)
 
 
 @pytest.mark.parametrize(
