@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,6 +18,7 @@ class RunInfo:
     start_frames: int = 0  # the checkpoint's frames when the run resumes
     request_stop: Callable[[], None] | None = None  # has the run save and stop; any thread may call it
     logged_frames: int | None = None  # of the last row before that checkpoint; None: `start_frames`
+    unwritten_rows: Sequence[str] = ()  # lines of metrics.jsonl that only that checkpoint has
 
 
 class Logger(Protocol):

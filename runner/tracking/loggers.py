@@ -8,6 +8,7 @@ from typing import Any
 
 from runner.storage.run_folder import FILE_ONLY
 from runner.tracking.interface import Logger
+from runner.tracking.metrics_file import MetricsFile
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,10 @@ class Loggers:
     def __init__(self, loggers: Sequence[Logger]) -> None:
         self._loggers = loggers
         self._warned_of: set[int] = set()
+
+    @property
+    def unwritten_rows(self) -> list[str]:
+        return [row for each in self._loggers if isinstance(each, MetricsFile) for row in each.unwritten_rows]
 
     def show_progress(self, row: Mapping[str, float]) -> None:
         with self._guard(self._loggers[0]):

@@ -34,21 +34,25 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 def rows_before_resume(run: RunInfo) -> list[dict[str, Any]]:
     """The rows that the checkpoint accounts for. The run is about to produce the later ones again."""
     last = run.start_frames if run.logged_frames is None else run.logged_frames
-    return [row for row in read_metrics(run.folder) if row["frames"] <= last] if last else []
+    rows = [row for row in read_metrics(run.folder) if row["frames"] <= last] if last else []
+    written = rows[-1]["frames"] if rows else 0
+    return rows + [row for row in map(json.loads, run.unwritten_rows) if row["frames"] > written]
 
 
 class MetricsFile:
     """Appends each row at once, so that a killed run loses none. NaN and infinity are written as null.
 
-    What a full disk refuses is kept, and written when there is room.
+    What a full disk refuses is kept in `unwritten_rows`, for checkpoints, and written when there is room.
     """
 
     def __init__(self, run: RunInfo) -> None:
         self._path, self._unwritten = run.folder / METRICS, bytearray()
+        self.unwritten_rows: list[str] = []
         write_whole(self._path, "".join(map(self._line, rows_before_resume(run))))
 
     def log(self, row: Mapping[str, float | Path]) -> None:
-        self._unwritten += self._line(row).encode()
+        self.unwritten_rows.append(line := self._line(row))
+        self._unwritten += line.encode()
         self._flush()
 
     def close(self, summary: Mapping[str, Any]) -> None:
@@ -62,6 +66,7 @@ class MetricsFile:
                     del self._unwritten[: file.write(self._unwritten)]
         except OSError as error:
             raise OSError(f"cannot write {self._path} ({error.strerror}); free some space") from None
+        self.unwritten_rows.clear()
 
     def _line(self, row: Mapping[str, Any]) -> str:
         return json.dumps({name: self._plain(value) for name, value in row.items()}) + "\n"

@@ -95,7 +95,8 @@ def build_trainer(
     hooks.load_state_dict(state.get("callbacks", {}) if state else {})
     if state:
         agent.load_statistics(state)
-        run = replace(run, start_frames=state["frames"], logged_frames=state.get("logged_frames"))
+        history = {key: state[key] for key in ("logged_frames", "unwritten_rows") if key in state}
+        run = replace(run, start_frames=state["frames"], **history)
     if RETURNS in agent.env.statistics.names:
         log.warning("Training returns are in NormalizeReward's units; evaluation's are the env's own.")
 

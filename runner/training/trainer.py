@@ -278,6 +278,7 @@ class Trainer:
         return self._scores.state_dict() | {
             "frames": self.frames,
             "logged_frames": self._logged_frames,
+            "unwritten_rows": self.loggers.unwritten_rows,
             "algorithm": learned,
             "wrapper_statistics": portable(wrappers.values),
             "experience": self._source.state_dict(),

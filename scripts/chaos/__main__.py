@@ -17,6 +17,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m scripts.chaos", description=__doc__)
     parser.add_argument("--cases", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--first", type=int, default=0, help="the number of the first case")
     parser.add_argument("--only", type=int, nargs="+", help="the numbers of the cases to run")
     parser.add_argument(
         "--soak", type=int, metavar="KILLS", help="instead, kill this many workers of one run"
@@ -36,7 +37,9 @@ def main() -> int:
         print("; ".join(problems := soak(args.soak, args.collector, args.weights, args.seed)) or "ok")
         return bool(problems)
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become this process's children
-    cases = [Case.pick(args.seed, number) for number in args.only or range(args.cases)]
+    cases = [
+        Case.pick(args.seed, number) for number in args.only or range(args.first, args.first + args.cases)
+    ]
     possible = [case for case in cases if can_mount or not case.fault.startswith("disk")]
     if len(possible) < len(cases):
         print(f"{len(cases) - len(possible)} cases with a full disk are left out, as they need to mount one")

@@ -112,9 +112,7 @@ def soak(kills: int, collector: str, weights: str = "auto", seed: int = 0) -> li
     (memory, descriptors), (last_memory, last_descriptors) = killer.usage
     restarts = result.metrics[-1]["perf/worker_restarts"]
     print(f"{result.summary['frames']:,} frames, {restarts} restarts, {killer.bad} bad batches")
-    print(
-        f"private memory {memory:.0f} -> {last_memory:.0f} MB, descriptors {descriptors} -> {last_descriptors}"
-    )
+    print(f"memory {memory:.0f} -> {last_memory:.0f} MB, descriptors {descriptors} -> {last_descriptors}")
     checks = {
         "bad batches": killer.bad,
         "a kill went unnoticed": restarts != kills,

@@ -17,7 +17,7 @@ import pytest
 from runner.storage.checkpoints import DamagedCheckpoint, read_state
 from runner.storage.lock import Busy, locked
 from runner.tracking.interface import RunInfo
-from runner.tracking.metrics_file import MetricsFile, read_metrics
+from runner.tracking.metrics_file import MetricsFile, read_metrics, rows_before_resume
 from tests.runner.evaluation.envs import named
 from tests.runner.runs import DIAL, ROOT
 
@@ -94,8 +94,12 @@ def test_rows_that_a_full_disk_refused_are_written_once_there_is_room(tmp_path):
         for frames in (2, 3):
             with pytest.raises(OSError, match=r"cannot write .*metrics\.jsonl"):
                 file.log({"frames": frames})
+    resumed = RunInfo(tmp_path, "run", None, {}, 100, 3, unwritten_rows=[*file.unwritten_rows])
+    assert rows_before_resume(resumed) == [{"frames": 1}, {"frames": 2}, {"frames": 3}]
     file.close({})
-    assert read_metrics(tmp_path) == [{"frames": 1}, {"frames": 2}, {"frames": 3}]
+    assert (
+        read_metrics(tmp_path) == rows_before_resume(resumed) == [{"frames": 1}, {"frames": 2}, {"frames": 3}]
+    )
 
 
 class Blocked:
