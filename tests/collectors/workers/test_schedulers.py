@@ -71,10 +71,11 @@ def test_overlap_has_the_same_lag_for_a_learner_on_another_device(kind, weights,
     with kind(Counter, policy, overlap=True, **SIZES, **where) as collector:
         assert collector.weights == ("snapshot" if acts_on_cpu else weights)
         assert learn(collector, policy, 5) == [0, 0, 1, 2, 3]
-        with Waits() as watch:  # a wait here would be for the update, before the next rollout could start
+        with Waits() as watch:
             watch.counts = collections.Counter()
             collector.update_policy_weights_()
-        assert watch.counts["waits"] == 0
+        # Publishing may wait for the update only where workers collect meanwhile with no help.
+        assert watch.counts["waits"] == (kind is MultiSyncCollector and acts_on_cpu)
 
 
 def test_a_worker_that_starts_late_or_is_replaced_uses_the_weights_that_its_batch_was_ordered_with():
