@@ -17,6 +17,7 @@ import collectors
 from collectors.envs.spaces import walk
 from collectors.errors import InputError
 from collectors.graphs import Graphs
+from collectors.runtime.checks import require_count
 from collectors.runtime.devices import parse_device, resolve_device
 from runner.algorithms.interface import Algorithm
 from runner.config.agent import Agent, build_agent, learner_device
@@ -158,6 +159,8 @@ def _check_data_source(config: Config, algorithm: Algorithm) -> None:
         raise InputError(
             f"{name} learns from a dataset; give dataset=DIR, which record=DIR writes in any run"
         )
+    if algorithm.offline:  # no memory limits a batch of updates, and nothing interrupts one
+        require_count("collector.frames_per_batch", config.collector.frames_per_batch, most=100_000_000)
     if algorithm.offline and config.record is not None:
         raise InputError(f"{name} collects nothing to record; leave out record={config.record}")
     if not algorithm.offline and config.dataset is not None:

@@ -16,7 +16,7 @@ class LagLimit:
     """
 
     def __init__(self, max_lag: int, device: torch.device) -> None:
-        self.max_lag = max_lag
+        self.max_lag = min(max_lag, torch.iinfo(torch.int64).max)
         self.updates = torch.zeros(1, dtype=torch.int64, device=device)
         self.updates_at_version = torch.zeros(REMEMBERED_VERSIONS, dtype=torch.int64, device=device)
 

@@ -20,6 +20,7 @@ MEMORY = "of memory that this process may use"
         ("algo=dqn algo.n_step=1e9", "limit of 1,000,000"),
         ("algo=dqn algo.updates_per_frame=1e9", "limit of 1,000,000"),
         ("algo.epochs=1e9", "limit of 1,000,000"),
+        ("algo=iql env=pendulum dataset=x collector.frames_per_batch=1e10", "limit of 100,000,000"),
         ("eval.episodes=1e9", "limit of 10,000,000"),
         ("collector.num_envs=1e12", "limit of 1,000,000"),
         ("collector=multisync collector.num_envs=null collector.num_workers=1e12", "limit of 1,024"),
@@ -35,7 +36,7 @@ def test_a_size_beyond_its_limit_is_refused_by_name(train, overrides, limit):
 
 def test_a_huge_value_that_means_all_or_never_is_taken(train):
     keys = "algo.minibatch_size", "algo.max_policy_lag", "eval.max_steps", "checkpoint.every_frames"
-    assert train(*TINY_PPO, *(f"{key}=1e10" for key in keys)).summary["status"] == "finished"
+    assert train(*TINY_PPO, *(f"{key}=1e30" for key in keys)).summary["status"] == "finished"
 
 
 def test_the_libraries_refuse_for_themselves_too():
