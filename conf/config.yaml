@@ -23,6 +23,7 @@ resume: null  # a run folder to resume
 record: null  # a folder to write the collected transitions to
 dataset: null  # for offline algorithms: a recorded folder, or a local Minari dataset
 callbacks: []  # each is {_target_: my_module.MyCallback, its_argument: value}
+learner_timeout: 600  # under torchrun: seconds that a learner may keep the others waiting
 log_every_frames: null  # null: a hundredth of the run, and at most 20,000
 
 collector:

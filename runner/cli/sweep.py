@@ -20,12 +20,17 @@ from runner.cli.job import run_job
 from runner.cli.signals import stop_signals
 from runner.config.composer import parse
 from runner.config.launch import Sweep
+from runner.learners.torchrun import one_of_several
 from runner.storage import run_folder
 from runner.storage.lock import lock_holder
 
 
 def run_sweep(hydra: Hydra, config_name: str, overrides: list[str], config: DictConfig) -> int:
     """Runs every job, whatever becomes of the others, and returns the exit status."""
+    if one_of_several():
+        raise InputError(
+            "torchrun's learners make one run, and this is a sweep; start one torchrun for each run"
+        )
     in_file = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
     by_key = {item.key_or_group: item for item in map(parse, in_file + overrides)}
     if "hydra.run.dir" in by_key and "hydra.sweep.dir" not in by_key:

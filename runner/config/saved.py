@@ -23,6 +23,7 @@ FIXED_KEYS = ("env.id", "algo._target_", "algo.network", "algo.activation", "see
 ORIGINAL_VALUES: dict[str, Any] = {
     "graphs": "auto",  # a graph changes no result
     "callbacks": [],
+    "learner_timeout": 600,
     "collector.batch_from": "one_worker",
     "collector.overlap": False,
     "env.image_stacks": False,

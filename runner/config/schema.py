@@ -111,6 +111,7 @@ class Config:
     record: str | None
     dataset: str | None
     callbacks: tuple[ImportTarget, ...]
+    learner_timeout: Annotated[int, Bounds(1, 10**6)]
     log_every_frames: Count | None
     collector: CollectorConfig
     weights: WeightsConfig

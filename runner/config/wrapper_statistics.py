@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from runner.learners import Learners
+
 OBSERVATIONS, RETURNS = "obs_rms", "return_rms"
 
 
@@ -45,11 +47,20 @@ class WrapperStatistics:
         """Each env has statistics of its own. These are of all their steps together."""
         for name in self.names:
             each = collector.call(name)
-            counts = [float(one.count) for one in each]
-            mean = np.average([one.mean for one in each], axis=0, weights=counts)
-            var = np.average([one.var + (one.mean - mean) ** 2 for one in each], axis=0, weights=counts)
-            moments = {"mean": mean, "var": var, "count": np.mean(counts)}
-            self.values[name] = {moment: np.asarray(value) for moment, value in moments.items()}
+            self.values[name] = _pooled([{"mean": x.mean, "var": x.var, "count": x.count} for x in each])
+
+    def pool(self, learners: Learners) -> None:
+        """Of what each learner has gathered."""
+        if self.names and len(ranks := learners.gather(self.values)) > 1:
+            known = [name for name in self.names if any(name in values for values in ranks)]
+            self.values = {name: _pooled([x[name] for x in ranks if name in x]) for name in known}
 
     def load(self, values: Mapping[str, dict[str, Any]]) -> None:
         self.values = {name: values[name] for name in self.names if name in values}
+
+
+def _pooled(each: list[dict[str, Any]]) -> dict[str, Any]:
+    counts = [float(one["count"]) for one in each]
+    mean = np.average([one["mean"] for one in each], axis=0, weights=counts)
+    var = np.average([one["var"] + (one["mean"] - mean) ** 2 for one in each], axis=0, weights=counts)
+    return {"mean": np.asarray(mean), "var": np.asarray(var), "count": np.asarray(np.mean(counts))}

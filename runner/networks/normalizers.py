@@ -6,6 +6,7 @@ import gymnasium as gym
 import torch
 from torch import Tensor, nn
 
+from runner.learners import current_learners
 from runner.networks.encoders import EncoderFactory, is_image, without_image_stacks
 from runner.networks.nested import Observation, subspaces
 
@@ -28,13 +29,14 @@ class RunningMoments(nn.Module):
         self.register_buffer("inverse_std", torch.ones(shape))
 
     def observe(self, values: Tensor, mask: Tensor | None = None) -> None:
-        """Merge in the rows of `[batch, ...]` values where the boolean `[batch]` mask is true."""
+        """Merge in every rank's rows of `[batch, ...]` values where the boolean `[batch]` mask is true."""
         if mask is None:
             mask = torch.ones(len(values), dtype=torch.bool, device=values.device)
-        added, values = mask.sum(), values.float()
+        learners = current_learners()
+        added, values = learners.sum(mask.sum()), values.float()
         weights = (mask.float() / added.clamp(min=1)).reshape(-1, *[1] * self.mean.dim())
-        mean = (weights * values).sum(0)
-        variance = (weights * (values - mean).square()).sum(0)
+        mean = learners.sum((weights * values).sum(0))
+        variance = learners.sum((weights * (values - mean).square()).sum(0))
         self.count += added
         share, shift = added.float() / self.count.clamp(min=1), mean - self.mean
         self.variance += share * (variance - self.variance + (1 - share) * shift.square())

@@ -16,19 +16,22 @@ import zlib
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from collectors.errors import InputError, InputTypeError
-from collectors.replay import ReplayBuffer
 from collectors.runtime.files import write_whole
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2  # migrations.py maps the tensors of format 1
 STATE, REPLAY, BEST = "state.pt", "replay", "best.pt"
+
+
+class Replay(Protocol):
+    def save(self, folder: Path) -> None: ...
 
 
 class DamagedCheckpoint(InputError):
@@ -64,6 +67,9 @@ class Checkpoints:
     def __init__(self, run: Path, keep: int = 0) -> None:
         self.folder, self.keep = run / "checkpoints", keep
 
+    def folder_at(self, frames: int) -> Path:
+        return self.folder / f"frames-{frames:012d}"
+
     def newest_first(self) -> list[Path]:
         return sorted(self.folder.glob("frames-" + "[0-9]" * 12), reverse=True)
 
@@ -91,8 +97,8 @@ class Checkpoints:
                 shutil.rmtree(aside, ignore_errors=True)
                 path.rename(aside)
 
-    def save(self, state: Mapping[str, Any], replay: ReplayBuffer | None) -> None:
-        final, partial = self.folder / f"frames-{state['frames']:012d}", self.folder / ".partial"
+    def save(self, state: Mapping[str, Any], replay: Replay | None) -> None:
+        final, partial = self.folder_at(state["frames"]), self.folder / ".partial"
         if final.exists():  # the same frames, since evaluated: only the state has changed
             write_whole(final / STATE, _stamped(state, _checksums(final / REPLAY)))
             return
@@ -115,7 +121,7 @@ class Checkpoints:
         self.folder.mkdir(exist_ok=True)
         write_whole(self.folder / BEST, _stamped(state, {}))
 
-    def save_elsewhere(self, state: Mapping[str, Any], replay: ReplayBuffer | None) -> Path | None:
+    def save_elsewhere(self, state: Mapping[str, Any], replay: Replay | None) -> Path | None:
         """For a last save that the run's own disk refused. Replay is left out if it does not fit."""
         for content in dict.fromkeys((replay, None)):
             with contextlib.suppress(OSError):
@@ -136,6 +142,25 @@ class Checkpoints:
 
     def retire_best(self, frames: int) -> Path:
         return (self.folder / BEST).rename(self.folder / f"former-best-{frames:012d}.pt")
+
+
+class ReadOnlyCheckpoints(Checkpoints):
+    """For every learner but the first, which writes for them all."""
+
+    def set_aside_after(self, frames: int) -> None:
+        pass
+
+    def save(self, state: Mapping[str, Any], replay: Replay | None) -> None:
+        pass
+
+    def save_best(self, state: Mapping[str, Any]) -> None:
+        pass
+
+    def save_elsewhere(self, state: Mapping[str, Any], replay: Replay | None) -> None:
+        pass
+
+    def load_best(self) -> None:
+        pass
 
 
 def tensors_in(state: Any) -> Iterator[torch.Tensor]:

@@ -23,8 +23,8 @@ FILE_ONLY = {"file_only": True}  # as a log call's `extra`, keeps the record off
 
 
 def requeued() -> bool:
-    """Whether Slurm has started this job before."""
-    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    """Whether Slurm or torchrun has started this job before."""
+    return any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in ("SLURM", "TORCHELASTIC"))
 
 
 def launch_name(argv: list[str]) -> str:
@@ -77,11 +77,19 @@ class _LogFile(logging.FileHandler):
 
 
 @contextlib.contextmanager
-def logging_to(folder: Path, logger: logging.Logger) -> Iterator[None]:
-    """Sends the logger's records to standard error and to the run's own log, and nowhere else."""
+def logging_to(folder: Path, logger: logging.Logger, rank: int = 0) -> Iterator[None]:
+    """Sends the logger's records to standard error and to the run's own log, and nowhere else.
+
+    A learner other than the first has a log of its own, and shows only warnings.
+    """
     console = logging.StreamHandler(sys.stderr)
     console.addFilter(lambda record: not hasattr(record, "file_only"))
-    file = _LogFile(folder / LOG, encoding="utf-8", errors="backslashreplace")
+    if rank:
+        console.setLevel(logging.WARNING)
+        console.setFormatter(logging.Formatter(f"rank {rank}: %(message)s"))
+    file = _LogFile(
+        folder / (f"runner-{rank}.log" if rank else LOG), encoding="utf-8", errors="backslashreplace"
+    )
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     before, level = (logger.handlers, logger.propagate), logger.level
     logger.handlers, logger.propagate = [console, file], False

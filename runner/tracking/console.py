@@ -90,6 +90,8 @@ class Console:
         if (frames := summary.get("frames")) and (seconds := summary.get("train_seconds")):
             rate = format_number(frames / seconds)
             lines["trained"] = f"{frames:,} frames in {format_seconds(seconds)} ({rate} frames/s)"
+        if summary.get("time"):
+            lines["time"] = summary["time"]
         if summary.get("copies/policy_copies") is not None:
             weights, batches = (
                 format_bytes(summary.get(f"copies/{x}_bytes_copied")) for x in ("weight", "batch")

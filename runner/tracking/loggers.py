@@ -25,8 +25,9 @@ class Loggers:
         return [row for each in self._loggers if isinstance(each, MetricsFile) for row in each.unwritten_rows]
 
     def show_progress(self, row: Mapping[str, float]) -> None:
-        with self._guard(self._loggers[0]):
-            self._loggers[0].log(row)
+        for logger in self._loggers[:1]:
+            with self._guard(logger):
+                logger.log(row)
 
     def log(self, row: Mapping[str, float | Path]) -> None:
         for logger in self._loggers:

@@ -26,9 +26,10 @@ from runner.config.schema import Config
 from runner.config.wrapper_statistics import RETURNS
 from runner.datasets import DatasetWriter, load_dataset
 from runner.evaluation.evaluator import Evaluator
+from runner.learners import Learners
 from runner.networks.encoders import is_image
 from runner.storage import random_state
-from runner.storage.checkpoints import REPLAY, Checkpoints
+from runner.storage.checkpoints import REPLAY, Checkpoints, ReadOnlyCheckpoints
 from runner.storage.run_folder import RECORDING, SCRATCH, read_summary
 from runner.tracking.console import Console
 from runner.tracking.interface import RunInfo
@@ -37,6 +38,8 @@ from runner.tracking.metrics_file import MetricsFile
 from runner.training.acting import acting_graphs
 from runner.training.callbacks import Callbacks
 from runner.training.lag import lag_options
+from runner.training.replay_shares import ReplayShares
+from runner.training.replicas import Replica, SoleCopy
 from runner.training.scores import Scores
 from runner.training.sources import CollectorSource, DatasetSource, DataSource
 from runner.training.stopping import StopRequest
@@ -68,18 +71,22 @@ def build_trainer(
     env: EnvFactory | None,
     callbacks: Sequence[object],
     stop: StopRequest,
+    learners: Learners,
     resources: ExitStack,
 ) -> Trainer:
     """`changed` is None for a new run; for a resumed one, it says how the config differs from before."""
     random_state.seed_all(config.seed)
     hooks = Callbacks([*(callback.partial()() for callback in config.callbacks), *callbacks])
     scratch = run.folder / SCRATCH
-    shutil.rmtree(scratch, ignore_errors=True)  # a killed run's
-    resources.callback(shutil.rmtree, scratch, ignore_errors=True)
+    if not learners.rank:
+        shutil.rmtree(scratch, ignore_errors=True)  # a killed run's
+        resources.callback(shutil.rmtree, scratch, ignore_errors=True)
+    learners.barrier()
     threads = torch.get_num_threads()
     resources.callback(torch.set_num_threads, threads)
     torch.set_num_threads(config.threads or 1)  # on a small network, more only wait for each other
-    agent = build_agent(config, env, scratch)
+    with learners.as_current():
+        agent = build_agent(config, env, scratch)
     algorithm, setup = agent.algorithm, agent.setup
     if _has_images(setup.observation_space):
         torch.set_num_threads(config.threads or threads)
@@ -90,9 +97,16 @@ def build_trainer(
         graphs.run_eagerly(
             f"{type(algorithm).__name__} is not an OnPolicy or OffPolicy, and has no update_graphs"
         )
+    if learners.count > 1:
+        graphs.run_eagerly(f"its {learners.count} learners exchange gradients, which no graph holds")
     log.info("Update: %s", graphs)
-    checkpoints = Checkpoints(run.folder, config.checkpoint.keep)
-    state = None if changed is None else _restore(config, algorithm, checkpoints, changed)
+    checkpoints = (ReadOnlyCheckpoints if learners.rank else Checkpoints)(run.folder, config.checkpoint.keep)
+    replay = None
+    if algorithm.replay is not None and not algorithm.offline:
+        replay = ReplayShares(algorithm.replay, learners, checkpoints)
+    state = None if changed is None else _restore(config, algorithm, replay, checkpoints, changed)
+    if len(set(learners.gather(state and state["frames"]))) > 1:
+        raise InputError(f"the machines see different checkpoints in {checkpoints.folder}; resume again")
     hooks.load_state_dict(state.get("callbacks", {}) if state else {})
     if state:
         agent.load_statistics(state)
@@ -109,7 +123,7 @@ def build_trainer(
         log.info("Loaded %d transitions from %s", size, config.dataset)
         source = DatasetSource(config.collector.frames_per_batch)
     else:
-        source = _collector_source(agent, run, resources)
+        source = _collector_source(agent, run, learners, resources)
     if state:
         source.load_state_dict(state["experience"], state["frames"])
 
@@ -119,10 +133,34 @@ def build_trainer(
         supervised = config.collector.kind != "single" and not algorithm.offline
         evaluator = Evaluator.of(agent, device[0] if isinstance(device, list) else device, supervised)
     scores = Scores(describe_task(config, agent.env.is_atari), checkpoints, state, changed or {})
+    learners.barrier()  # no rank has refused the run
+    loggers = Loggers([]) if learners.rank else _loggers(config, run)
+    replica = SoleCopy(algorithm) if learners.count == 1 else Replica(algorithm, learners)
+    if learners.rank:  # its networks were built from the run's seed, and from here on its noise is its own
+        random_state.seed_all(learners.seed(config.seed + run.start_frames))
+    elif state:
+        random_state.restore(state["random"])
+    return Trainer(
+        agent,
+        replica,
+        graphs,
+        source,
+        evaluator,
+        scores,
+        checkpoints,
+        replay,
+        loggers,
+        hooks,
+        stop,
+        learners,
+        state,
+    )
+
+
+def _loggers(config: Config, run: RunInfo) -> Loggers:
     # The console comes first. The metrics file is opened last, as that cuts it back to the checkpoint.
     chosen = [config.logger.partial()(run)] if config.logger else []
-    loggers = Loggers([Console(run), MetricsFile(run), *chosen])
-    return Trainer(agent, graphs, source, evaluator, scores, checkpoints, loggers, hooks, stop, state)
+    return Loggers([Console(run), MetricsFile(run), *chosen])
 
 
 def _has_images(space: gym.Space) -> bool:
@@ -170,9 +208,12 @@ def _check_data_source(config: Config, algorithm: Algorithm) -> None:
 
 
 def _restore(
-    config: Config, algorithm: Algorithm, checkpoints: Checkpoints, changed: Mapping[str, str]
+    config: Config,
+    algorithm: Algorithm,
+    replay: ReplayShares | None,
+    checkpoints: Checkpoints,
+    changed: Mapping[str, str],
 ) -> dict[str, Any] | None:
-    replay = None if algorithm.offline else algorithm.replay
     if (newest := checkpoints.load_newest(with_replay=replay is not None)) is None:
         if read_summary(checkpoints.folder.parent).get("status") == "finished":
             raise InputError(
@@ -206,7 +247,9 @@ def _restore(
     return state
 
 
-def _collector_source(agent: Agent, run: RunInfo, resources: ExitStack) -> CollectorSource:
+def _collector_source(
+    agent: Agent, run: RunInfo, learners: Learners, resources: ExitStack
+) -> CollectorSource:
     config, setup, algorithm, recorder = agent.config, agent.setup, agent.algorithm, None
     if config.record is not None:
         spaces = setup.observation_space, setup.action_space
@@ -214,7 +257,7 @@ def _collector_source(agent: Agent, run: RunInfo, resources: ExitStack) -> Colle
             config.record, *spaces, config.env.id, run.start_frames, _recording_id(run.folder), cut=False
         )
         resources.callback(recorder.close)
-    source = CollectorSource(config.collector.total_envs, config.env.info_keys, recorder)
+    source = CollectorSource(config.collector.total_envs, config.env.info_keys, recorder, learners)
     name, own_options = COLLECTORS[config.collector.kind]
     options = {key: getattr(config.collector, key) for key in SHARED_OPTIONS + own_options}
     options |= lag_options(config.collector, algorithm, setup.device)
@@ -223,17 +266,17 @@ def _collector_source(agent: Agent, run: RunInfo, resources: ExitStack) -> Colle
         agent.env.recipe,
         algorithm.policy,
         policy_state=algorithm.policy_state,
-        init_random_frames=algorithm.init_random_frames,
+        init_random_frames=-(-algorithm.init_random_frames // learners.count),
         replay_buffer=algorithm.replay,
         num_envs=config.collector.total_envs,
-        total_frames=config.total_frames,
+        total_frames=-(-config.total_frames // learners.count),
         weights=config.weights.strategy,
         policy_device=_policy_devices(agent),
         storing_device=setup.device if algorithm.replay is None else "cpu",
         info_keys=config.env.info_keys,
         record_success=True,
         observer=source.observe,
-        seed=config.seed,
+        seed=learners.seed(config.seed),
         **{key: value for key, value in options.items() if value is not None},
     )
     resources.enter_context(source.collector)

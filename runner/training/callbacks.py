@@ -28,6 +28,8 @@ class Run:
     frames: int
     _record: Callable[[int, Mapping[str, Any]], None]
     stopping: bool = False
+    rank: int = 0  # under torchrun, every learner runs its own copy of each callback
+    world_size: int = 1
 
     @property
     def progress(self) -> float:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +14,14 @@ from collectors.runtime.files import write_whole
 from runner.config import saved
 from runner.config.launch import Launch
 from runner.config.schema import Config, check_config
+from runner.learners import LearnerError, Learners
+from runner.learners.torchrun import joined
 from runner.storage import run_folder
 from runner.storage.lock import locked
 from runner.tracking.interface import RunInfo
 from runner.tracking.loggers import Loggers
 from runner.training.failures import one_line
+from runner.training.ranks import config_of_rank, folder_of_first
 from runner.training.stopping import Abandoned, StopRequest
 
 if TYPE_CHECKING:
@@ -42,8 +45,9 @@ class Job:
         callbacks: Sequence[object] = (),
     ) -> None:
         self._launch, self._stop, self._logger, self._load = launch, stop, logger, load
-        self._env, self._callbacks, self._folder = env, callbacks, launch.folder
+        self._env, self._callbacks, self.folder = env, callbacks, launch.folder
         self.trainer: Trainer | None = None
+        self._learners = Learners()
         self._loggers: Loggers | None = None
         self._owns_record = False  # a resume that is refused must leave the run as it was
         self._summary: dict[str, Any] = {
@@ -59,50 +63,80 @@ class Job:
 
     def run(self) -> dict[str, Any]:
         """Returns the run's summary, or records why it failed and raises that."""
+        timeout: Any = self._launch.config.get("learner_timeout")
+        timeout = timeout if type(timeout) in (int, float) and 1 <= timeout <= 1e6 else 60  # refused later
+        with joined(timeout, lambda: self._stop.cut_short) as self._learners:
+            try:
+                if self._learners.rank:
+                    self._follow()
+                else:
+                    self._lead()
+            except BaseException as error:
+                self._learners.leave(one_line(error))
+                raise
+        return self._summary
+
+    def _lead(self) -> None:
         self._changes_since_saved()  # refuses another's folder before so much as a lock file is put in it
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with locked(self._folder):
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with locked(self.folder):
             changed = self._changes_since_saved()
-            with run_folder.logging_to(self._folder, self._logger):
+            with run_folder.logging_to(self.folder, self._logger):
                 try:
-                    self._train(changed)
-                except (Exception, SystemExit, Abandoned) as error:
-                    # A signal also reaches the workers, and may have ended one that was starting.
-                    if self._loggers or not self._stop.explains(error):
-                        self._summary.update(status="failed", error=one_line(error))
-                        log.error("The run failed:", exc_info=error, extra=run_folder.FILE_ONLY)
-                        raise
+                    with self._noting_failure():
+                        if changed is None:
+                            self._write_record()
+                        folder_of_first(self.folder, self._learners)
+                        self._train(self._learners.from_first(changed))
                 finally:
                     self._close()
-        return self._summary
+
+    def _follow(self) -> None:
+        """A learner other than the first, which keeps the run's record for them all."""
+        self.folder = folder_of_first(self.folder, self._learners)
+        with run_folder.logging_to(self.folder, self._logger, self._learners.rank), self._noting_failure():
+            self._train(self._learners.from_first(None))
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit, Abandoned) as error:
+            self._learners.leave(one_line(error))
+            # A signal also reaches the workers, and may have ended one that was starting.
+            if self._loggers or not self._stop.explains(error):
+                self._summary.update(status="failed", error=one_line(error))
+                log.error("The run failed:", exc_info=error, extra=run_folder.FILE_ONLY)
+                raise
+            if isinstance(error, LearnerError):
+                log.warning("%s", error)
 
     def _changes_since_saved(self) -> dict[str, str] | None:
         """How the config differs from that of the run to resume; None for a new run."""
-        if self._launch.resume and Path(str(self._launch.resume)).resolve() != self._folder:
+        if self._launch.resume and Path(str(self._launch.resume)).resolve() != self.folder:
             raise InputError(
                 f"resume={self._launch.resume} works only as an override; give it on the command line"
             )
         if not self._launch.resume:
-            run_folder.require_no_foreign_files(self._folder)
-        if not (self._launch.resume or run_folder.holds_run(self._folder)):
+            run_folder.require_no_foreign_files(self.folder)
+        if not (self._launch.resume or run_folder.holds_run(self.folder)):
             return None
         if self._launch.resume or run_folder.requeued():
-            changed = saved.changes(saved.read_config(self._folder), self._launch.config)
+            changed = saved.changes(saved.read_config(self.folder), self._launch.config)
             if self._launch.resume or not changed:
                 return changed
         raise InputError(
-            f"{self._folder} already holds a run; resume it with resume={self._folder}, "
+            f"{self.folder} already holds a run; resume it with resume={self.folder}, "
             "or choose another folder, with hydra.run.dir= or train's folder="
         )
 
     def _train(self, changed: dict[str, str] | None) -> None:
-        if changed is None:
-            self._write_record()
         if self._launch.unresolved:
             raise InputError(self._launch.unresolved)
-        config = check_config(self._launch.config)
+        learners = self._learners
+        config = config_of_rank(self._launch.config, learners)
         saved.check_resumable(changed or {})
-        before = run_folder.read_summary(self._folder)
+        before = learners.from_first(run_folder.read_summary(self.folder))
         if before.get("status") == "finished" and not GOALS & (changed or {}).keys():
             log.info(
                 "This run has finished its %d frames; raise total_frames to train further.", before["frames"]
@@ -121,10 +155,10 @@ class Job:
             with self._stop.waiting_for_envs():
                 run = self._run_info(config)
                 trainer = build_trainer(
-                    config, run, changed, self._env, self._callbacks, self._stop, resources
+                    config, run, changed, self._env, self._callbacks, self._stop, learners, resources
                 )
             self.trainer, self._loggers = trainer, trainer.loggers
-            if changed is not None:
+            if changed is not None and not learners.rank:
                 self._write_record()
             try:
                 finished = trainer.train()
@@ -134,21 +168,21 @@ class Job:
 
     def _run_info(self, config: Config) -> RunInfo:
         launch, stop = self._launch, self._stop.request
-        return RunInfo(self._folder, config.name, launch.group, launch.config, config.total_frames, 0, stop)
+        return RunInfo(self.folder, config.name, launch.group, launch.config, config.total_frames, 0, stop)
 
     def _write_record(self) -> None:
         self._owns_record = True
-        (self._folder / run_folder.SUMMARY).unlink(missing_ok=True)
-        saved.write_config(self._folder, self._launch.config)
+        (self.folder / run_folder.SUMMARY).unlink(missing_ok=True)
+        saved.write_config(self.folder, self._launch.config)
         if self._launch.resume:
             return  # .hydra/ goes on saying how the run was launched
-        (self._folder / ".hydra").mkdir(exist_ok=True)
+        (self.folder / ".hydra").mkdir(exist_ok=True)
         for name, text in self._launch.hydra_files.items():
-            write_whole(self._folder / ".hydra" / name, text)
+            write_whole(self.folder / ".hydra" / name, text)
 
     def _close(self) -> None:
-        if self._summary["status"] == "interrupted" and any(self._folder.glob("checkpoints/frames-*")):
-            resume = f"resume={self._folder}"
+        if self._summary["status"] == "interrupted" and any(self.folder.glob("checkpoints/frames-*")):
+            resume = f"resume={self.folder}"
             log.info(
                 "To resume: python -m runner %s\nFrom Python: train(%r, ...)", shlex.quote(resume), resume
             )
@@ -159,9 +193,9 @@ class Job:
                     self._loggers = Loggers([config.logger.partial()(self._run_info(config))])
         try:
             if self._owns_record:
-                run_folder.write_summary(self._folder, self._summary)
+                run_folder.write_summary(self.folder, self._summary)
         except OSError as error:
-            failure = OSError(f"cannot write {self._folder / run_folder.SUMMARY}: {error.strerror}")
+            failure = OSError(f"cannot write {self.folder / run_folder.SUMMARY}: {error.strerror}")
             if self._summary["status"] != "failed":  # or that failure is on its way up
                 self._summary.update(status="failed", error=str(failure))
                 raise failure from None

@@ -12,18 +12,24 @@ from tensordict import TensorDict
 from runner.config.wrapper_statistics import WrapperStatistics
 from runner.datasets import DatasetWriter
 from runner.evaluation.episodes import EpisodeTracker, per_step, real_steps, success_rate
+from runner.learners import Learners
 
 log = logging.getLogger(__name__)
 
 COPIES = ("policy_copies", "weight_bytes_copied", "batch_bytes_copied", "acting_bytes_copied")
 COSTS = ("env_seconds", "policy_seconds", "wait_seconds", "worker_restarts")
+PER_RANK = ("frames", "policy_version", "wait_seconds")  # the other counters add up over the learners
 
 
 class CollectorSource:
     collector: Any  # set once it is built, since it is built with `observe`
     why_eager: str | None = None  # for acting that could have been captured
 
-    def __init__(self, num_envs: int, info_keys: tuple[str, ...], recorder: DatasetWriter | None) -> None:
+    def __init__(
+        self, num_envs: int, info_keys: tuple[str, ...], recorder: DatasetWriter | None, learners: Learners
+    ) -> None:
+        self._learners = learners
+        self._others: list[dict[str, float]] = []  # the other learners' counters, as of the last row
         self.policy_version, self.has_success = 0, False
         self._num_envs, self._info_keys, self._recorder = num_envs, info_keys, recorder
         self._unseen_info = set(info_keys)
@@ -38,9 +44,9 @@ class CollectorSource:
             self._recorder.cut()
 
     def take(self) -> tuple[int, TensorDict | None]:
-        """How many new frames there are, and their batch."""
+        """How many new frames the learners have between them, and this one's batch."""
         batch = self.collector.next()
-        return batch.numel(), batch
+        return batch.numel() * self._learners.count, batch
 
     def observe(self, batch: TensorDict) -> None:
         """Called before the batch goes to the learner's device, from where reading it would mean waiting."""
@@ -75,7 +81,8 @@ class CollectorSource:
         self.policy_version += 1
 
     def metrics(self) -> dict[str, float]:
-        """What has happened since the last call."""
+        """What has happened since the last call, on every rank."""
+        self._take_in_other_ranks()
         row = {name: total / self._counts[name] for name, total in self._sums.items()}
         if self._episodes:
             episodes = np.concatenate(self._episodes)
@@ -88,6 +95,28 @@ class CollectorSource:
             gathered.clear()
         return row
 
+    def _take_in_other_ranks(self) -> None:
+        mine = self._episodes, self._sums, self._counts, self.has_success, self.collector.stats()
+        first, *others = self._learners.gather(mine)
+        if not others:
+            return
+        self._episodes, self._sums, self._counts, self.has_success, _ = first
+        for episodes, sums, counts, has_success, _ in others:
+            self._episodes += episodes
+            self.has_success |= has_success
+            for name in sums:
+                self._sums[name] += sums[name]
+                self._counts[name] += counts[name]
+        self._others = [
+            stats for rank, (*_, stats) in enumerate([first, *others]) if rank != self._learners.rank
+        ]
+
+    def _totals(self) -> dict[str, float]:
+        return {
+            name: own if name in PER_RANK else own + sum(stats[name] for stats in self._others)
+            for name, own in self.collector.stats().items()
+        }
+
     def gather(self, statistics: WrapperStatistics) -> None:
         statistics.gather(self.collector)
 
@@ -96,7 +125,7 @@ class CollectorSource:
 
     def counters(self) -> dict[str, float]:
         """Totals over the whole run."""
-        stats = self.collector.stats()
+        stats = self._totals()
         return {f"copies/{name}": stats[name] for name in COPIES} | {f"perf/{n}": stats[n] for n in COSTS}
 
     def graphs(self) -> str | None:
@@ -105,11 +134,15 @@ class CollectorSource:
     def state_dict(self) -> dict[str, Any]:
         if self._recorder is not None:
             self._recorder.flush_or_warn()  # a resumed run goes on writing from the checkpoint's frames
-        return self.collector.state_dict()
+        return self.collector.state_dict() | {"counters": self._totals()}
 
     def load_state_dict(self, state: Mapping[str, Any], frames: int) -> None:
         # An interrupt may have come between the collector's counting a batch and the trainer's.
-        self.collector.load_state_dict({**state, "counters": state["counters"] | {"frames": frames}})
+        learners = self._learners
+        counters = state["counters"] | {"frames": frames // learners.count}
+        if learners.rank:  # the totals go on in the first
+            counters = {name: counters[name] for name in PER_RANK}
+        self.collector.load_state_dict({**state, "counters": counters, "seed": learners.seed(state["seed"])})
         self.policy_version = self.collector.stats()["policy_version"]
 
 

@@ -67,11 +67,10 @@ def train(
         )
         summary = job.run()
     policy = job.trainer and TrainedPolicy(job.trainer.agent)  # a run that had finished has no trainer
+    folder = job.folder
     del job
     gc.collect()  # an algorithm refers to itself, and a loop over seeds must not keep each one's replay
     rows: dict[int, dict[str, Any]] = {}
-    for row in read_metrics(launch.folder):
+    for row in read_metrics(folder):
         rows.setdefault(row["frames"], {}).update(row)
-    return Result(
-        summary, [*rows.values()], launch.folder, lambda: policy or load_policy(launch.folder, env=env)
-    )
+    return Result(summary, [*rows.values()], folder, lambda: policy or load_policy(folder, env=env))

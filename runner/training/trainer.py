@@ -9,14 +9,18 @@ from typing import Any
 from collectors.graphs import Graphs
 from runner.algorithms.interface import Clock
 from runner.config.agent import Agent
-from runner.evaluation.evaluator import Evaluator, statistics
+from runner.evaluation.evaluator import Evaluator, Stop, statistics
+from runner.learners import LearnerError, Learners
 from runner.storage import random_state
 from runner.storage.checkpoints import Checkpoints, portable, tensors_in
 from runner.storage.run_folder import FILE_ONLY
 from runner.tracking.loggers import Loggers
+from runner.training.advice import where_time_went
 from runner.training.callbacks import Callbacks, Run
 from runner.training.failures import one_line
 from runner.training.intervals import Intervals
+from runner.training.replay_shares import ReplayShares
+from runner.training.replicas import SoleCopy
 from runner.training.scores import Scores
 from runner.training.sources import DataSource
 from runner.training.stopping import Abandoned, StopRequest
@@ -29,37 +33,44 @@ SECONDS_PER_PROGRESS = 0.5
 
 
 class Trainer:
-    """While the weights are sound, `train` saves them however it ends."""
+    """While the weights are sound, `train` saves them however it ends.
+
+    Every learner runs this loop, and none branches on what only it knows: it asks `learners.any` first.
+    """
 
     def __init__(
         self,
         agent: Agent,
+        replica: SoleCopy,
         graphs: Graphs,
         source: DataSource,
         evaluator: Evaluator | None,
         scores: Scores,
         checkpoints: Checkpoints,
+        replay: ReplayShares | None,
         loggers: Loggers,
         callbacks: Callbacks,
         stop: StopRequest,
+        learners: Learners,
         state: Mapping[str, Any] | None,
     ) -> None:
         """`state` is the checkpoint to resume from, which the other arguments have loaded."""
         self.agent, self.loggers, self._algorithm, self._graphs = agent, loggers, agent.algorithm, graphs
         self._source, self._evaluator, self._scores = source, evaluator, scores
         self._checkpoints, self._callbacks, self._stop = checkpoints, callbacks, stop
+        self._replica, self._replay, self._learners = replica, replay, learners
+        self._save_due = False
         state, config = state or {}, agent.config
         self.frames: int = state.get("frames", 0)
         self._saved_frames, self._logged_frames = self.frames, state.get("logged_frames", self.frames)
         self._learned, folder, total = UpdateMetrics(), checkpoints.folder.parent, config.total_frames
         self._run = Run(agent.algorithm, source.collector, folder, total, self.frames, self._learned.add)
+        self._run.rank, self._run.world_size = learners.rank, learners.count
         goal = state.get("stopped_short_of"), state.get("target_return")
         self._run.stopping = goal == (total, config.eval.target_return)
         self._intervals, self._watch = Intervals(config, self.frames), Stopwatch(state.get("seconds", {}))
         self._rate_since = self.frames, self._watch.training
         self._seconds_to_last_update = self._watch.training
-        if state:
-            random_state.restore(state["random"])
 
     def train(self) -> bool:
         """Trains to the end, or until it is asked to stop and returns False."""
@@ -68,48 +79,61 @@ class Trainer:
         self._source.begin()
         self._callbacks.call("on_start", self._run)
         self._callbacks.state_dict()  # one that cannot be saved fails now, and not at the first checkpoint
+        self._replica.align(starting=True)
         try:
             self._loop()
             finished = self._finish()
         except KeyboardInterrupt:
             if self._stop.received:
                 raise  # a second Ctrl-C
+            self._learners.leave("it was interrupted")  # wherever in the loop it was
             self._finish(cut_short=True)
             self._end()
             raise
         except (Exception, SystemExit) as error:
+            self._learners.leave(one_line(error))
             self._rescue(error)
             raise
         self._end()
         return finished
 
     def summary(self) -> dict[str, Any]:
-        copies = {name: n for name, n in self._source.counters().items() if name.startswith("copies/")}
+        counters, seconds = self._source.counters(), self._watch.seconds
+        copies = {name: n for name, n in counters.items() if name.startswith("copies/")}
+        exchange = min(self._learners.seconds, seconds["update"])
+        seconds = seconds | {"update": seconds["update"] - exchange, "exchange": exchange}
         scores = {name: x if math.isfinite(x) else None for name, x in self._scores.at(self.frames).items()}
         graphs = {"graphs/update": str(self._graphs), "graphs/acting": self._source.graphs()}
         totals = {"frames": self.frames, "train_seconds": self._seconds_to_last_update}
-        return totals | scores | copies | graphs
+        return totals | scores | copies | graphs | {"time": where_time_went(self.agent, seconds, counters)}
 
     @property
     def _complete(self) -> bool:
         return self.frames >= self.agent.config.total_frames or self._run.stopping
 
-    @property
     def _going(self) -> bool:
-        return not (self._complete or self._stop.cut_short or self._callbacks.failure)
+        stop, run = self._stop, self._run
+        run.stopping, ending, self._save_due = self._learners.any(
+            run.stopping, stop.cut_short or self._callbacks.failure, stop.save_requested
+        )
+        return not (self._complete or ending)
 
     def _loop(self) -> None:
         self._watch.start()
         next_progress = self._watch.now
-        while self._going:
+        while self._going():
             self._step()
-            if not self._going:
+            if not self._going():
                 break
             evaluate = self._intervals.evaluate.due(self.frames)
             at_row = self._intervals.log.due(self.frames) or evaluate
-            save = self._intervals.save_due(self.frames, at_row) or self._stop.save_requested
+            save = self._intervals.save_due(self.frames, at_row) or self._save_due
+            if at_row:  # which is when the clock is read
+                save = self._learners.from_first(save)
             if at_row or save:
                 self._catch_up()
+            if evaluate or save:
+                self._replica.align()
             if evaluate:
                 self._evaluate_or_warn()
             if at_row or save:
@@ -126,17 +150,17 @@ class Trainer:
         frames = 0
         with self._waiting_for_envs():
             frames, batch = self._source.take()
-        if not frames:
+        if self._learners.any(not frames)[0]:
             return
         self._watch.lap("collect")
         self._run.frames = frames = self.frames + frames
         self._callbacks.call("on_batch", self._run, batch)
-        if self._callbacks.failure:
+        if self._learners.any(self._callbacks.failure)[0]:
             return
         self._watch.lap("other")
         self._scores.outdate()
         batch = batch if self._algorithm.replay is None else None  # the collector has put it there
-        metrics = self._algorithm.update(batch, Clock(frames, self._source.policy_version))
+        metrics = self._replica.update(batch, Clock(frames, self._source.policy_version))
         self._learned.add(frames, metrics)
         self.frames = frames  # only now, so that a resume makes up for a batch that was not learned from
         with self._waiting_for_envs():
@@ -163,8 +187,10 @@ class Trainer:
     def _finish(self, cut_short: bool = False) -> bool:
         self._catch_up()
         self._run.frames = self.frames
+        self._replica.align()
         scored = self._evaluator is None or bool(self._scores.at(self.frames))
-        if self._complete and not (scored or cut_short or self._callbacks.failure):
+        [failed] = self._learners.any(self._callbacks.failure)
+        if self._complete and not (scored or cut_short or failed):
             self._save_or_warn()  # an env in this process can take it down
             if scored := self._evaluate():
                 self._log()
@@ -175,7 +201,7 @@ class Trainer:
         return self._complete and scored
 
     def _rescue(self, error: BaseException) -> None:
-        if isinstance(error, DivergedError) or self._saved_frames == self.frames:
+        if isinstance(error, DivergedError) or self._saved_frames == self.frames or self._learners.rank:
             return
         try:
             self._catch_up()
@@ -194,18 +220,16 @@ class Trainer:
             self.loggers.log({"frames": self.frames, **logged})
         if self._callbacks.failure:
             raise self._callbacks.failure
+        self._learners.barrier()  # another's callback may have failed
 
     def _evaluate(self) -> bool:
         if self._evaluator is None:
             return False
         self._watch.lap("other")
-        episodes, stop = None, self._stop
+        episodes = None
         try:
-            with self._waiting_for_envs():
-                self._source.gather(self.agent.env.statistics)
-                episodes = self._evaluator.scores(
-                    self._algorithm, lambda: stop.cut_short, self._source.envs_closed
-                )
+            if self._gather_wrapper_statistics():
+                episodes = self._learners.on_first(self._play, lambda: self._stop.cut_short)
         finally:
             self._watch.lap("eval")
         if episodes is None:
@@ -222,16 +246,37 @@ class Trainer:
             self._save_or_warn(best=True)
         return True
 
+    def _play(self, stop: Stop) -> Any:
+        assert self._evaluator is not None
+        with self._waiting_for_envs():
+            return self._evaluator.scores(self._algorithm, stop, self._source.envs_closed)
+        return None
+
+    def _gather_wrapper_statistics(self) -> bool:
+        """Whether every rank's envs have answered."""
+        answered = False
+        try:
+            with self._waiting_for_envs():
+                self._source.gather(self.agent.env.statistics)
+                answered = True
+        finally:
+            self.agent.env.statistics.pool(self._learners)
+            [silent] = self._learners.any(not answered)
+        return not silent
+
     def _evaluate_or_warn(self) -> None:
         try:
             self._evaluate()
+        except LearnerError:
+            raise
         except (Exception, SystemExit) as error:
             log.warning("No evaluation at frame %d; training goes on: %s", self.frames, one_line(error))
             log.warning("Its traceback:", exc_info=error, extra=FILE_ONLY)
 
     def _log(self) -> None:
         row: dict[str, float] = {"frames": self.frames} | self._source.metrics()
-        row |= self._learned.take_means() | self._scores.at(self.frames) | self._watch.metrics()
+        row |= _means_of(self._learners.gather(self._learned.take_means()))
+        row |= self._scores.at(self.frames) | self._watch.metrics()
         if self.frames > self._rate_since[0]:
             row["perf/frames_per_second"] = self._rate()
         row.update(self._source.counters())
@@ -244,11 +289,13 @@ class Trainer:
         if not (self._checkpoints.keep and self.frames):
             return
         self._watch.lap("other")
-        state, replay = self._state(), None if self._algorithm.offline else self._algorithm.replay
+        state, replay = self._state(), self._replay
         try:
             if best:
                 self._checkpoints.save_best(state)
             else:
+                if replay:
+                    replay.hand_in(self.frames)
                 self._checkpoints.save(state, replay)
                 self._saved_frames = self.frames
         except OSError as error:
@@ -273,8 +320,8 @@ class Trainer:
             raise diverged("the weights are no longer finite", self.frames)
         wrappers = self.agent.env.statistics
         if not self._scores.at(self.frames):  # or they stay those that the score was measured with
-            with contextlib.suppress(Exception), self._waiting_for_envs():  # the last ones read will do
-                self._source.gather(wrappers)
+            with contextlib.suppress(Exception):  # the last ones read will do
+                self._gather_wrapper_statistics()
         return self._scores.state_dict() | {
             "frames": self.frames,
             "logged_frames": self._logged_frames,
@@ -298,3 +345,11 @@ class Trainer:
     def _rate(self) -> float:
         frames, seconds = self._rate_since
         return (self.frames - frames) / max(self._watch.training - seconds, 1e-9)
+
+
+def _means_of(ranks: list[dict[str, float]]) -> dict[str, float]:
+    """Each name's mean over the learners that have it."""
+    if len(ranks) == 1:
+        return ranks[0]
+    names = dict.fromkeys(name for means in ranks for name in means)
+    return {name: sum(x.get(name, 0.0) for x in ranks) / sum(name in x for x in ranks) for name in names}

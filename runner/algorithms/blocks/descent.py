@@ -13,6 +13,7 @@ from torch.optim.adam import adam
 
 from collectors.runtime.checks import require_one_of
 from runner.algorithms.interface import Setup
+from runner.learners import current_learners
 
 Metrics = dict[str, Tensor]
 Loss = Callable[..., tuple[Tensor, Metrics]]
@@ -27,6 +28,7 @@ class Descent(nn.Module):
 
     Its buffers are the optimiser's state. Nothing in a step waits for the device, so a graph can hold it.
     With `norm_metric`, the gradient's norm before clipping is among the metrics, under that name.
+    The gradient and the scalar metrics are means over all learners, so a branch on a metric is safe.
     """
 
     steps: Tensor
@@ -100,6 +102,7 @@ class Descent(nn.Module):
         with _tensor_cores() if self._tf32 else nullcontext():
             metrics = self._fill_grad(inputs)
         metrics = {name: metric.detach() for name, metric in metrics.items()}
+        metrics = current_learners().average_step(self, self.trained, metrics)
         with torch.no_grad():
             norm = self._step(skip)
         self._zero_grad()  # a subclass's own optimiser may share these parameters

@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from runner.learners import current_learners
+
 REMEMBERED_VERSIONS = 4096
 
 
@@ -26,5 +28,5 @@ class LagLimit:
         self.updates_at_version.scatter_(0, slot, self.updates)
         then = self.updates_at_version.index_select(0, versions.flatten() % REMEMBERED_VERSIONS)
         fresh = self.updates - then <= self.max_lag
-        self.updates += fresh.any().long()
+        self.updates += current_learners().sum(fresh.any()).long()
         return fresh.reshape(versions.shape)

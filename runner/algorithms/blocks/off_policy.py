@@ -26,6 +26,7 @@ from runner.algorithms.blocks.schedules import SCHEDULES, progress
 from runner.algorithms.blocks.sizes import require_fit
 from runner.algorithms.blocks.state import seeded
 from runner.algorithms.interface import Clock, Setup
+from runner.learners import current_learners
 from runner.networks.mlp import ACTIVATIONS
 from runner.networks.nested import Observation, map_tensors, merge_time, split_rows
 from runner.networks.towers import Architecture
@@ -129,7 +130,7 @@ class OffPolicy:
             clip_reward=settings.clip_reward,
             frame_stack=settings.replay.frame_stack,
             folder=(setup.scratch_dir or tempfile.gettempdir()) if settings.replay.on_disk else None,
-            seed=setup.seed,
+            seed=current_learners().seed(setup.seed),
         )
         self.prioritized = settings.replay.sampler == "prioritized"
         fitting = MAX_SAMPLED_NUMBERS // (
@@ -183,7 +184,7 @@ class OffPolicy:
         if batch is not None:
             self.replay.extend(batch.cpu())
         owed = self._updates_earned(clock.frames) - self._updates_earned(self.frames)
-        if owed <= 0 or len(self.replay) == 0:
+        if owed <= 0 or current_learners().any(len(self.replay) == 0)[0]:
             return {}
         so_far = progress(self.frames, self.setup.total_frames)
         for descent in self.descents:

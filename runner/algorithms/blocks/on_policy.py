@@ -25,6 +25,7 @@ from runner.algorithms.blocks.schedules import SCHEDULES, progress
 from runner.algorithms.blocks.sizes import require_fit
 from runner.algorithms.blocks.state import seeded
 from runner.algorithms.interface import Clock, Setup
+from runner.learners import current_learners
 from runner.networks.distributions import Gaussian, build_distribution
 from runner.networks.mlp import ACTIVATIONS, MLP
 from runner.networks.nested import Observation, map_tensors, merge_time
@@ -134,7 +135,7 @@ class OnPolicy:
 
     def update(self, batch: TensorDict, clock: Clock) -> Metrics:
         self.__additions.connect()
-        so_far = progress(clock.frames - batch.numel(), self.setup.total_frames)
+        so_far = progress(clock.frames - batch.numel() * current_learners().count, self.setup.total_frames)
         if self.settings.lr_schedule in SCHEDULES:
             self.descend.scale_rate(SCHEDULES[self.settings.lr_schedule](so_far))
         # A graph would keep the numbers that it was captured with.
@@ -148,7 +149,8 @@ class OnPolicy:
     def __update(self, batch: TensorDict, so_far: float | Tensor) -> Metrics:
         fresh = self.lag_limit.fresh(batch["collector", "policy_version"], self.__policy_version)
         experience = self.experience(batch, fresh)
-        metrics = self.learn(experience, so_far, skip=(experience.weight.sum() == 0).float())
+        skip = (current_learners().sum(experience.weight.sum()) == 0).float()
+        metrics = self.learn(experience, so_far, skip=skip)
 
         distribution, acted = self.policy.distribution, merge_time(batch["distribution"])
         weight = experience.weight.flatten()
@@ -224,7 +226,7 @@ class OnPolicy:
         advantage, target = merge_time(estimate)
 
         weight = (fresh if mask is None else fresh & mask).float().flatten()
-        weight = weight / weight.mean().clamp(min=1e-8)
+        weight = weight / current_learners().mean(weight.mean()).clamp(min=1e-8)
         mean, variance = _moments(advantage, weight)  # an advantage is what the value leaves unexplained
         self.__explained_variance.copy_(1 - variance / _moments(target, weight)[1].clamp(min=1e-8))
         if settings.normalize_advantages:
@@ -295,5 +297,6 @@ def approx_kl(batch: Experience, log_prob: Tensor) -> Tensor:
 
 
 def _moments(values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    mean = (weight * values).mean()
-    return mean, (weight * (values - mean).square()).mean()
+    learners = current_learners()
+    mean = learners.mean((weight * values).mean())
+    return mean, learners.mean((weight * (values - mean).square()).mean())

@@ -1,0 +1,23 @@
+"""Whether torchrun has started this process as one of several. Nothing here imports torch until it has."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from runner.learners.interface import Learners, Stop
+
+
+def one_of_several() -> bool:
+    # A Slurm script may export WORLD_SIZE for other programs, so that alone does not count.
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+@contextmanager
+def joined(timeout: float, stop: Stop) -> Iterator[Learners]:
+    if not one_of_several():
+        yield Learners()
+        return
+    from runner.learners.group import LearnerGroup
+
+    with closing(LearnerGroup(timeout, stop)) as learners:
+        yield learners
