@@ -17,6 +17,7 @@ ON_ANY_MACHINE = [
     "overlap_returns",
     "footprint",
     "tensor_env",
+    "env_checks",
     "replay",
     "estimators",
     "updates",

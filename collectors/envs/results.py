@@ -17,7 +17,11 @@ from collectors.errors import EnvError, SetupError
 
 NUMBERS = frozenset({float, np.float64, np.float32, int, np.int64, np.int32, bool, np.bool_})
 _INTEGERS = frozenset({int, np.int64, np.int32})
-_FLAGS = frozenset({bool, np.bool_})
+FLAGS = frozenset({bool, np.bool_})
+_RETURNED = {
+    "reset": ("observation", "info"),
+    "step": ("observation", "reward", "terminated", "truncated", "info"),
+}
 _warned: set[tuple[str, str]] = set()  # evaluation builds its envs again and again
 
 
@@ -80,7 +84,7 @@ class ResultChecks:
         self.name, self.observations, self.first, self.step = name, observations, first, 0
         leaves = zip(observations.paths, observations.spaces, observations.dtypes, strict=True)
         self.rules = [Rule.of(*leaf) for leaf in leaves]
-        # An array of this dtype and shape needs no further look. Stepping loops test that themselves.
+        # An array of this dtype and shape needs no further look.
         self.usual_dtype: np.dtype | None = None
         self.usual_shape, self._plain = self.rules[0].shape, not observations.nested
         self._bounds = {
@@ -101,16 +105,16 @@ class ResultChecks:
         return self.error(f"{method}() gave the {rule.what} {shown(value)}, {rule.wanted}", index)
 
     def unpack(self, method: str, result: Any, index: int | None = None) -> Any:
-        names = (
-            "observation, reward, terminated, truncated, info" if method == "step" else "observation, info"
-        )
-        if not (
-            isinstance(result, (tuple, list))
-            and len(result) == (5 if method == "step" else 2)
+        names = _RETURNED[method]
+        if (
+            (type(result) is tuple or isinstance(result, tuple | list))
+            and len(result) == len(names)
             and (type(result[-1]) is dict or isinstance(result[-1], Mapping | None))
         ):
-            raise self.error(f"{method}() gave {shown(result)}; return ({names}), with info a dict", index)
-        return result
+            return result
+        raise self.error(
+            f"{method}() gave {shown(result)}; return ({', '.join(names)}), with info a dict", index
+        )
 
     def split(self, method: str, observation: Any, index: int | None = None) -> list[Any]:
         space: Any = self.observations.space
@@ -123,27 +127,32 @@ class ResultChecks:
 
     def observation(self, method: str, observation: Any, index: int) -> list[Any]:
         """The leaves of one env's observation."""
+        is_array = type(observation) is np.ndarray
+        if is_array and observation.dtype is self.usual_dtype and observation.shape == self.usual_shape:
+            return [observation]
         values = self.split(method, observation, index) if self.observations.nested else [observation]
         for rule, value in zip(self.rules, values):  # noqa: B905, as `strict` doubles its cost
             if not rule.fits(value):
                 raise self.misfit(method, rule, value, index)
+        if is_array and self._plain and self.rules[0].is_safe(observation.dtype):
+            self.usual_dtype = observation.dtype
         return values
 
     def reset(self, result: Any, index: int) -> list[Any]:
         """The leaves of the observation in one env's result."""
-        return self.observation("reset", self.unpack("reset", result, index)[0], index)
+        if not (type(result) is tuple and len(result) == 2 and type(result[1]) is dict):
+            self.unpack("reset", result, index)
+        return self.observation("reset", result[0], index)
 
     def transition(self, result: Any, index: int) -> tuple[list[Any], Any, bool, bool, Any]:
         """One env's result, with its observation as leaves."""
         observation, reward, terminated, truncated, info = self.unpack("step", result, index)
         leaves = self.observation("step", observation, index)
-        if type(observation) is np.ndarray and self._plain and self.rules[0].is_safe(observation.dtype):
-            self.usual_dtype = observation.dtype
         if type(reward) not in NUMBERS:
             if not REWARD.fits(reward):
                 raise self.misfit("step", REWARD, reward, index)
             reward = float(reward)
-        if type(terminated) not in _FLAGS or type(truncated) not in _FLAGS:
+        if type(terminated) not in FLAGS or type(truncated) not in FLAGS:
             for rule, flag in ((TERMINATED, terminated), (TRUNCATED, truncated)):
                 if not rule.fits(as_array(flag).squeeze()):
                     raise self.misfit("step", rule, flag, index)

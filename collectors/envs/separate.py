@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -13,9 +13,11 @@ from collectors.batches.arrays import Arrays, HostArrays
 from collectors.batches.layout import ACTION, OBSERVATION, Key
 from collectors.envs.actions import to_env_dtype
 from collectors.envs.interface import Ends, name_of, no_attribute
-from collectors.envs.results import NUMBERS, ResultChecks
+from collectors.envs.results import FLAGS, NUMBERS, ResultChecks, shown
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import SetupError
+
+_ALL = slice(None)
 
 
 def _unbatcher(space: gym.Space) -> Callable[[np.ndarray], Any]:
@@ -27,6 +29,17 @@ def _unbatcher(space: gym.Space) -> Callable[[np.ndarray], Any]:
 def _write(leaves: list[np.ndarray], index: int, values: list[Any]) -> None:
     for leaf, value in zip(leaves, values):  # noqa: B905, as `strict` doubles its cost
         leaf[index] = value
+
+
+class _Row(NamedTuple):
+    """`[:] = observation` checks it, and spreads it over one env's row of each leaf."""
+
+    checks: ResultChecks
+    leaves: list[np.ndarray]
+    env: int
+
+    def __setitem__(self, _: slice, observation: Any) -> None:
+        _write(self.leaves, self.env, self.checks.observation("step", observation, self.env))
 
 
 class SeparateEnvs:
@@ -49,7 +62,6 @@ class SeparateEnvs:
                     f"{env.observation_space}, {env.action_space}; use one collector for each kind"
                 )
         self._checks = ResultChecks(name_of(envs[0]), self.observations, first)
-        self._steps = [(index, env.step) for index, env in enumerate(envs)]
         self._layouts = [((self.count, *shape), dtype) for shape, dtype in self.observations.fields.values()]
         self._unbatch = [_unbatcher(space) for space in self.actions.spaces]
         self._rewards: list[Any] = [0.0] * self.count
@@ -62,7 +74,26 @@ class SeparateEnvs:
         observation = self._new_observation()
         for index, (env, seed) in enumerate(zip(self._envs, seeds or [None] * self.count, strict=True)):
             _write(observation, index, self._checks.reset(env.reset(seed=seed), index))
+        self._prepare_rows()
         return observation
+
+    def _prepare_rows(self) -> None:
+        """A memoryview takes only its own dtype and shape, and copies a vector sooner than numpy does.
+
+        So for the usual observation, the check costs nothing.
+        """
+        checks, (shape, dtype) = self._checks, self._layouts[0]
+        usual = checks.usual_dtype
+        self._is_staged = usual is not None and len(shape) == 2 and usual in (dtype, np.dtype(np.float64))
+        self._leaves = [np.empty(shape, usual)] if self._is_staged else []
+        self._steps: list[tuple[int, Any, Any]] = [
+            (
+                index,
+                env.step,
+                self._leaves[0][index].data if self._is_staged else _Row(checks, self._leaves, index),
+            )
+            for index, env in enumerate(self._envs)
+        ]
 
     def step(self, action: list[np.ndarray]) -> tuple[list[np.ndarray], Any, Ends | None]:
         if self.actions.nested:
@@ -70,43 +101,47 @@ class SeparateEnvs:
             per_env = [self.actions.join(row) for row in zip(*leaves, strict=True)]
         else:
             per_env = self._unbatch[0](action[0])
-        observation = self._new_observation() if self.observations.nested else [np.empty(*self._layouts[0])]
-        checks, rows, rewards, infos, ends = self._checks, observation[0], self._rewards, self._infos, None
-        dtype, shape, ndarray = checks.usual_dtype, checks.usual_shape, np.ndarray
+        checks, leaves, rewards, infos, ends = self._checks, self._leaves, self._rewards, self._infos, None
+        if not self._is_staged:
+            leaves[:] = self._new_observation()
         checks.step += 1
         # Each result is used up at once: that is faster than gathering them and converting after.
-        for index, step in self._steps:
+        for index, step, row in self._steps:
             result = step(per_env[index])
             try:
-                value, reward, terminated, truncated, infos[index] = result
-            except (TypeError, ValueError):
-                value = None
-            if (
-                type(value) is ndarray
-                and value.dtype is dtype
-                and value.shape == shape
-                and (type(reward) is float or type(reward) in NUMBERS)
-                and terminated is False
-                and truncated is False
+                row[_ALL], reward, terminated, truncated, infos[index] = result
+            except (TypeError, ValueError, BufferError):
+                reward = None
+            if type(reward) in NUMBERS and (
+                terminated is truncated is False or (type(terminated) in FLAGS and type(truncated) in FLAGS)
             ):
-                rows[index], rewards[index] = value, reward
-                continue
-            values, rewards[index], terminated, truncated, infos[index] = checks.transition(result, index)
-            _write(observation, index, values)
+                rewards[index] = reward
+            else:
+                values, rewards[index], terminated, truncated, infos[index] = checks.transition(result, index)
+                _write(leaves, index, values)
             if terminated or truncated:
                 ends = ends or (np.zeros(self.count, bool), np.zeros(self.count, bool))
                 ends[0][index], ends[1][index] = terminated, truncated
-        return observation, rewards, ends
+        return [leaves[0].astype(self._layouts[0][1])] if self._is_staged else leaves.copy(), rewards, ends
 
     def info(self, name: str, missing: np.ndarray) -> Any:
-        values = [info.get(name, missing) if info else missing for info in self._infos]
+        try:
+            values = [missing if info is None else info.get(name, missing) for info in self._infos]
+        except AttributeError:
+            index = next(i for i, info in enumerate(self._infos) if not isinstance(info, Mapping | None))
+            problem = f"step() gave the info {shown(self._infos[index])}; return a dict"
+            raise self._checks.error(problem, index) from None
         if missing.ndim and any(np.shape(value) != missing.shape for value in values):
             raise ValueError(f"info[{name!r}] does not have the shape {missing.shape}")
         return values
 
     def restart(self, ended: np.ndarray, observation: list[np.ndarray]) -> list[np.ndarray]:
         for index in ended.nonzero()[0].tolist():
-            _write(observation, index, self._checks.reset(self._envs[index].reset(), index))
+            values = self._checks.reset(self._envs[index].reset(), index)
+            if self._is_staged:
+                observation[0][index] = values[0]
+            else:
+                _write(observation, index, values)
         return observation
 
     def check_rollout(self, batch: Mapping[Key, np.ndarray]) -> None:
@@ -123,6 +158,7 @@ class SeparateEnvs:
             env.set_wrapper_attr(name, value)
 
     def close(self) -> None:
+        envs, self._envs, self._steps = self._envs, [], []  # ALE complains of one that is alive at exit
         with ExitStack() as closing:  # one that raises must not leave the others open
-            for env in reversed(self._envs):
+            for env in reversed(envs):
                 closing.callback(env.close)

@@ -10,7 +10,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from collectors.batches.arrays import Array, Arrays, DeviceArrays, HostArrays
-from collectors.batches.layout import ACTION, BOOL, OBSERVATION, Key
+from collectors.batches.layout import ACTION, BOOL, FLOAT32, OBSERVATION, Key
 from collectors.envs.actions import to_env_dtype
 from collectors.envs.foreign import comes_from
 from collectors.envs.interface import Ends, name_of, no_attribute
@@ -101,24 +101,14 @@ class VectorEnvs:
         return self._leaves("reset", observation)
 
     def step(self, action: list[Array]) -> tuple[list[Array], Any, Ends | None]:
-        arrays, checks = self.arrays, self._checks
+        arrays = self.arrays
         if self.actions.nested:
             sent = self.actions.join(
                 [to_env(leaf) for to_env, leaf in zip(self._to_env, action, strict=True)]
             )
         else:
             sent = self._to_env[0](action[0])
-        result = self._env.step(sent)
-        checks.step += 1
-        observation, reward, terminated, truncated, self._info = checks.unpack("step", result)
-        leaves = self._leaves("step", observation)
-        if not (
-            type(reward) is type(terminated) is type(truncated) is type(leaves[0])
-            and reward.shape == terminated.shape == truncated.shape == self._flat
-            and terminated.dtype is truncated.dtype is (BOOL if arrays.device is None else torch.bool)
-            and reward.dtype is self._reward_dtype
-        ):
-            reward, terminated, truncated = self._checked(reward, terminated, truncated)
+        leaves, reward, terminated, truncated, self._info = self._result(self._env.step(sent))
         if not (arrays.any(terminated) or arrays.any(truncated)):
             self._ended = None
             return leaves, reward, None
@@ -128,17 +118,29 @@ class VectorEnvs:
             leaves = self._with_final(leaves)
         return leaves, reward, ends
 
-    def _checked(self, *values: Any) -> list[Array]:
-        """The reward and the flags."""
-        rules = (REWARD, TERMINATED, TRUNCATED)
-        found = [self._checks.rows("step", rule, value) for rule, value in zip(rules, values, strict=True)]
-        self._reward_dtype = found[0].dtype
-        return [self.arrays.copy(array, rule.dtype) for rule, array in zip(rules, found, strict=True)]
+    def _result(self, result: Any) -> tuple[list[Array], Array, Array, Array, Any]:
+        arrays, checks = self.arrays, self._checks
+        checks.step += 1
+        observation, reward, terminated, truncated, info = checks.unpack("step", result)
+        leaves = self._leaves("step", observation)
+        if not (
+            type(reward) is type(terminated) is type(truncated) is type(leaves[0])
+            and reward.shape == terminated.shape == truncated.shape == self._flat
+            and terminated.dtype is truncated.dtype is (BOOL if arrays.device is None else torch.bool)
+            and reward.dtype is self._reward_dtype
+        ):
+            reward = checks.rows("step", REWARD, reward)
+            self._reward_dtype, reward = reward.dtype, arrays.copy(reward, FLOAT32)
+            terminated = arrays.copy(checks.rows("step", TERMINATED, terminated), BOOL)
+            truncated = arrays.copy(checks.rows("step", TRUNCATED, truncated), BOOL)
+        return leaves, reward, terminated, truncated, info
 
     def _with_final(self, leaves: list[Array]) -> list[Array]:
         final, lacking = (self._info or {}).get("final_obs"), self._ended
         if isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object):
             leaves, lacking = self._with_final_rows(leaves, final)
+            if lacking is None:
+                return leaves
         elif final is not None:
             pairs = zip(self._leaves(_FINAL, final, self._ended), leaves, strict=True)
             return [self.arrays.where(self._ended, last, leaf) for last, leaf in pairs]
@@ -151,16 +153,16 @@ class VectorEnvs:
         return leaves
 
     def _with_final_rows(self, leaves: list[Array], final: Any) -> tuple[list[Array], Array]:
-        """From an observation or None for each env. Also gives the envs that ended and have none."""
+        """From an observation or None for each env. Also gives the envs that may have ended with none."""
         arrays, checks = self.arrays, self._checks
         if len(final) != self.count:
             raise checks.error(f"info['final_obs'] has {len(final)} entries; give one for each env")
         leaves = [arrays.copy(leaf, rule.dtype) for leaf, rule in zip(leaves, checks.rules, strict=True)]
         if arrays.device is None:
             for index in self._ended.nonzero()[0].tolist():
-                for leaf, value in zip(leaves, checks.observation(_FINAL, final[index], index), strict=True):
-                    leaf[index] = value
-            return leaves, np.zeros(self.count, BOOL)
+                for position, value in enumerate(checks.observation(_FINAL, final[index], index)):
+                    leaves[position][index] = value
+            return leaves, None
         given = [index for index, row in enumerate(final) if row is not None]
         rows = [checks.split(_FINAL, final[index], index) for index in given]
         marked = arrays.copy(np.isin(np.arange(self.count), given), BOOL)
@@ -257,4 +259,6 @@ class VectorEnvs:
         raise no_attribute(name)
 
     def close(self) -> None:
-        self._env.close()
+        # Let go of it: ALE's threads last as long as it does, and it complains if it is alive at exit.
+        env, self._env, self._core = self._env, None, None
+        env.close()

@@ -12,7 +12,7 @@ import torch
 from collectors.batches.arrays import Array, torch_dtype
 from collectors.batches.layout import BOOL, OBSERVATION
 from collectors.envs.interface import name_of
-from collectors.envs.results import NUMBERS, ResultChecks, Rule, as_array, shown
+from collectors.envs.results import FLAGS, NUMBERS, ResultChecks, Rule, as_array, shown
 from collectors.envs.spaces import FlatSpace
 
 
@@ -30,10 +30,13 @@ class VectorChecks(ResultChecks):
         super().__init__(name, observations, first)
         self._count = count
         self._suspects: list[_Suspect] = []
+        self._sound: dict[Rule, Any] = {}  # the last dtype and shape that needed no look at the values
         self._limits: dict[Rule, list[torch.Tensor]] = {}
 
     def rows(self, method: str, rule: Rule, value: Any, among: Array = None) -> Array:
         """`value` as an array or a tensor. Its values matter only in the rows that `among` marks."""
+        if type(value) is np.ndarray and self._sound.get(rule) == (value.dtype, value.shape):
+            return value
         array: Any = (
             value if type(value) is np.ndarray or isinstance(value, torch.Tensor) else as_array(value)
         )
@@ -48,6 +51,8 @@ class VectorChecks(ResultChecks):
             wrong = wrong.reshape(self._count, -1).any(1)
             problem = f"{method}() gave the {rule.what} {{}}, {rule.wanted}"
             self.suspect(wrong if among is None else wrong & among, problem, array)
+        elif on_host:
+            self._sound[rule] = array.dtype, shape
         return array
 
     def _wrong_on_device(self, rule: Rule, tensor: Any) -> torch.Tensor | None:
@@ -104,12 +109,18 @@ class CheckedEnv(gym.Wrapper):
             and observation.dtype is checks.usual_dtype
             and observation.shape == checks.usual_shape
             and type(reward) in NUMBERS
-            and terminated is truncated is False
+            and (terminated is truncated is False or (type(terminated) in FLAGS and type(truncated) in FLAGS))
         ):
-            return result
-        _, reward, terminated, truncated, info = checks.transition(result, 0)
+            if not (terminated or truncated):
+                return result
+        else:
+            _, reward, terminated, truncated, info = checks.transition(result, 0)
         if terminated or truncated:
             # Gymnasium keeps these by reference while it resets the env, which may write over them.
-            observation = deepcopy(observation)
-            info = {k: v.copy() if isinstance(v, np.ndarray | dict) else v for k, v in (info or {}).items()}
+            observation = observation.copy() if type(observation) is np.ndarray else deepcopy(observation)
+            info = (
+                {k: v.copy() if isinstance(v, (np.ndarray, dict)) else v for k, v in info.items()}
+                if info
+                else {}
+            )
         return observation, reward, terminated, truncated, info

@@ -13,7 +13,9 @@ import torch
 from tensordict.nn import InteractionType, set_interaction_type
 from tensordict.nn.probabilistic import interaction_type
 
+from collectors.batches.arrays import HostArrays
 from collectors.batches.layout import ACTION, IS_INIT, OBSERVATION, as_key, successor
+from collectors.envs.actions import to_env_dtype
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError, InputTypeError
 from collectors.policy.calling import wrap
@@ -131,7 +133,7 @@ class TrainedPolicy:
         self._carried[IS_INIT] = torch.zeros(1, 1, dtype=torch.bool)
         actions = []
         for key, space in zip(self._actions.fields, self._actions.spaces, strict=True):
-            action = outputs[key][0].numpy(force=True).astype(space.dtype)
+            action = to_env_dtype(space, HostArrays())(outputs[key][0].numpy(force=True))
             actions.append(action.item() if isinstance(space, gym.spaces.Discrete) else action)
         return self._actions.join(actions)
 

@@ -1,6 +1,8 @@
 """ALE, EnvPool, Gymnasium's vector wrappers and other libraries' envs work, or say what does."""
 
+import gc
 import random
+import weakref
 
 import gymnasium as gym
 import numpy as np
@@ -89,6 +91,17 @@ def test_a_noframeskip_id_gets_the_standard_preprocessing_under_ale():
     ]
     assert row["observation"].shape[1:] == (4, 84, 84)
     assert row["next", "info", "frame_number"].diff().tolist() == [4, 4]
+
+
+@pytest.mark.parametrize("backend", ["ale", "separate"])
+def test_a_collector_that_is_shut_down_holds_no_emulator(backend):
+    """One that is alive at exit makes nanobind print a page about leaks."""
+    held = []
+    recipe = EnvRecipe("ALE/Pong-v5", backend, wrappers=[lambda env: held.append(weakref.ref(env)) or env])
+    with Collector(recipe, frames_per_batch=2) as collector:
+        next(collector)
+    gc.collect()
+    assert [env() for env in held] == [None]
 
 
 def test_an_atari_id_with_random_frame_skips_names_those_that_work():
