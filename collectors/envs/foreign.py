@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from gymnasium import Env
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
@@ -22,20 +23,31 @@ _REMEDIES = {
 }
 
 
+def _class_of(env: Any) -> type:
+    return env if isinstance(env, type) else type(env)
+
+
 def comes_from(env: Any, package: str) -> bool:
-    return any(f"{cls.__module__}.".startswith(f"{package}.") for cls in type(env).__mro__)
+    return any(f"{cls.__module__}.".startswith(f"{package}.") for cls in _class_of(env).__mro__)
 
 
 def refuse_foreign(env: Any) -> None:
     for package, remedy in _REMEDIES.items():
-        if comes_from(env, package):
-            raise SetupError(f"{type(env).__name__} is {remedy}")
+        if comes_from(env, package) and not issubclass(_class_of(env), Env | VectorEnv):
+            raise SetupError(f"{_class_of(env).__name__} is {remedy}")
 
 
 def adopted(env: Any) -> Any:
     """`env` behind Gymnasium's interface."""
     refuse_foreign(env)
-    return SuperSuitEnv(env) if isinstance(env, VectorEnv) and comes_from(env, "supersuit") else env
+    if not isinstance(env, VectorEnv):
+        return env
+    if comes_from(env, "supersuit") and not hasattr(env, "single_observation_space"):
+        return SuperSuitEnv(env)
+    for name in ("num_envs", "single_observation_space", "single_action_space"):
+        if not hasattr(env, name):
+            raise SetupError(f"the vector env {type(env).__name__} has no {name}; set it, as Gymnasium's do")
+    return env
 
 
 class SuperSuitEnv(VectorEnv):

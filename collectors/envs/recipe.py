@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from importlib.util import find_spec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -59,7 +59,7 @@ class EnvRecipe:
 
     def spaces(self) -> tuple[gym.Space, gym.Space]:
         """The observation and action spaces of one env."""
-        env: Any = self.make() if self.backend in ("separate", "sync", "async") else self.make_vector([None])
+        env: Any = self.make() if self.backend in ("separate", "sync", "async") else self._vector([None], 0)
         close_env(env, self.id)
         if isinstance(env, VectorEnv):
             return env.single_observation_space, env.single_action_space
@@ -76,6 +76,8 @@ class EnvRecipe:
             spec = self.resolved().spec
             if spec and _is_mujoco(spec):
                 _route_mujoco_warnings()
+            if spec and isinstance(spec.entry_point, FunctionType | partial):
+                spec = replace(spec, entry_point=partial(_unless_foreign, spec.entry_point))
             return self._wrap(recipe._checked(gym.make, spec, disable_env_checker=True))
         from collectors.envs.one_of_vector import OneOfVector
 
@@ -83,18 +85,21 @@ class EnvRecipe:
 
     def make_vector(self, seeds: EnvSeeds, first: int = 0) -> VectorEnv:
         """A vector env with one env for each of `seeds`. Messages number them from `first`."""
+        env = self._vector(seeds, first)
+        if (count := env.num_envs) != len(seeds):
+            close_env(env, self.id)
+            raise SetupError(
+                f"{self.id} was asked for num_envs={len(seeds)}, but has {count}; build as many as are asked "
+                "for, or ask for a number that it can build (collector.num_envs and eval.num_envs in a run)"
+            )
+        return env
+
+    def _vector(self, seeds: EnvSeeds, first: int) -> VectorEnv:
         if "num_envs" in self.kwargs:
             raise SetupError(
                 f"{self.id}'s kwargs hold num_envs={self.kwargs['num_envs']}; set the collector's instead"
             )
-        env = _VECTOR_BACKENDS[self.backend](self.resolved(), seeds, first)
-        if (count := getattr(env, "num_envs", None)) != len(seeds):
-            env.close()
-            raise SetupError(
-                f"{self.id} was asked for num_envs={len(seeds)}, but has {count}; it must build as many as "
-                "it is asked for"
-            )
-        return env
+        return _VECTOR_BACKENDS[self.backend](self.resolved(), seeds, first)
 
     def _wrap(self, env: Any) -> Any:
         return reduce(lambda inner, wrapper: wrapper(inner), self.wrappers, env)
@@ -105,6 +110,10 @@ class EnvRecipe:
         except gym.error.DependencyNotInstalled as error:
             raise MissingPackageError(f"{self.id} needs a package that is not installed: {error}") from None
         except TypeError as error:
+            if "unexpected keyword argument 'num_envs'" in str(error):
+                raise SetupError(
+                    f"{self.id} must take num_envs under the native backend, and build that many: {error}"
+                ) from None
             if not any(repr(name) in str(error) for name in self.kwargs):
                 raise
             raise SetupError(f"{self.id} does not take the kwargs {dict(self.kwargs)}: {error}") from None
@@ -171,6 +180,12 @@ class _OwnProcess(CheckedEnv):
         if seed is not None:
             Seeds(seed).seed_process(1)
         return super().reset(seed=seed, options=options)
+
+
+def _unless_foreign(create: Callable[..., Any], /, **kwargs: Any) -> Any:
+    env = create(**kwargs)
+    refuse_foreign(env)
+    return env
 
 
 def _adopt(create: Callable[..., Any], /, **kwargs: Any) -> Any:

@@ -73,7 +73,7 @@ class EnvSource:
                         f"num_envs asks for {count} envs per worker, but the function returns a vector env "
                         f"of {one.num_envs}; leave num_envs out"
                     )
-                first = worker * getattr(one, "num_envs", 1)
+                first = worker * one.num_envs
                 if isinstance(core := one.unwrapped, SyncVectorEnv) and not live:
                     core.envs = [CheckedEnv(part, first + index) for index, part in enumerate(core.envs)]
                 return VectorEnvs(one, cuts_episodes, first)

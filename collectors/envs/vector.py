@@ -36,10 +36,6 @@ def require_whole_batches(batch_size: Any, num_envs: int) -> None:
 class VectorEnvs:
     def __init__(self, env: VectorEnv, cuts_episodes: bool, first: int = 0, name: str | None = None) -> None:
         """`first` is the collector's index for the first env, and `name` is for messages."""
-        name = name or name_of(env)
-        for attribute in ("num_envs", "single_observation_space", "single_action_space"):
-            if not hasattr(env, attribute):
-                raise SetupError(f"the vector env {name} has no {attribute}; set it, as Gymnasium's do")
         self._env: Any = env
         self._core: Any = env.unwrapped
         self.count = env.num_envs
@@ -74,7 +70,7 @@ class VectorEnvs:
         # For a compiled env a second call costs more than the step that it would save.
         resets_by_mask = obeys_mask and (self._holds_envs or cuts_episodes)
         self.spends_step_on_reset = self._mode is AutoresetMode.NEXT_STEP and not resets_by_mask
-        self._checks = VectorChecks(name, self.observations, first, self.count)
+        self._checks = VectorChecks(name or name_of(env), self.observations, first, self.count)
         self._flat = (self.count,)
         self._reward_dtype: Any = None  # the last that was found to hold numbers
         self._info: Any = {}

@@ -125,7 +125,7 @@ def test_a_partial_batch_size_is_refused_with_what_to_use():
 
 def test_a_torchrl_env_is_refused_with_what_to_give():
     env = pytest.importorskip("torchrl.envs").GymEnv("CartPole-v1")
-    for given in (env, [env], lambda: env):
+    for given in (env, [env], lambda: env, EnvRecipe("Mine", spec=EnvSpec("Mine", lambda: env))):
         with pytest.raises(SetupError, match="GymEnv is a TorchRL env; give the id of the Gymnasium env"):
             collect(given, frames_per_batch=4)
 

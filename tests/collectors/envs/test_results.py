@@ -216,6 +216,9 @@ def test_a_vector_env_of_the_wrong_size_is_refused():
     spec = EnvSpec("Two-v0", vector_entry_point=lambda num_envs: Batched(np.array))
     with pytest.raises(SetupError, match="asked for num_envs=4, but has 2"):
         collect(EnvRecipe("Two-v0", "native", spec=spec), num_envs=4)
+    assert EnvRecipe("Two-v0", "native", spec=spec).spaces()[1] == spaces.Discrete(2)
+    with pytest.raises(SetupError, match="must take num_envs"):
+        collect(EnvRecipe("Two-v0", "native", spec=EnvSpec("Two-v0", vector_entry_point=lambda: None)))
 
 
 @pytest.mark.parametrize("backend", ["separate", "sync"])
