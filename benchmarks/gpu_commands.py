@@ -9,21 +9,29 @@ from benchmarks.harness import Result, compare, interleave
 
 QUIET = "logger=none eval.episodes=0 checkpoint.keep=0"
 CARTPOLE = "collector=multisync total_frames=65536"
-# Each command, and its target on an H100 with 16 cores.
+SAC = "algo=sac env=halfcheetah algo.init_random_frames=256 total_frames=8192"
+PONG = "env=atari total_frames=30720"
+MANY_PONGS = (
+    "env=atari collector.num_envs=128 collector.frames_per_batch=4096 algo.minibatch_size=1024 "
+    "precision=bfloat16 total_frames=81920"
+)
+GROUPS, OVERLAP = "collector=multisync collector.num_workers=2", "collector.overlap=true"
+# Each command, and its target on an H100 with 16 cores. These also run compiled.
 TASKS = {
-    "SAC, HalfCheetah": ("algo=sac env=halfcheetah algo.init_random_frames=256 total_frames=8192", 1_200),
+    "SAC, HalfCheetah": (SAC, 1_200),
     "PPO, 4,096 tensor Pendulums": (
         "env=gym env.id=collectors.envs.tensor_pendulum:TensorPendulum-v0 env.backend=native "
         "+env.kwargs.device={device} collector.num_envs=4096 collector.frames_per_batch=131072 "
         "algo.epochs=4 algo.minibatch_size=32768 total_frames=5242880",
         10_000_000,
     ),
-    "PPO, Pong, 8 envs": ("env=atari total_frames=30720", 5_500),
-    "PPO, Pong, 128 envs, bfloat16": (
-        "env=atari collector.num_envs=128 collector.frames_per_batch=4096 algo.minibatch_size=1024 "
-        "precision=bfloat16 total_frames=81920",
-        16_000,
-    ),
+    "PPO, Pong, 8 envs": (PONG, 5_500),
+    "PPO, Pong, 128 envs, bfloat16": (MANY_PONGS, 16_000),
+}
+VARIANTS = {
+    "SAC, HalfCheetah, overlapped": (f"{SAC} {OVERLAP}", 1_800),
+    "PPO, Pong, 128 envs, bfloat16, two workers in turn": (f"{MANY_PONGS} {GROUPS}", 16_000),
+    "The same, overlapped": (f"{MANY_PONGS} {GROUPS} {OVERLAP}", 16_000),
 }
 
 
@@ -39,9 +47,10 @@ def run(device: str = "cuda") -> Iterator[Result]:
     }
     figures = interleave(contenders, rounds=3, warm_up=False)
     yield compare("PPO, CartPole, multisync", figures, f"device={device}", "device=cpu", "frames/s", 1.5)
-    for work, (text, target) in TASKS.items():
+    for work, (text, target) in (TASKS | VARIANTS).items():
         overrides = f"{text.format(device=device)} device={device}"
         ours = steady_rate(overrides)
         yield Result(work, "the target for an H100", "frames/s", ours, target, ours / target, 1.0)
-        best = steady_rate(f"{overrides} compile=reduce-overhead")
-        yield Result(f"{work}, compiled", "the default", "frames/s", best, ours, best / ours)
+        if work in TASKS:
+            best = steady_rate(f"{overrides} compile=reduce-overhead")
+            yield Result(f"{work}, compiled", "the default", "frames/s", best, ours, best / ours)

@@ -1,22 +1,29 @@
-"""On a GPU: the tensor env, the weight strategies, and each algorithm's update, captured and eager."""
+"""On a GPU: the tensor env, the weight strategies, and acting and each update, captured and eager."""
 
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from typing import Any
 
 from gymnasium.spaces import Discrete
 
 from benchmarks import tensor_env
 from benchmarks.harness import Result, compare, interleave
-from benchmarks.tasks import CHEETAH, STEPS, Plain, batches_of
+from benchmarks.tasks import CHEETAH, PONG, STEPS, Plain, batches_of
 from benchmarks.tensor_env import finishing
 from benchmarks.updates import ACTIONS, OBSERVATIONS
-from collectors import MultiSyncCollector
+from collectors import Collector, EnvRecipe, MultiSyncCollector
 from collectors.graphs import EAGER_CALLS
 from runner.algorithms.interface import Clock
 from tests.runner.algorithms.building import ALL, OFF_POLICY, ON_POLICY, build, rollout
 
 ENVS = 64
+ACTING: list[tuple[str, Callable[..., Any], dict[str, Any]]] = [
+    ("one process", Collector, {"num_envs": 8}),
+    ("one process", Collector, {"num_envs": 128}),
+    ("2 workers, central", MultiSyncCollector, {"num_envs": 128, "weights": "central"}),
+    ("2 workers on the GPU", MultiSyncCollector, {"num_envs": 128, "weights": "shared"}),
+]
 
 
 def strategies(device: str) -> Iterator[Result]:
@@ -33,6 +40,23 @@ def strategies(device: str) -> Iterator[Result]:
         yield compare(
             f"{CHEETAH}, {ENVS} envs, 4 workers, {name} on {device}", figures, name, on_cpu, "frames/s"
         )
+
+
+def acting(name: str, kind: Callable[..., Any], options: dict[str, Any], device: str, graphs: str) -> Result:
+    """Collection alone, with PPO's policy for Atari, and each batch ending on the device."""
+    recipe = EnvRecipe(PONG, "ale")
+    policy = build("ppo", {"hidden": []}, *recipe.spaces(), device).policy
+    options = options | {"frames_per_batch": options["num_envs"] * 32, "device": device}
+    with ExitStack() as stack:
+        contenders = {
+            label: finishing(
+                batches_of(stack.enter_context(kind(recipe, policy, cudagraph_policy=mode, **options))),
+                device,
+            )
+            for label, mode in (("captured", graphs), ("eager", "off"))
+        }
+        figures = interleave(contenders, rounds=3)
+    return compare(f"Pong, {options['num_envs']} envs, {name}", figures, "captured", "eager", "frames/s")
 
 
 def updates(name: str, device: str, graphs: str) -> Result:
@@ -62,5 +86,7 @@ def updates(name: str, device: str, graphs: str) -> Result:
 def run(device: str = "cuda", graphs: str = "on") -> Iterator[Result]:
     yield from tensor_env.run(device)
     yield from strategies(device)
+    for setup in ACTING:
+        yield acting(*setup, device, graphs)
     for name in ALL:
         yield updates(name, device, graphs)

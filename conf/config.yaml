@@ -17,7 +17,7 @@ device: auto  # the learner's: auto, or any torch device
 policy_device: null  # where the policy acts: a device, or a list with one per worker
 threads: null  # the learner's torch threads; null: one, or every core for images on the CPU
 compile: "off"  # the update: off, default or reduce-overhead
-graphs: auto  # replay the update as CUDA graphs: auto (on a GPU), on, off, or check (a rehearsal, on any device)
+graphs: auto  # replay the update and acting as CUDA graphs: auto (on a GPU), on, off, or check (a rehearsal, anywhere)
 precision: float32  # or tf32 or bfloat16
 resume: null  # a run folder to resume
 record: null  # a folder to write the collected transitions to
@@ -34,7 +34,7 @@ collector:
   reset_at_each_iter: false
   overlap: false  # synchronous collection: collect the next batch during the update, from the weights before it
   compile_policy: false
-  cudagraph_policy: false
+  cudagraph_policy: false  # true: capture acting even if the policy's class has not opted in
   timeout: null  # seconds that a worker may go without progress; null: the collector's default
   max_restarts: 0
   start_method: null  # forkserver or spawn; null: the collector's default

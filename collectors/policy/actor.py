@@ -21,7 +21,7 @@ from collectors.policy.speedups import compiled, modules_of, padded, phase_of, s
 from collectors.policy.staging import StagedStep, is_staged
 from collectors.runtime.devices import CPU, synchronize
 from collectors.runtime.python_state import python_state
-from collectors.runtime.seeding import PrivateRandom
+from collectors.runtime.seeding import PrivateRandom, SeparateGpuState
 
 Columns = Mapping[Key, Array]  # a batch's arrays, viewed as [time, envs, ...]
 Act = Callable[[int, list[Array]], list[Array]]  # (t, observation leaves) -> action leaves
@@ -58,6 +58,7 @@ class PolicyActor:
         self._graphs = Graphs("the policy", "off", device)
         self._function = self.call.function
         self._random: AbstractContextManager[Any] = nullcontext()
+        self._gpu_state: AbstractContextManager[Any] = nullcontext()
         self._arrays: Arrays = HostArrays()
         self._recorded: list[Key] = []
         self._checked = False
@@ -80,7 +81,9 @@ class PolicyActor:
 
     def seed(self, seed: int | None) -> None:
         self._random = nullcontext() if seed is None else PrivateRandom(seed, self.device)
-        self._graphs.forget()  # a graph draws from the generator that it was captured with
+        if seed is not None and self.device.type == "cuda" and not self._graphs.eager_because:
+            self._gpu_state = SeparateGpuState(self.device)
+        self._graphs.forget()  # a graph draws from the state that it was captured with
 
     def report(self) -> tuple[int, str | None]:
         """The bytes that have crossed devices since the last report, and whether acting is captured."""
@@ -92,7 +95,8 @@ class PolicyActor:
         steady: AbstractContextManager[None] = nullcontext()
         if not self._graphs.eager_because:
             self._phase, steady = phase_of(self.policy), self._graphs.steady_state()
-        with torch.no_grad(), set_interaction_type(self.policy_spec.exploration), self._random, steady:
+        exploration = set_interaction_type(self.policy_spec.exploration)
+        with torch.no_grad(), exploration, self._gpu_state, self._random, steady:
             yield
 
     @contextmanager

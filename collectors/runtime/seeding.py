@@ -52,20 +52,35 @@ class PrivateRandom:
     """Gives torch's global generators a stream of their own inside a `with`, leaving the caller's alone."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self._state = torch.Generator().manual_seed(seed).get_state()
-        self._gpu_state = None
+        self._generators = [torch.default_generator]
         if device.type == "cuda":
             torch.cuda.init()
-            self._gpu = torch.cuda.default_generators[device.index]
-            self._gpu_state = torch.Generator(device).manual_seed(seed)
+            self._generators.append(torch.cuda.default_generators[device.index])
+        self._states = [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
 
     def _swap(self, *_: object) -> None:
-        incoming, self._state = self._state, torch.get_rng_state()
-        torch.set_rng_state(incoming)
-        if self._gpu_state is not None:
-            # The state itself, and not its values: graphs that were captured with one state share the tensor
-            # that holds its offset, so they would race if one acted while another learned.
-            private, self._gpu_state = self._gpu_state, self._gpu.graphsafe_get_state()
-            self._gpu.graphsafe_set_state(private)
+        for index, generator in enumerate(self._generators):
+            outgoing = generator.get_state()
+            generator.set_state(self._states[index])
+            self._states[index] = outgoing
+
+    __enter__ = __exit__ = _swap
+
+
+class SeparateGpuState:
+    """Inside a `with`, a GPU's global generator uses another state object. `PrivateRandom` only swaps values.
+
+    In older torch, CUDA graphs that were captured with one state share the tensors of its seed and offset. So
+    a graph that acts on one stream would change the random numbers of one that is learning on another.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        torch.cuda.init()
+        self._generator = torch.cuda.default_generators[device.index]
+        self._state = self._generator.clone_state()
+
+    def _swap(self, *_: object) -> None:
+        incoming, self._state = self._state, self._generator.graphsafe_get_state()
+        self._generator.graphsafe_set_state(incoming)
 
     __enter__ = __exit__ = _swap

@@ -98,6 +98,8 @@ class Console:
             )
             copies = format_number(summary["copies/policy_copies"])
             lines["copies"] = f"{copies} of the policy, {weights} of weights, {batches} of batches"
+            if acting := summary.get("copies/acting_bytes_copied"):
+                lines["copies"] += f", {format_bytes(acting)} to act"
         lines |= {
             work: summary[f"graphs/{work}"] for work in ("update", "acting") if summary.get(f"graphs/{work}")
         }

@@ -5,6 +5,9 @@ import pytest
 
 from collectors import Collector, MultiAsyncCollector, MultiSyncCollector, RayCollector
 
+CAPTURED = pytest.mark.parametrize(
+    ("device", "mode"), [("cpu", "check"), pytest.param("cuda", "on", marks=pytest.mark.cuda)]
+)
 SETUPS = [
     *(f"single-{weights}" for weights in ("shared", "snapshot", "copy")),
     *(f"multisync-{weights}" for weights in ("shared", "snapshot", "central", "copy")),

@@ -90,6 +90,38 @@ class Mirror(gym.Env):
         return self._observe(action), 0.0, self.age == 3, False, {}
 
 
+class Camera(gym.Env):
+    """No two images are alike, and episodes of 5 steps depend on the actions."""
+
+    observation_space = spaces.Dict(
+        image=spaces.Box(0, 255, (3, 8, 8), np.uint8), depth=spaces.Box(0, 999, (1,), np.uint16)
+    )
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return self._observe(0), {}
+
+    def step(self, action):
+        self.age += 1
+        return self._observe(action), float(action), self.age == 5, False, {}
+
+    def _observe(self, action):
+        image = self.np_random.integers(250, size=(3, 8, 8), dtype=np.uint8) + np.uint8(action)
+        return {"image": image, "depth": np.array([300 + self.age], np.uint16)}
+
+
+class Pixels(gym.ObservationWrapper):
+    observation_space = Camera.observation_space["image"]
+
+    def __init__(self):
+        super().__init__(Camera())
+
+    def observation(self, observation):
+        return observation["image"]
+
+
 class TidyCounter(Counter):
     """Gymnasium's same-step mode keeps a final observation by reference, so a reset must not overwrite it."""
 

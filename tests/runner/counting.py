@@ -10,7 +10,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from collectors.collector import BaseCollector
+from collectors.policy.staging import StagedStep
 from collectors.runtime.recorder import Recorder
+from collectors.workers.schedulers import SyncScheduler
 from runner.algorithms.blocks import OffPolicy, OnPolicy
 from runner.algorithms.blocks.descent import Descent
 from runner.cli.main import main
@@ -38,6 +41,15 @@ class Waits(TorchFunctionMode):
         return result
 
 
+class WaitsOfActing(Waits):
+    """Skips copies within the device. They are no wait, and the lazy one copies a whole batch for each."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.copy_ and not (args[0].is_cpu or args[1].is_cpu):
+            return args[0]
+        return super().__torch_function__(function, types, args, kwargs)
+
+
 def counted_calls_of(methods, overrides, counting):
     """Runs the command, and gives the counts for each call of any of the `(class, name)` methods."""
     calls, counting.counts = [], Counter()
@@ -62,30 +74,74 @@ def counted_calls_of(methods, overrides, counting):
     return calls
 
 
-def launches_per_batch(overrides, graphs):
-    """The graphs replayed and the other operations called in the update of a batch, once all is captured."""
+def launches_in(methods, overrides, graphs):
+    """The graphs replayed, the operations in them, and the others called, once all is captured."""
     counting, replay = Calls(), Recorder.replay
 
     def one_launch(recorder):
-        counting.counts["graphs"] += 1
+        counting.counts.update(graphs=1, in_graphs=len(recorder._calls))
         with _disable_current_modes():
             replay(recorder)
 
     with mock.patch.object(Recorder, "replay", one_launch):
-        updates = [(OnPolicy, "update"), (OffPolicy, "update")]
-        batches = counted_calls_of(updates, [*overrides, "device=cpu", f"graphs={graphs}"], counting)
+        batches = counted_calls_of(methods, [*overrides, "device=cpu", f"graphs={graphs}"], counting)
     # `check` goes on making a dry run now and then, which CUDA graphs do not.
     return min(batches[-3:], key=lambda counts: counts["calls"])
 
 
+def launches_per_batch(overrides, graphs):
+    return launches_in([(OnPolicy, "update"), (OffPolicy, "update")], overrides, graphs)
+
+
+@contextlib.contextmanager
+def on_the_lazy_device():
+    start_lazy_backend()
+    cell = mock.patch.object(torch._VF, "lstm_cell", through_the_cpu(torch._VF.lstm_cell), create=True)
+    with cell:
+        yield
+
+
+def no_update(algorithm, batch, clock):
+    return {}
+
+
+@mock.patch.object(OnPolicy, "update", no_update)
+@mock.patch.object(OffPolicy, "update", no_update)
+def acting_per_batch(overrides):
+    """What a batch's acting asks of the device. `overrides` must run for three batches or more."""
+    counts = launches_in([(SyncScheduler, "next")], overrides, "check")
+    counting, staged, take = WaitsOfActing(), StagedStep.__call__, BaseCollector.__next__
+
+    def queued(step):
+        """A GPU queues these copies, and `check` has shown that nothing else in the step waits."""
+        with torch._C.DisableTorchFunction():
+            return staged(step)
+
+    def wait(device):
+        counting.counts["waits"] += 1
+
+    def take_and_count(collector):
+        batch, stats = take(collector), collector.stats()
+        counts.update({name: stats[name] for name in ("acting_bytes_copied", "batch_bytes_copied", "frames")})
+        counts["steps"] = batch.shape[1]
+        return batch
+
+    with (
+        on_the_lazy_device(),
+        mock.patch.object(StagedStep, "__call__", queued),
+        mock.patch.object(BaseCollector, "__next__", take_and_count),
+        mock.patch("collectors.policy.actor.synchronize", wait),
+    ):
+        one_batch = [*overrides, "device=lazy", "policy_device=lazy", "total_frames=1"]
+        return counts + counted_calls_of([(BaseCollector, "__next__")], one_batch, counting)[0]
+
+
 def waits_per_batch(overrides):
     """The reads of the lazy device, from collecting a batch to publishing the weights."""
-    start_lazy_backend()
 
     def step(descent, skip):
         """The fused Adam waits for nothing, as `check` shows, but this device has only the kind that does."""
         torch._lazy.mark_step()
 
-    cell = mock.patch.object(torch._VF, "lstm_cell", through_the_cpu(torch._VF.lstm_cell), create=True)
-    with mock.patch.object(Descent, "_step", step), cell:
+    with on_the_lazy_device(), mock.patch.object(Descent, "_step", step):
         return counted_calls_of([(Trainer, "_step")], [*overrides, "device=lazy"], Waits())[-1]["waits"]

@@ -21,7 +21,7 @@ AXES = {"frames": "frames", "wall time": "perf/seconds"}
 BARS = {
     "Throughput": ["perf/frames_per_second"],
     "Where the time went": [f"perf/{phase}_seconds" for phase in ("collect", "update", "eval", "checkpoint")],
-    "Bytes copied": ["copies/weight_bytes_copied", "copies/batch_bytes_copied"],
+    "Bytes copied": [f"copies/{what}_bytes_copied" for what in ("weight", "batch", "acting")],
     "Policy copies": ["copies/policy_copies"],
 }
 

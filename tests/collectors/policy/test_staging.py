@@ -3,59 +3,21 @@
 import collections
 from functools import partial
 
-import gymnasium as gym
-import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from collectors import Collector, EnvRecipe, MultiSyncCollector
 from collectors.graphs import CaptureError, Graphs
-from collectors.runtime.seeding import PrivateRandom
+from collectors.runtime.seeding import SeparateGpuState
 from collectors.workers.supervisor import WorkerSupervisor
 from tests.collectors.checks import assert_whole_transitions, rows_by_env
-from tests.collectors.conftest import only
+from tests.collectors.conftest import CAPTURED, only
 from tests.collectors.policies import Constant
-from tests.collectors.tiny_envs import Counter, Faulty, vector_of_counters
+from tests.collectors.tiny_envs import Camera, Counter, Faulty, Pixels, vector_of_counters
 
-CAPTURED = pytest.mark.parametrize(
-    ("device", "mode"), [("cpu", "check"), pytest.param("cuda", "on", marks=pytest.mark.cuda)]
-)
 FRAME = 3 * 8 * 8
-
-
-class Camera(gym.Env):
-    """No two images are alike, and episodes of 5 steps depend on the actions."""
-
-    observation_space = spaces.Dict(
-        image=spaces.Box(0, 255, (3, 8, 8), np.uint8), depth=spaces.Box(0, 999, (1,), np.uint16)
-    )
-    action_space = spaces.Discrete(3)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.age = 0
-        return self._observe(0), {}
-
-    def step(self, action):
-        self.age += 1
-        return self._observe(action), float(action), self.age == 5, False, {}
-
-    def _observe(self, action):
-        image = self.np_random.integers(250, size=(3, 8, 8), dtype=np.uint8) + np.uint8(action)
-        return {"image": image, "depth": np.array([300 + self.age], np.uint16)}
-
-
-class Pixels(gym.ObservationWrapper):
-    observation_space = Camera.observation_space["image"]
-
-    def __init__(self):
-        super().__init__(Camera())
-
-    def observation(self, observation):
-        return observation["image"]
 
 
 class Explorer(nn.Module):
@@ -80,10 +42,10 @@ class Explorer(nn.Module):
 class Brightness(nn.Module):
     def __init__(self):
         super().__init__()
-        self.threshold = nn.Parameter(torch.tensor(125.0))
+        self.threshold = nn.Parameter(torch.tensor(125.0 * FRAME))
 
     def forward(self, image):
-        return (image.flatten(1).float().mean(1) > self.threshold).long()
+        return (image.flatten(1).sum(1) > self.threshold).long()
 
 
 def on_host(batch):
@@ -95,12 +57,21 @@ def assert_same(first, second):
 
 
 @CAPTURED
-@only("single-shared", "multisync-central", "multisync-snapshot")
-def test_captured_acting_gives_the_eager_batches_whatever_happens_between_them(setup, device, mode):
+@pytest.mark.parametrize(
+    ("setup", "overlap"),
+    [
+        ("single-shared", False),
+        ("multisync-central", False),
+        ("multisync-central", True),
+        ("multisync-snapshot", False),
+    ],
+    indirect=["setup"],
+)
+def test_captured_acting_gives_the_eager_batches_whatever_happens_between_them(setup, overlap, device, mode):
     def batches(graphs):
         policy, state = Explorer().to(device), {"hidden": torch.zeros(3)}
         options = {"seed": 0, "policy_state": state, "storing_device": device, "cudagraph_policy": graphs}
-        collector = setup(Camera, policy, envs=4, steps=7, **options)
+        collector = setup(Camera, policy, envs=4, steps=7, overlap=overlap, **options)
         taken = [next(collector), next(collector)]
         saved = collector.state_dict()
         for change in (
@@ -125,9 +96,8 @@ def test_captured_acting_gives_the_eager_batches_whatever_happens_between_them(s
 @only("multiasync-snapshot")
 def test_workers_that_run_ahead_leave_each_batch_its_own_frames(setup, device, mode):
     options = {"seed": 0, "steps": 7, "storing_device": device}
-    eager = rows_by_env(
-        [on_host(next(Collector(Pixels, Brightness(), num_envs=2, frames_per_batch=140, seed=0)))], 2
-    )
+    with Collector(Pixels, Brightness(), num_envs=2, frames_per_batch=140, seed=0) as collector:
+        eager = rows_by_env([next(collector)], 2)
     collector = setup(Pixels, Brightness().to(device), cudagraph_policy=mode, total_frames=70, **options)
     for env, row in rows_by_env(map(on_host, collector), 2).items():
         assert_same(row, eager[env][: len(row)])
@@ -275,7 +245,7 @@ def test_a_graph_that_acts_on_a_second_stream_leaves_the_learners_random_numbers
         torch.manual_seed(0)
         learning, acting = (Graphs(name, "on", device) for name in ("the update", "the policy"))
         learn = learning.capture(lambda: sum(torch.randn(2**22, device=device) for _ in range(100))[:4])
-        act, private = acting.capture(lambda: torch.randn(4, device=device)), PrivateRandom(1, device)
+        act, private = acting.capture(lambda: torch.randn(4, device=device)), SeparateGpuState(device)
         learned, stream = [], torch.cuda.Stream()
         for _ in range(10):
             learned.append(learn().clone())

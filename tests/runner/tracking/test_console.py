@@ -55,12 +55,13 @@ def test_the_closing_summary_gives_result_copies_and_folder_and_keeps_names_as_t
     summary = {"status": "finished", "frames": 5000, "train_seconds": 2.0, "error": None}
     summary |= {"eval/return_mean": 487.3, "eval/return_std": 12.0, "copies/policy_copies": 1}
     summary |= {"copies/weight_bytes_copied": 2_500_000, "copies/batch_bytes_copied": 0}
+    summary |= {"copies/acting_bytes_copied": 3_000_000}
     console.Console(RunInfo(folder, "[/red] :smile:", None, {}, 5000)).close(summary)
     assert capsys.readouterr().out.splitlines() == [
         "[/red] :smile: finished",
         "  return   487 in evaluation (standard deviation 12)",
         "  trained  5,000 frames in 2.0 s (2,500 frames/s)",
-        "  copies   1 of the policy, 2.5 MB of weights, 0 B of batches",
+        "  copies   1 of the policy, 2.5 MB of weights, 0 B of batches, 3 MB to act",
         f"  folder   {folder}",
     ]
 

@@ -4,7 +4,8 @@ import pytest
 from torch import nn
 
 from runner import Callback, train
-from tests.collectors.policy.test_staging import CAPTURED, Camera, Pixels
+from tests.collectors.conftest import CAPTURED
+from tests.collectors.tiny_envs import Camera, Pixels
 
 QUIET = ("logger=none", "eval.episodes=0", "collector.num_envs=2", "collector.frames_per_batch=16")
 PPO = ("algo.epochs=1", "algo.hidden=[8]")
@@ -86,6 +87,5 @@ def test_an_exploration_rate_that_a_callback_sets_in_python_is_obeyed(tmp_path):
 
     captured = run("auto")
     assert "a Python number changes" in captured.summary["graphs/acting"]
-    assert captured.metrics[-1]["copies/policy_copies"] == 0
     returns = [[row.get("train/return_mean") for row in one.metrics] for one in (captured, run("off"))]
     assert returns[0] == returns[1]

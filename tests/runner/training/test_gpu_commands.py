@@ -27,3 +27,5 @@ def test_it_trains_as_cuda_graphs(train, line):
     run = train(*line.split(), f"total_frames={frames}", "eval.episodes=1", "eval.max_steps=50")
     assert run.status == 0, run.err
     assert re.fullmatch(r"captured as \d+ CUDA graphs?", run.summary["graphs/update"]), run.err
+    if "env=atari" in line or "env.kwargs.device" in line:  # any other policy acts on the CPU
+        assert re.fullmatch(r"captured as \d+ CUDA graphs?", run.summary["graphs/acting"]), run.err

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.runner.counting import launches_per_batch, waits_per_batch
+from tests.runner.counting import acting_per_batch, launches_per_batch, waits_per_batch
 
 SAC = "algo=sac env=pendulum algo.hidden=[4] algo.minibatch_size=4 algo.init_random_frames=0"
 PPO = "algo.hidden=[4] collector.num_envs=2 collector.frames_per_batch=16 algo.minibatch_size=4"
@@ -19,6 +19,11 @@ def test_all_of_ppos_epochs_are_one_launch():
     counts = launches_per_batch(f"{PPO} total_frames=112".split(), "check")
     assert counts["graphs"] == 1
     assert counts["calls"] < 10
+
+
+def test_an_acting_step_is_one_graph_one_copy_and_one_wait():
+    counts = acting_per_batch(f"{PPO} algo.epochs=1 algo.minibatch_size=16 total_frames=80".split())
+    assert counts["graphs"] == counts["calls"] == counts["waits"] == counts["steps"] == 8
 
 
 @pytest.mark.parametrize(
