@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -20,10 +19,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from collectors.errors import InputError
 from runner.learners.interface import CURRENT, LearnerError, Learners, Stop, T
-from runner.learners.roll_call import RollCall
+from runner.learners.roll_call import RollCall, meet
 
 JOIN_SECONDS = 300.0  # the least that a rank gets to start: imports from a cold network disk are slow
-_runs = itertools.count()  # torchrun's store outlives a run, and its keys must not be met again
 
 
 class LearnerGroup(Learners):
@@ -37,7 +35,7 @@ class LearnerGroup(Learners):
             )
         self._timeout, patience = timedelta(seconds=timeout), timedelta(seconds=max(timeout, JOIN_SECONDS))
         store, self.rank, self.count = next(dist.rendezvous("env://", timeout=patience))
-        store = dist.PrefixStore(f"onecopy/{os.environ['TORCHELASTIC_RESTART_COUNT']}/{next(_runs)}", store)
+        store = meet(store, self.rank, self.count, stop, patience.total_seconds())
         self._roll = RollCall(dist.PrefixStore("roll", store), self.rank, self.count, timeout)
         self._tensors: Any = None
         self._lost: str | None = None
@@ -45,8 +43,6 @@ class LearnerGroup(Learners):
         self._metric_names: dict[object, list[str]] = {}
         hook = sys.excepthook
         try:
-            if absent := self._roll.absent(stop, patience.total_seconds()):
-                raise LearnerError(f"{absent} did not start; see what its torchrun has printed")
             dist.init_process_group(
                 "gloo", store=store, rank=self.rank, world_size=self.count, timeout=self._timeout
             )

@@ -2,18 +2,47 @@
 
 import json
 import logging
+import secrets
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 
-from torch.distributed import DistError, Store
+from torch.distributed import DistError, PrefixStore, Store
+
+from runner.learners.interface import LearnerError, Stop
 
 log = logging.getLogger(__name__)
 
 SECONDS_PER_BEAT = 0.2
 SILENT_SECONDS = 3.0  # after a failed exchange, a rank that has no heartbeat for this long is dead
+
+
+def meet(store: Store, rank: int, count: int, stop: Stop, seconds: float) -> Store:
+    """Waits for every rank, and gives them a part of torchrun's store that is new.
+
+    That store outlives a run and a restart, so rank 0 names the part, in answer to each rank's own new key.
+    """
+    mine, store = secrets.token_hex(8), PrefixStore("onecopy", store)
+    part, absent = mine, set(range(count))
+    store.set(f"call/{rank}", mine)
+
+    def all_are_here() -> bool:
+        nonlocal part
+        for other in absent if rank == 0 else ():
+            if store.check([f"call/{other}"]):
+                store.set(f"answer/{store.get(f'call/{other}').decode()}", mine)
+        if store.check([f"answer/{mine}"]):
+            part = store.get(f"answer/{mine}").decode()
+            store.set(f"{part}/here/{rank}", "")
+            absent.difference_update([other for other in absent if store.check([f"{part}/here/{other}"])])
+        return not absent
+
+    _wait_until(lambda: all_are_here() or stop(), seconds)
+    if absent:
+        raise LearnerError(f"rank {min(absent)} did not start; see what its torchrun has printed")
+    return PrefixStore(part, store)
 
 
 @dataclass
@@ -33,6 +62,9 @@ class RollCall:
         self._store, self._rank, self._count, self._timeout = store, rank, count, timeout
         self._heard: dict[int, float] = {}  # when each rank's heartbeat last changed
         self._closing = threading.Event()
+        self._post()
+        store.wait([str(other) for other in range(count)])
+        self._read()
         self._thread = threading.Thread(target=self._beat, name="roll-call", daemon=True)
         self._thread.start()
 
@@ -51,7 +83,7 @@ class RollCall:
         self._store.set(str(self._rank), json.dumps(asdict(self.mine)))
 
     def _read(self) -> None:
-        ranks = [rank for rank in range(self._count) if rank in self.seen or self._store.check([str(rank)])]
+        ranks = range(self._count)
         texts = self._store.multi_get([str(rank) for rank in ranks])
         seen = {rank: Status(**json.loads(text)) for rank, text in zip(ranks, texts, strict=True)}
         now, before = time.monotonic(), self._heard.get(self._rank, 0.0)
@@ -61,11 +93,6 @@ class RollCall:
             # NCCL ends a process at the timeout without a word on who was missing.
             if before - heard < self._timeout / 2 <= now - heard and not seen[rank].ended:
                 log.warning("No heartbeat from %s for %.0f s.", self._named([rank]), now - heard)
-
-    def absent(self, stop: Callable[[], object], seconds: float) -> str | None:
-        """Waits for every rank to start, and names those that have not."""
-        _wait_until(lambda: len(self.seen) == self._count or stop(), seconds)
-        return self._named(rank for rank in range(self._count) if rank not in self.seen) or None
 
     def blame(self) -> str | None:
         """What has gone wrong; None if every rank is well and in the same exchange."""
@@ -95,13 +122,11 @@ class RollCall:
         return time.monotonic() - self._heard[rank] > SILENT_SECONDS - 2 * SECONDS_PER_BEAT
 
     def _named(self, ranks: Iterable[int]) -> str:
-        return ", ".join(
-            f"rank {r} (on {self.seen[r].host})" if r in self.seen else f"rank {r}" for r in ranks
-        )
+        return ", ".join(f"rank {rank} (on {self.seen[rank].host})" for rank in ranks)
 
     def close(self) -> None:
         """The others outlast rank 0, since torchrun kills it soon after one of them has failed."""
-        if self._rank and 0 in self.seen:
+        if self._rank:
 
             def first_is_done() -> bool:
                 first = self.seen[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from collectors.errors import InputError
 from runner.algorithms.blocks.descent import Descent
 from runner.algorithms.blocks.state import check_fit, find_parts, load_modules, save_modules
+from runner.learners import current_learners
 from runner.storage.checkpoints import portable, restored
 
 log = logging.getLogger(__name__)
@@ -59,12 +61,17 @@ class Additions:
             self._examined.add(descent)
             candidates += _parameters_behind(loss) - self._owned - self._unowned.keys()
         loss.backward(inputs=[*descent.trained, *candidates])
-        if not (reached := [parameter for parameter in candidates if parameter.grad is not None]):
+        reached = {parameter for parameter in candidates if parameter.grad is not None}
+        if self._unowned:  # every learner adopts what any one's data has reached
+            anywhere = current_learners().any(*(parameter in reached for parameter in self._unowned))
+            reached.update(itertools.compress(self._unowned, anywhere))
+        if not reached:
             return
         self._survey()  # the subclass may have made an optimiser since
-        if names := [self._unowned[parameter] for parameter in reached if parameter in self._unowned]:
+        ordered = [parameter for parameter in self._unowned if parameter in reached]  # alike on every rank
+        if names := [self._unowned[parameter] for parameter in ordered]:
             log.warning("%s also trains %s; freeze any that must not learn.", _name_of(descent), names)
-        for parameter in reached:
+        for parameter in [*ordered, *reached.difference(ordered)]:
             if parameter in self._owned:
                 parameter.grad = None
             elif parameter in self._unowned:
