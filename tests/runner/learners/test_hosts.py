@@ -100,14 +100,17 @@ def test_torchrun_trains_across_two_hosts_and_names_the_one_that_is_lost(hosts, 
 
 def test_ray_collects_on_two_hosts(hosts, tmp_path):
     north, south = hosts
-    # Each node is told its address, as tests/loopback.py keeps Ray from finding it through a public one.
     cluster = {"RAY_AUTH_TOKEN": secrets.token_hex()}
     node = ("start", "--num-cpus=1", "--object-store-memory=80000000", "--disable-usage-stats")
     for host in hosts:
         host.run("mount", "-t", "tmpfs", "none", "/dev/shm")
     head = ("--head", "--include-dashboard=false", "--temp-dir=/dev/shm/ray")
     north.run(RAY, *node, *head, f"--node-ip-address={north.address}", **cluster)
-    south.run(RAY, *node, f"--address={north.address}:6379", f"--node-ip-address={south.address}", **cluster)
+    # A node joins only in Ray's cluster mode, in which it finds its own address by the route to a public one.
+    # This host is its own stand-in for that, so the question stays inside it.
+    south.run("ip", "route", "add", "local", "8.8.8.8", "dev", "lo", "src", south.address)
+    joining = (f"--address={north.address}:6379", f"--node-ip-address={south.address}")
+    south.run(RAY, *node, *joining, **cluster, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1")
     north.run(
         *(sys.executable, "-m", "runner", "collector=ray", f"collector.address={north.address}:6379"),
         *("env=gym", f"env.id={CODE}:PaidByHost-v0", "collector.frames_per_batch=32", "total_frames=64"),
