@@ -2,46 +2,24 @@
 
 import multiprocessing
 import os
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import gymnasium as gym
-import numpy as np
-
 from benchmarks.harness import Result, compare, interleave, rate
-from benchmarks.tasks import CARTPOLE, CHEETAH, STEPS, Plain, batches_of
+from benchmarks.tasks import CARTPOLE, CHEETAH, STEPS, Plain, Sleeper, batches_of
 from benchmarks.workers import ENVS, WORKERS, bare_rate
 from collectors import MultiAsyncCollector, MultiSyncCollector
 
 SECONDS, ROUNDS = 0.5, 7
-SLEEPERS, STEP_SECONDS, SLEEPER_STEPS = 64, 0.02, 16
+SLEEPERS, SLEEPER_STEPS = 64, 16
 KINDS: dict[str, Callable[..., Any]] = {
     "sync": MultiSyncCollector,
     "async": partial(MultiAsyncCollector, batch_from="all_workers", max_backlog=1),
     "async, backlog 4": partial(MultiAsyncCollector, batch_from="all_workers", max_backlog=4),
 }
-
-
-class Sleeper(gym.Env):
-    """Has CartPole's spaces. If `uneven`, a step's length is drawn from an exponential distribution."""
-
-    observation_space = gym.spaces.Box(-1, 1, (4,))
-    action_space = gym.spaces.Discrete(2)
-
-    def __init__(self, uneven: bool) -> None:
-        self._uneven, self._observation = uneven, np.zeros(4, np.float32)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        super().reset(seed=seed)
-        return self._observation, {}
-
-    def step(self, action: Any) -> Any:
-        time.sleep(self.np_random.exponential(STEP_SECONDS) if self._uneven else STEP_SECONDS)
-        return self._observation, 0.0, False, False, {}
 
 
 def collecting(collector: Any, seconds: float) -> Callable[[], float]:
@@ -76,18 +54,21 @@ def versus_bare_loops(workers: int) -> Iterator[Result]:
         yield compare(work, figures, name, bare, "frames/s", 0.9)
 
 
-def sleepers(name: str, uneven: bool) -> Result:
+def sleepers(name: str) -> Iterator[Result]:
     sizes = {"num_workers": SLEEPERS, "frames_per_batch": SLEEPERS * SLEEPER_STEPS, "seed": 0}
-    with KINDS[name](partial(Sleeper, uneven), Plain(CARTPOLE), **sizes) as collector:
+    ideal = SLEEPERS / Sleeper.STEP_SECONDS
+    with KINDS[name](Sleeper, Plain(CARTPOLE), **sizes) as collector:
         next(collector)
-        collector.reset()
-        speed = rate(batches_of(collector), 10 if uneven else 5)()
-    ideal, work = SLEEPERS / STEP_SECONDS, f"{SLEEPERS} workers that sleep{' unevenly' * uneven}, {name}"
-    return Result(work, "the ideal", "frames/s", speed, ideal, speed / ideal, None if uneven else 0.9)
+        for uneven, seconds, target in ((False, 8, 0.9), (True, 15, None)):
+            collector.reset()
+            collector.set_attr("uneven", uneven)
+            speed = rate(batches_of(collector), seconds)()
+            work = f"{SLEEPERS} workers that sleep{' unevenly' * uneven}, {name}"
+            yield Result(work, "the ideal", "frames/s", speed, ideal, speed / ideal, target)
 
 
 def run() -> Iterator[Result]:
     for workers in worker_counts():
         yield from versus_bare_loops(workers)
-    yield from (sleepers(name, uneven=False) for name in ("sync", "async"))
-    yield from (sleepers(name, uneven=True) for name in KINDS)
+    for name in KINDS:
+        yield from sleepers(name)

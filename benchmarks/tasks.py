@@ -1,5 +1,6 @@
 """The envs and policies that collectors are timed on, and the bare loops that only step them."""
 
+import time
 import warnings
 from collections.abc import Callable, Iterable
 from itertools import pairwise
@@ -20,6 +21,23 @@ Work = Callable[[], int]  # does a batch's worth, and returns its frames
 def make_env(env_id: str, **kwargs: Any) -> gym.Env:
     with warnings.catch_warnings(action="ignore"):
         return EnvRecipe(env_id, kwargs=kwargs).make()
+
+
+class Sleeper(gym.Env):
+    """Has CartPole's sizes. Once `uneven`, a step's length is drawn from an exponential distribution."""
+
+    STEP_SECONDS = 0.02
+    observation_space = gym.spaces.Box(-1, 1, (4,))
+    action_space = gym.spaces.Discrete(2)
+    uneven = False
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        return np.zeros(4, np.float32), {}
+
+    def step(self, action: Any) -> Any:
+        time.sleep(self.STEP_SECONDS * (self.np_random.exponential() if self.uneven else 1))
+        return np.zeros(4, np.float32), 0.0, False, False, {}
 
 
 class Plain(nn.Module):
