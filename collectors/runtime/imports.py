@@ -29,8 +29,8 @@ def import_for_good(*modules: str) -> None:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        for module in modules:
-            importlib.import_module(module)
+        # A traceback that an import keeps holds every frame above it, but none above a finished generator.
+        all(importlib.import_module(module) for module in modules)
         gc.freeze()
     finally:
         if was_enabled:

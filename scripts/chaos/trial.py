@@ -56,6 +56,11 @@ def descendants() -> set[psutil.Process]:
     return alive
 
 
+def shared_memory() -> set[Path]:
+    """Where /dev/shm is also other programs', only torch's files count."""
+    return set(Path("/dev/shm").glob("*" if "CHAOS_OWN_MOUNTS" in os.environ else "torch_*"))
+
+
 def send(processes: set[psutil.Process], number: int) -> None:
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -82,7 +87,7 @@ class Trial:
         """How the run ended. Raises `Violation`."""
         for folder in (self._control, self._disk):
             folder.mkdir()
-        shared = set(Path("/dev/shm").iterdir())
+        shared = shared_memory()
         with small_disk(self._disk) if self._case.fault.startswith("disk") else contextlib.nullcontext():
             try:
                 status = self._break()
@@ -91,7 +96,7 @@ class Trial:
                 send(self._family(), signal.SIGKILL)
                 with contextlib.suppress(OSError):
                     self.output += (self._folder / "runner.log").read_text()
-            check(not (left := set(Path("/dev/shm").iterdir()) - shared), f"shared memory leaked: {left}")
+            check(not (left := shared_memory() - shared), f"shared memory leaked: {left}")
             ending = self._check_ending(status)
             self._resume(ending)
         return ending
