@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -37,6 +38,7 @@ class LearnerGroup(Learners):
         store, self.rank, self.count = next(dist.rendezvous("env://", timeout=patience))
         store = meet(store, self.rank, self.count, stop, patience.total_seconds())
         self._roll = RollCall(dist.PrefixStore("roll", store), self.rank, self.count, timeout)
+        self._decisions: Any = None
         self._tensors: Any = None
         self._lost: str | None = None
         self._alone = False
@@ -46,6 +48,8 @@ class LearnerGroup(Learners):
             dist.init_process_group(
                 "gloo", store=store, rank=self.rank, world_size=self.count, timeout=self._timeout
             )
+            # Not the default group: modules that torch imports later hold on to that, so it stays connected.
+            self._decisions = dist.new_group(backend="gloo", timeout=self._timeout)
         except BaseException:
             self.close()
             raise
@@ -84,6 +88,9 @@ class LearnerGroup(Learners):
                 collective()
             except RuntimeError as error:
                 cause = str(error)
+            except KeyboardInterrupt as interrupt:
+                traceback.clear_frames(interrupt.__traceback__)  # they would keep the group connected
+                raise
             else:
                 self._roll.mine.waiting_for = None
                 return
@@ -159,20 +166,20 @@ class LearnerGroup(Learners):
         if self._alone:
             return flags
         votes = torch.tensor([bool(flag) for flag in flags], dtype=torch.int32, device="cpu")
-        self._exchange("the loop's next decision", lambda: dist.all_reduce(votes))
+        self._exchange("the loop's next decision", lambda: dist.all_reduce(votes, group=self._decisions))
         return votes.bool().tolist()
 
     def gather(self, value: T) -> list[T]:
         if self._alone:
             return [value]
         values = [value] * self.count
-        self._exchange("the others' figures", lambda: dist.all_gather_object(values, value))
+        self._exchange("the others' figures", lambda: dist.all_gather_object(values, value, self._decisions))
         return values
 
     def from_first(self, value: T) -> T:
         box = [value]
         if not self._alone:
-            self._exchange("a result of rank 0", lambda: dist.broadcast_object_list(box, 0))
+            self._exchange("a result of rank 0", lambda: dist.broadcast_object_list(box, 0, self._decisions))
         return box[0]
 
     def on_first(self, work: Callable[[Stop], T], stop: Stop) -> T | None:
@@ -203,7 +210,7 @@ class LearnerGroup(Learners):
     def _disconnect(self) -> None:
         if self._tensors is not None:
             self._tensors.abort()  # NCCL would wait for exchanges that will never end
-        self._tensors = None
+        self._decisions = self._tensors = None
         if dist.is_initialized():
             dist.destroy_process_group()
 

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 SECONDS_PER_BEAT = 0.2
 SILENT_SECONDS = 3.0  # after a failed exchange, a rank that has no heartbeat for this long is dead
+WARN_SECONDS = 15.0  # of silence, at any time
 
 
 def meet(store: Store, rank: int, count: int, stop: Stop, seconds: float) -> Store:
@@ -91,7 +92,7 @@ class RollCall:
         self.seen = seen
         for rank, heard in self._heard.items():
             # NCCL ends a process at the timeout without a word on who was missing.
-            if before - heard < self._timeout / 2 <= now - heard and not seen[rank].ended:
+            if before - heard < WARN_SECONDS <= now - heard and not seen[rank].ended:
                 log.warning("No heartbeat from %s for %.0f s.", self._named([rank]), now - heard)
 
     def blame(self) -> str | None:

@@ -106,6 +106,7 @@ class Job:
             # A signal also reaches the workers, and may have ended one that was starting.
             if self._loggers or not self._stop.explains(error):
                 self._summary.update(status="failed", error=one_line(error))
+                self._summary.pop("time", None)  # the failure's own would be in it
                 log.error("The run failed:", exc_info=error, extra=run_folder.FILE_ONLY)
                 raise
             if isinstance(error, LearnerError):

@@ -125,6 +125,7 @@ class Trainer:
             self._step()
             if not self._going():
                 break
+            self._watch.lap("update")  # the wait for the other learners' to end
             evaluate = self._intervals.evaluate.due(self.frames)
             at_row = self._intervals.log.due(self.frames) or evaluate
             save = self._intervals.save_due(self.frames, at_row) or self._save_due

@@ -104,6 +104,7 @@ def fast_clock(rank):
 
 NORMALIZED = "algo.normalize_observations=true"
 SCENARIOS = {
+    "env": lambda: mishap("env", *PPO),  # first, since torch imports more during a process's first run
     "halves": halves,
     "python": in_python,
     "ppo": lambda: command(*PPO, NORMALIZED, "eval.every_frames=64", "graphs=off", "hydra.run.dir=ppo"),
@@ -125,13 +126,14 @@ SCENARIOS = {
     "stop": lambda: mishap("stop", *PPO),
     "SIGTERM": lambda: mishap("SIGTERM", *SAC),
     "raise": lambda: mishap("raise", *PPO),
-    "env": lambda: mishap("env", *PPO),
     "update": lambda: mishap("update", *PPO),
     "hang": lambda: mishap("hang", *PPO, "learner_timeout=5"),
     "uneven": lambda: command(*PPO, "collector.num_envs=3", "hydra.run.dir=uneven"),
     "record": lambda: command(*PPO, "record=new", "hydra.run.dir=record"),
     "two_commands": lambda: command(*PPO, f"seed={RANK}", "hydra.run.dir=two_commands"),
     "drift": lambda: command(*PPO, f"algo._target_={CODE}.Drifting", "hydra.run.dir=drift"),
+    "closure": lambda: command(*PPO, f"algo._target_={CODE}.SecondOrder", "hydra.run.dir=closure"),
+    "one_gpu": lambda: command(*PPO, "device=cuda:0", "hydra.run.dir=one_gpu"),
     "sweep": lambda: command("-m", *PPO, "seed=1,2"),
     "SIGKILL": lambda: mishap("SIGKILL", *SAC, "collector.frames_per_batch=16", "checkpoint.every_frames=64"),
     # On two hosts.

@@ -83,6 +83,7 @@ def test_each_rank_has_its_share_of_the_envs_and_seeds_of_its_own(ranks):
     assert first["batch"]["observation"].shape == second["batch"]["observation"].shape == (1, 16, 3)
     assert first["batch"]["observation"][0, 0, 2] != second["batch"]["observation"][0, 0, 2]
     assert first["draw"] != second["draw"]
+    assert ranks["offline"][0]["picks"] != ranks["offline"][1]["picks"]
     steps = first["state"]["tensors"]["descend.steps"]
     assert steps == 4 * 2 * 2  # batches, epochs, and minibatches of 16 in 32
 
@@ -193,6 +194,8 @@ def test_a_killed_rank_is_named_and_the_run_resumes(ranks, tmp_path):
         ("record", "2 learners cannot record into one dataset"),
         ("two_commands", "seed=1 (the run has 0)"),
         ("drift", "Drifting's memory.typical differs between ranks 0 and 1"),
+        ("closure", "cannot average the gradients of LBFGS"),
+        ("one_gpu", "device=cuda:0 would put this machine's 2 learners on one GPU"),
         ("sweep", "this is a sweep"),
     ],
 )

@@ -77,6 +77,11 @@ class Drifting(PPO):
         return super().learn(batch, progress, skip)
 
 
+class SecondOrder(PPO):
+    def learn(self, batch, progress, skip):
+        torch.optim.LBFGS(self.critic.parameters()).step(lambda: 0.0)
+
+
 class Untidy(nn.Sequential):
     """Its first weights follow no seed, and it keeps statistics of the data that it sees."""
 
@@ -97,6 +102,8 @@ class Watch:
             "scores": [],
             "draw": float(torch.rand(())),
         }
+        if run.algorithm.offline:
+            Watch.seen["picks"] = run.algorithm.replay.sample(16)["index"].tolist()
         if run.algorithm.replay:
             Watch.seen["replay_at_start"] = contents(run.algorithm.replay)
 
