@@ -106,7 +106,7 @@ def test_a_copy_of_an_algorithm_that_lacks_a_newer_key_runs_with_todays_file(tra
 
 
 def test_the_documented_example_loads_a_policy():
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/runs.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/evaluation.md").read_text(), re.DOTALL)[1]
     names = {"RUN_DIR": FIXTURES / "format-1/ppo"}
     exec(example, names)
     assert names["total"] >= 8  # the pole cannot fall sooner

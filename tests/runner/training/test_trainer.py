@@ -30,7 +30,7 @@ def test_ppo_solves_cartpole(train, collector, weights):
 def test_a_captured_update_solves_cartpole_and_says_that_it_was_captured(train, args, kind):
     run = train("collector=multisync", *args, "eval.every_frames=0")
     assert run.summary["eval/return_mean"] >= 475
-    assert run.err.startswith(f"Update: to be captured as {kind}s")
+    assert f"\nUpdate: to be captured as {kind}s" in run.err
     assert run.summary["graphs/update"] == f"captured as 1 {kind}"
     assert run.summary["graphs/update"] in run.out
 
