@@ -51,6 +51,7 @@ class WandbServer(ThreadingHTTPServer):
         self.refused = 0
         self.sweep_config = {}
         self.sweep_jobs = []  # the parameters of each job that is left to hand out
+        self.wants_stopped = lambda run: False  # as by "Stop run", or by a sweep's early termination
         self.changed = threading.Condition()
 
     def __enter__(self):
@@ -69,10 +70,14 @@ class WandbServer(ThreadingHTTPServer):
         if path == "/graphql":
             request = json.loads(body)
             operation = re.search(r"(?:query|mutation)\s+(\w+)", request["query"]).group(1)
-            return {"data": self.graphql(operation, request.get("variables") or {})}
+            asked = request.get("variables") or {}
+            if len(asked.get("groupName") or "") > 128:
+                return {"errors": [{"message": "invalid parameters: 128 limit exceeded for GroupName"}]}
+            return {"data": self.graphql(operation, asked)}
         if path.endswith("/file_stream"):
-            self.stream(self.runs[path.split("/")[-2]], json.loads(body))
-        elif path.startswith("/upload/"):
+            self.stream(run := self.runs[path.split("/")[-2]], json.loads(body))
+            return {"stopped": self.wants_stopped(run)}
+        if path.startswith("/upload/"):
             run_id, name = path.split("/", 3)[2:]
             self.runs[run_id].files[unquote(name)] = body
         return {}
@@ -116,7 +121,7 @@ class WandbServer(ThreadingHTTPServer):
             case "CreateAgent":
                 return {"createAgent": {"agent": {"id": "agent"}}}
             case "Heartbeat":
-                return {"agentHeartbeat": {"commands": json.dumps(self.agent_commands())}}
+                return {"agentHeartbeat": {"commands": json.dumps(self.agent_commands(asked))}}
         return {}
 
     def upsert_run(self, asked):
@@ -149,7 +154,10 @@ class WandbServer(ThreadingHTTPServer):
             "logLineCount": 0,
         }
 
-    def agent_commands(self):
+    def agent_commands(self, asked):
+        if running := json.loads(asked["runState"]):
+            unwanted = [x for x in running if x in self.runs and self.wants_stopped(self.runs[x])]
+            return [{"type": "stop", "run_id": run_id} for run_id in unwanted]
         if not self.sweep_jobs:
             return []
         arguments = {name: {"value": value} for name, value in self.sweep_jobs.pop(0).items()}

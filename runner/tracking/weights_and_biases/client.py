@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import ModuleType
 
 # The client reads these once, and the user's own values win.
@@ -17,6 +18,8 @@ DEFAULTS = {
     # The default is the cloud metadata address, and the probe has no switch.
     "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": "http://127.0.0.1:9",
 }
+GRACE_SECONDS = 30  # beyond the client's own timeouts, should it overrun them
+TEARDOWN_SECONDS = 5  # by then each run has ended, or has been given up on
 
 
 def load_client() -> ModuleType:
@@ -35,9 +38,33 @@ def leaving_no_trace() -> Iterator[None]:
         yield
     finally:
         if "WANDB_SERVICE" in ours and "WANDB_SERVICE" in os.environ and load_client().run is None:
-            load_client().teardown()
+            ends_within(TEARDOWN_SECONDS, _teardown)
         for name in DEFAULTS.keys() & ours:
             os.environ.pop(name, None)
+
+
+def _teardown() -> None:
+    """The client waits for its service process without limit, and exits if that has died."""
+    with suppress(Exception, SystemExit):
+        load_client().teardown()
+
+
+def ends_within(seconds: float | None, work: Callable[[], None]) -> bool:
+    """Work that does not is left to its thread, which will not keep the process from ending."""
+    thread = threading.Thread(target=work, name="wandb-call", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return not thread.is_alive()
+
+
+def patience() -> float | None:
+    """The longest that starting and finishing a run may take. The service process is not asked."""
+    settings = load_client().Settings()
+    with suppress(ValueError):  # a malformed variable, of which the run's start has warned
+        settings.update_from_env_vars(os.environ)
+    if not settings.finish_timeout:
+        return None
+    return settings.init_timeout + settings.finish_timeout + GRACE_SECONDS
 
 
 def login_problem() -> str | None:
@@ -48,7 +75,7 @@ def login_problem() -> str | None:
             return f"its own settings say {mode}"
         # Beside a run of the user's own, login() always answers no.
         return None if wandb.run or wandb.login(prompt=False, verify=False) else "not logged in"
-    except wandb.Error as error:
+    except Exception as error:  # a service process that cannot start raises many kinds
         return first_line(error)
 
 

@@ -9,7 +9,8 @@ import queue
 import secrets
 import shlex
 import threading
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,14 @@ from collectors.runtime.checks import require_one_of
 from runner.config.dotted_keys import flatten
 from runner.tracking.interface import RunInfo
 from runner.tracking.metrics_file import rows_before_resume
-from runner.tracking.weights_and_biases.client import first_line, load_client, login_problem
+from runner.tracking.weights_and_biases.client import (
+    ends_within,
+    first_line,
+    leaving_no_trace,
+    load_client,
+    login_problem,
+    patience,
+)
 from runner.tracking.weights_and_biases.link import Link
 
 if TYPE_CHECKING:
@@ -29,7 +37,7 @@ log = logging.getLogger(__name__)
 MODES = ("auto", "online", "offline", "disabled")
 EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # 255 is the client's own code for Ctrl-C
 OFFLINE_START_SECONDS = 90  # the short limit is for a server; a busy machine is worth waiting for
-GRACE_SECONDS = 30  # beyond the client's own timeouts, should it overrun them
+GROUP_LENGTH = 128  # the most that the service takes
 
 
 class WandbLogger:
@@ -82,9 +90,7 @@ class WandbLogger:
             return
         self._summary = dict(summary)
         self._rows.put(None)
-        settings = load_client().setup().settings
-        limit = settings.init_timeout + settings.finish_timeout + GRACE_SECONDS
-        self._thread.join(limit if settings.finish_timeout else None)
+        self._thread.join(limit := patience())
         if self._thread.is_alive():
             log.warning("W&B did not finish in %.0f s; metrics.jsonl has every row", limit)
 
@@ -114,7 +120,8 @@ class WandbLogger:
         # The jobs of a sweep cannot share the id that the environment asks for, nor can segments.
         asked_id = None if run.group or link.offline_ids else os.environ.get("WANDB_RUN_ID")
         online_id = link.online_id or asked_id or _new_id()
-        remote = _open(run.folder, link, online_id, self._why_offline, config=config, tags=self._tags or None)
+        details: dict[str, Any] = {"config": config, "tags": self._tags or None, "stop_fn": self._stop}
+        remote = _open(run.folder, link, online_id, self._why_offline, **details)
         remote.define_metric("frames", hidden=True)
         remote.define_metric("*", step_metric="frames", step_sync=False)
         if remote.offline:
@@ -125,6 +132,12 @@ class WandbLogger:
         link.write(run.folder)
         return remote
 
+    def _stop(self) -> None:
+        """For "Stop run". Left to itself the client sends SIGINT, which would end a whole sweep."""
+        if self._run.request_stop:
+            log.warning("W&B has asked this run to stop.")
+            self._run.request_stop()
+
 
 def send_evaluation(folder: Path, result: Mapping[str, float | Path]) -> None:
     """Add the result of a later evaluation to the W&B run of `folder`, if it has one. A path is a video.
@@ -134,6 +147,12 @@ def send_evaluation(folder: Path, result: Mapping[str, float | Path]) -> None:
     link = Link.read(folder)
     if link is None or os.environ.get("WANDB_MODE") == "disabled":
         return
+    with leaving_no_trace():
+        if not ends_within(limit := patience(), lambda: _send_evaluation(folder, link, result)):
+            log.warning("W&B did not take the evaluation in %.0f s", limit)
+
+
+def _send_evaluation(folder: Path, link: Link, result: Mapping[str, float | Path]) -> None:
     try:
         summary = folder / "summary.json"
         # Joining a run that is still training would end it.
@@ -163,12 +182,19 @@ def _check_names(project: str, tags: Sequence[str]) -> None:
 
 
 def _open(
-    folder: Path, link: Link, online_id: str, why_offline: str | None, job_type: str = "train", **details: Any
+    folder: Path,
+    link: Link,
+    online_id: str,
+    why_offline: str | None,
+    job_type: str = "train",
+    stop_fn: Callable[[], None] = lambda: None,
+    **details: Any,
 ) -> Run:
     """Start or continue the run `online_id`. Failing that, start an offline run in the same group."""
     wandb = load_client()
-    details |= {"dir": folder, "project": link.project, "entity": link.entity, "group": link.group}
-    details |= {"name": link.name, "reinit": "create_new", "settings": {"finish_timeout_raises": True}}
+    details |= {"dir": folder, "project": link.project, "entity": link.entity, "name": link.name}
+    details |= {"group": _short_enough(link.group), "reinit": "create_new"}
+    details["settings"] = {"finish_timeout_raises": True, "stop_fn": stop_fn}
     if why_offline is None:
         continues = online_id == link.online_id
         try:
@@ -192,6 +218,13 @@ def _open(
     remote = wandb.init(mode="offline", id=_new_id(), job_type=job_type, **details)
     log.warning("W&B is offline (%s). To upload this run later: %s", why_offline, _sync_command(remote))
     return remote
+
+
+def _short_enough(group: str) -> str:
+    """Groups that differ only past the limit stay apart."""
+    if len(group) <= GROUP_LENGTH:
+        return group
+    return f"{group[: GROUP_LENGTH - 9]}-{zlib.crc32(ascii(group).encode()):08x}"
 
 
 def _log_row(remote: Run, row: Mapping[str, Any]) -> None:

@@ -119,6 +119,23 @@ def test_each_job_of_a_sweep_is_its_own_run_with_its_true_status_in_one_group(se
     ]
 
 
+def test_long_groups_are_shortened_to_what_the_service_takes_and_stay_apart(server, tmp_path):
+    for number, group in enumerate(["g" * 128, "g" * 200 + "a", "g" * 200 + "a", "g" * 200 + "b"]):
+        train(tmp_path / str(number), [100], sweep=group)
+    whole, first, second, other = (run.fields["groupName"] for run in server.runs.values())
+    assert whole == "g" * 128 != first == second != other
+    assert first.startswith("g" * 100)
+
+
+def test_a_temporary_folder_too_long_for_a_socket_does_not_matter(server, tmp_path, monkeypatch):
+    (long := tmp_path / ("t" * 90)).mkdir()
+    os.environ["TMPDIR"] = str(long)
+    monkeypatch.setattr("tempfile.tempdir", None)
+    train(tmp_path / "run", [100])
+    (run,) = server.runs.values()
+    assert (run.column("frames"), run.exit_code) == ([100], 0)
+
+
 def test_a_resume_from_before_the_last_upload_doubles_no_frames(server, tmp_path):
     train(tmp_path, [50, 100, 150], status="failed")
     train(tmp_path, [150, 200], start_frames=100)
