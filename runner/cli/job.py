@@ -2,6 +2,9 @@
 
 import logging
 import math
+import signal
+import subprocess
+import sys
 
 from omegaconf import DictConfig
 
@@ -9,14 +12,16 @@ from collectors.runtime.imports import import_for_good
 from runner.cli.exit_codes import print_failure
 from runner.cli.signals import StopSignals
 from runner.config.launch import Launch, Sweep
+from runner.tracking.weights_and_biases import leaving_no_trace
 from runner.training.job import Job
 
 
 def run_job(hydra_config: DictConfig, sweep: Sweep | None = None) -> float | None:
-    """The evaluation return, which is a sweeper's objective; NaN without one, and None if it did not finish."""
+    """The evaluation return, a sweeper's objective; NaN without one, and None if it did not finish."""
     with StopSignals() as signals:
         try:
-            summary = Job(Launch.of(hydra_config, sweep), signals, logging.root, import_for_good).run()
+            with leaving_no_trace():  # a W&B service that has failed one job is not left to the next
+                summary = Job(Launch.of(hydra_config, sweep), signals, logging.root, import_for_good).run()
         except KeyboardInterrupt:
             summary = {"status": "interrupted"}
         except (Exception, SystemExit) as error:
@@ -24,9 +29,24 @@ def run_job(hydra_config: DictConfig, sweep: Sweep | None = None) -> float | Non
             summary = {"status": "failed"}
         if summary["status"] == "interrupted":
             signals.wait_for_requeue()
+    interrupted = summary["status"] == "interrupted"
     sweep_goes_on = sweep is not None and signals.received  # a request, which is for this job alone
-    if signals.caught or (summary["status"] == "interrupted" and not sweep_goes_on):
+    if signals.caught == signal.SIGUSR2:
+        if interrupted:
+            _requeue(signals)
+    elif signals.caught or (interrupted and not sweep_goes_on):
         signals.leave()
     if summary["status"] != "finished":
         return None
     return math.nan if summary["eval/return_mean"] is None else summary["eval/return_mean"]
+
+
+def _requeue(signals: StopSignals) -> None:
+    try:
+        signals.requeue()
+    except (RuntimeError, OSError, subprocess.SubprocessError) as error:
+        print(
+            f"The run is saved, but was not requeued ({error}); resume it with resume=, "
+            "and see hydra.launcher.max_num_timeout",
+            file=sys.stderr,
+        )

@@ -1,15 +1,19 @@
 """`python -m runner`: from the arguments to one job, a sweep of them, or Hydra's own help."""
 
 import argparse
+import io
+import os
+import signal
+import sys
 
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
-from hydra.core.config_store import ConfigStore
 from hydra.types import RunMode
 
 from collectors.errors import InputError
 from runner.cli.exit_codes import run_command
 from runner.cli.job import run_job
+from runner.cli.signals import die_by
 from runner.cli.sweep import run_sweep
 from runner.config import composer
 from runner.config.overrides import RESUMED, read_overrides
@@ -22,11 +26,26 @@ def main(argv: list[str]) -> int:
     args = parser.parse_intermixed_args(argv)
     if args.config_path or args.experimental_rerun:
         parser.error("use --config-dir for your own config files, and resume=RUN_DIR to resume a run")
-    return run_command(lambda: _dispatch(parser, args, argv))
+    status = run_command(lambda: _dispatch(parser, args, argv))
+    if "WANDB_SWEEP_ID" in os.environ and status - 128 in (signal.SIGINT, signal.SIGTERM):
+        die_by(status - 128)  # an agent counts any exit status but 0 as a crash, and quits after a few
+    return status
+
+
+def _as_typed(argument: str) -> str:
+    """An ASCII locale leaves the bytes of an accent undecoded, which suits a path but no other text."""
+    return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
 def _dispatch(parser: argparse.ArgumentParser, args: argparse.Namespace, argv: list[str]) -> int:
-    config_name, overrides = read_overrides(args.overrides, args.config_name or "config")
+    only_shown = args.help or args.cfg or args.info
+    if only_shown and isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)  # as a config file is
+    arguments = [
+        _as_typed(x) if x.startswith("name=") or (only_shown and not x.startswith("resume=")) else x
+        for x in args.overrides
+    ]
+    config_name, overrides = read_overrides(arguments, args.config_name or "config")
     if args.multirun and config_name == RESUMED:
         raise InputError("resume= takes one run at a time; leave out -m")
     args.overrides = overrides
@@ -35,10 +54,6 @@ def _dispatch(parser: argparse.ArgumentParser, args: argparse.Namespace, argv: l
         composer.open_hydra(args.config_dir, argv) as hydra,
         composer.explained(hydra, config_name, overrides),
     ):
-        if optuna := ConfigStore.instance().repo["hydra"]["sweeper"].get("optuna.yaml"):
-            # As defaults, which a file or the command line can change: a job's result is a return, and a
-            # failed trial should not end the study.
-            optuna.node.direction, optuna.node.max_failure_rate = "maximize", 1.0
         if args.help:
             hydra.app_help(config_name, parser, args)
         elif args.hydra_help:

@@ -1,7 +1,7 @@
 """Turns Ctrl-C and a scheduler's signals into requests, which the loop serves between two updates."""
 
+import atexit
 import contextlib
-import multiprocessing
 import os
 import signal
 import threading
@@ -23,16 +23,12 @@ def stop_signals() -> list[signal.Signals]:
 
 
 class StopSignals(StopRequest):
-    _pool_is_stopping = False  # a launcher's pool outlives a job's SystemExit, and hands out the next job
-
     def __init__(self) -> None:
         self.caught: signal.Signals | None = None  # unlike a request, it ends the whole process
         self._previous: dict[signal.Signals, Any] = {}
         self._ended = threading.Event()
 
     def __enter__(self) -> "StopSignals":
-        if StopSignals._pool_is_stopping:
-            self.leave()
         if threading.current_thread() is threading.main_thread():
             # submitit has Slurm send SIGUSR2 before it takes the node away, and requeues the job from there.
             requeue = [signal.SIGUSR2] if callable(signal.getsignal(signal.SIGUSR2)) else []
@@ -83,9 +79,17 @@ class StopSignals(StopRequest):
         while self.warned and not self.received and time.monotonic() < deadline:
             time.sleep(NUDGE_SECONDS)
 
+    def requeue(self) -> None:
+        """Hands SIGUSR2 on to submitit, which ends the process, or raises if it will not requeue the job."""
+        self._previous[signal.SIGUSR2](signal.SIGUSR2, None)
+
     def leave(self) -> NoReturn:
         """Ends the process, and with it a sweep, as the signal would have."""
-        StopSignals._pool_is_stopping = multiprocessing.parent_process() is not None
-        if self.caught == signal.SIGUSR2:
-            self._previous[signal.SIGUSR2](signal.SIGUSR2, None)
         raise SystemExit(128 + (self.caught or (signal.SIGTERM if self.warned else signal.SIGINT)))
+
+
+def die_by(number: int) -> None:
+    """Ends the process by that signal, once everything that a normal exit cleans up has been."""
+    atexit._run_exitfuncs()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)

@@ -2,27 +2,31 @@
 
 import contextlib
 import functools
-import multiprocessing
-import os
 import shlex
 import signal
 import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn
+from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf import DictConfig
 
 from collectors.errors import InputError
+from collectors.runtime.imports import import_extra
+from runner.cli import sweep_folder
 from runner.cli.job import run_job
+from runner.cli.launchers import jobs_kept_apart
 from runner.cli.signals import stop_signals
 from runner.config.composer import parse
 from runner.config.launch import Sweep
+from runner.config.sweep_options import STUDY
 from runner.learners.torchrun import one_of_several
 from runner.storage import run_folder
-from runner.storage.lock import lock_holder
 
 
 def run_sweep(hydra: Hydra, config_name: str, overrides: list[str], config: DictConfig) -> int:
@@ -36,35 +40,46 @@ def run_sweep(hydra: Hydra, config_name: str, overrides: list[str], config: Dict
     if "hydra.run.dir" in by_key and "hydra.sweep.dir" not in by_key:
         raise InputError("this is a sweep, which has no hydra.run.dir; name its folder with hydra.sweep.dir=")
     folder = Path(config.hydra.sweep.dir).resolve()
-    if any(map(run_folder.holds_run, _job_folders(folder))) and not run_folder.requeued():
-        raise InputError(
-            f"{folder} already holds a sweep; choose another hydra.sweep.dir, "
-            "or resume one of its runs with resume="
-        )
     varied = tuple(key for key, item in by_key.items() if item.is_sweep_override())
     task = functools.partial(run_job, sweep=Sweep(folder.name, varied))
+    overrides = [*overrides, "hydra.mode=MULTIRUN"]
 
-    batches = None
-    try:
-        with _jobs_save_first(folder):
-            batches = hydra.multirun(config_name, task, [*overrides, "hydra.mode=MULTIRUN"])
-    except ValueError:
-        # Optuna ends by asking for its best trial, and there is none when every job failed.
-        summaries = [run_folder.read_summary(job) for job in _job_folders(folder)]
-        if not summaries or any(summary.get("status") != "failed" for summary in summaries):
-            raise
-    all_finished = _report(folder)
-    all_started = all(job.return_value is not None for batch in batches or () for job in batch)
-    return 0 if all_finished and all_started else 1
+    with _ending_on_signals(), jobs_kept_apart(config.hydra.launcher._target_):
+        if config.hydra.sweeper._target_ == STUDY:
+            all_scored = _run_study(hydra, config_name, overrides, task, folder)
+        else:
+            sweep_folder.claim(folder)
+            batches = hydra.multirun(config_name, task, overrides)
+            all_scored = all(job.return_value is not None for batch in batches or () for job in batch)
+    return 0 if _report(folder) and all_scored else 1
 
 
-def _job_folders(sweep: Path) -> list[Path]:
-    folders = (lock.parent for lock in sweep.rglob(run_folder.LOCK))
-    return sorted(folders, key=lambda folder: (len(str(folder)), folder))
+def _run_study(
+    hydra: Hydra, config_name: str, overrides: list[str], task: TaskFunction, folder: Path
+) -> bool:
+    """What `Hydra.multirun` does, which takes sweepers from the `hydra_plugins` package only."""
+    import_extra("optuna.storages.journal", "sweep")
+    from runner.cli.study import Study
+
+    config = hydra.compose_config(config_name, overrides, RunMode.MULTIRUN, with_log_configuration=True)
+    study, callbacks = Study(config, folder), Callbacks(config)
+    sweep_id = sweep_folder.claim(folder)
+    callbacks.on_multirun_start(config=config, config_name=config_name)
+    context = HydraContext(hydra.config_loader, callbacks)
+    launcher = Plugins.instance().instantiate_launcher(context, task, config)
+
+    def launch(jobs: Sequence[Sequence[str]], first: int) -> Sequence[JobReturn]:
+        for job in jobs:  # an unknown key is refused here, and not on a cluster
+            hydra.config_loader.load_sweep_config(config, list(job))
+        return launcher.launch(jobs, first)
+
+    all_scored = study.run(launch, sweep_id)
+    callbacks.on_multirun_end(config=config, config_name=config_name)
+    return all_scored
 
 
 def _report(sweep: Path) -> bool:
-    summaries = {job: run_folder.read_summary(job) for job in _job_folders(sweep)}
+    summaries = {job: run_folder.read_summary(job) for job in sweep_folder.job_folders(sweep)}
     unfinished = {job: summary for job, summary in summaries.items() if summary.get("status") != "finished"}
     for job, summary in unfinished.items():
         reason = summary.get("error") or summary.get("status", "killed")
@@ -75,17 +90,12 @@ def _report(sweep: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _jobs_save_first(sweep: Path) -> Iterator[None]:
-    """joblib kills its processes when the sweep is interrupted, so they are asked to stop beforehand."""
+def _ending_on_signals() -> Iterator[None]:
+    """By an exception, on which the launcher stops its jobs. A job in this process has its own handlers."""
 
     def stop(number: int, frame: FrameType | None) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        children = {str(child.pid): child for child in multiprocessing.active_children()}
-        running = {job: pid for job in _job_folders(sweep) if (pid := lock_holder(job)) in children}
-        for pid in running.values():
-            os.kill(int(pid), signal.SIGTERM)
-        while any(lock_holder(job) and children[pid].is_alive() for job, pid in running.items()):
-            time.sleep(0.05)
+        signal.signal(signal.SIGTERM, lambda *_: None)  # the jobs are saving
         raise SystemExit(128 + number)
 
     previous = {number: signal.signal(number, stop) for number in stop_signals()}

@@ -31,6 +31,7 @@ from collectors.runtime.imports import import_extra
 from runner.config.dotted_keys import flatten
 from runner.config.presets import NONE, PresetLoader
 from runner.config.saved import BUILT_IN
+from runner.config.sweep_options import sweep_options
 from runner.config.text import escaped
 from runner.config.typed import unknown_key
 from runner.config.user_folder import UserFolder, misnamed
@@ -42,7 +43,6 @@ SINGLETONS: tuple[type, ...] = (GlobalHydra, HydraConfig, JobRuntime, version.Ve
 FREE_TEXT_KEYS = ("name", "record", "dataset", "hydra.run.dir", "hydra.sweep.dir")
 SWEEP_PLUGINS = {
     "joblib": "joblib_launcher",
-    "optuna": "optuna_sweeper",
     "submitit_local": "submitit_launcher",
     "submitit_slurm": "submitit_launcher",
 }
@@ -75,7 +75,8 @@ def open_hydra(config_dir: str | os.PathLike[str] | None, arguments: list[str]) 
         version.setbase("1.3")
         hydra = Hydra("runner", PresetLoader(search_path))
         GlobalHydra.instance().initialize(hydra)
-        yield hydra
+        with sweep_options():
+            yield hydra
     finally:
         OmegaConf.clear_resolver("launch_name")
         for cls in SINGLETONS:

@@ -1,9 +1,11 @@
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 import torch
+import yaml
 
 from tests.runner.runs import DIAL, ROOT, TINY_PPO, Run, start
 
@@ -14,6 +16,16 @@ def test_help_lists_the_groups_without_importing_torch():
     assert "collector: multiasync, multisync, ray, single" in out
     assert "weights: auto, central, copy, shared, snapshot" in out
     assert out.splitlines()[-1] == "False"
+
+
+def test_the_config_is_printed_with_its_accents_under_an_ascii_locale(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text("name: café\n", encoding="utf-8")
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    args = ("--cfg", "job", f"--config-dir={tmp_path}", "experiment=mine", "+env.kwargs.owner='José'")
+    out = subprocess.check_output([sys.executable, "-m", "runner", *args], cwd=ROOT, env=os.environ | locale)
+    config = yaml.safe_load(out)
+    assert (config["name"], config["env"]["kwargs"]) == ("café", {"owner": "José"})
 
 
 def test_an_env_from_the_current_folder_trains_in_workers_with_no_account(tmp_path):

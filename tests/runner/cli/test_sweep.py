@@ -1,7 +1,6 @@
 import signal
 
 import pytest
-import yaml
 
 from runner.storage import run_folder
 from tests.runner.runs import DIAL, Run, start, wait_for
@@ -36,12 +35,20 @@ def test_ctrl_c_ends_the_whole_sweep(train):
     assert not sweep.job(1).folder.exists()
 
 
-def test_optuna_maximises_the_evaluation_return_past_failed_trials(train):
-    grid = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1")
-    sweep = train("-m", *DIAL, *grid, "+env.kwargs.pay=1,5,inf,2")
-    results = yaml.safe_load((sweep.folder / "optimization_results.yaml").read_text())
-    assert (results["best_params"], results["best_value"]) == ({"+env.kwargs.pay": 5}, 3 * (5 + 20))
-    assert "3 of 4 jobs finished" in sweep.out
+@pytest.mark.parametrize("name", ["multirun.yaml", "optimization_results.yaml", "optuna.journal"])
+@pytest.mark.parametrize("sweeper", ["basic", "optuna"])
+def test_a_sweep_overwrites_no_file_of_the_users(command, tmp_path, sweeper, name):
+    (tmp_path / name).write_text("mine")
+    sweep = command("-m", *DIAL, f"hydra/sweeper={sweeper}", "seed=0,1", "hydra.sweep.dir=.")
+    assert (sweep.status, sweep.files()) == (1, {tmp_path / name: b"mine"})
+    assert f"would overwrite {tmp_path / name}" in sweep.err
+
+
+def test_a_sweep_whose_jobs_were_refused_may_be_corrected_in_its_folder(train, tmp_path):
+    (tmp_path / "run/.venv").mkdir(parents=True)
+    (tmp_path / "run/.venv/.lock").touch()  # uv's, and no job's
+    assert train("-m", *DIAL, "seed=-1").status == 1
+    assert "1 of 1 jobs finished" in train("-m", *DIAL, "seed=1").out
 
 
 def test_two_joblib_jobs_with_two_workers_each_both_finish(tmp_path):
@@ -50,6 +57,18 @@ def test_two_joblib_jobs_with_two_workers_each_both_finish(tmp_path):
     output = process.communicate()[0]
     assert process.returncode == 0, output
     assert [Run(tmp_path / "sweep").job(n).summary["eval/return_mean"] for n in (0, 1)] == [63, 63]
+
+
+def test_the_other_joblib_jobs_finish_when_one_is_killed_and_one_is_stopped(tmp_path):
+    args = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "algo.mishap_at=20", "logger=none")
+    mishaps = "algo.mishap=SIGKILL,SIGTERM,null,null"
+    process = start("-m", *DIAL, *args, mishaps, "hydra.sweep.dir=sweep", cwd=tmp_path)
+    output = process.communicate()[0]
+    sweep = Run(tmp_path / "sweep")
+    assert process.returncode == 1, output
+    assert [sweep.job(n).summary["status"] for n in (1, 2, 3)] == ["interrupted", "finished", "finished"]
+    assert "job 0 (unnamed): killed" in output
+    assert "Traceback" not in output
 
 
 def test_joblib_jobs_save_when_the_sweep_is_stopped(tmp_path):

@@ -1,0 +1,143 @@
+"""`hydra/sweeper=optuna`: a sweep whose jobs are the trials of a study, which goes on after a requeue.
+
+Hydra's own plugin needs an Optuna from 2022, which today's SQLAlchemy has left without a database.
+"""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import optuna
+import yaml
+from hydra.core.utils import JobReturn
+from hydra.utils import get_method, instantiate
+from omegaconf import DictConfig, OmegaConf
+from optuna.samplers import BaseSampler, GridSampler
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import TrialState
+from sqlalchemy.exc import SQLAlchemyError
+
+from collectors.errors import InputError
+from collectors.runtime.checks import require_count, require_fraction, require_one_of
+from collectors.runtime.files import write_whole
+from runner.cli import search_space, sweep_folder
+from runner.config.composer import parse
+
+JOB = "onecopy_job"  # a trial's attribute: its sweep, its number in it, and its overrides
+
+Launcher = Callable[[Sequence[Sequence[str]], int], Sequence[JobReturn]]
+
+
+class Study:
+    def __init__(self, config: DictConfig, folder: Path) -> None:
+        """Refuses what it can before anything is written."""
+        self._config, self._folder = config, folder
+        self._settings = settings = config.hydra.sweeper
+        require_one_of("hydra.sweeper.direction", settings.direction, ("maximize", "minimize"))
+        require_count("hydra.sweeper.n_trials", settings.n_trials)
+        require_count("hydra.sweeper.n_jobs", settings.n_jobs)
+        require_fraction("hydra.sweeper.max_failure_rate", settings.max_failure_rate)
+        older = {key: search_space.as_sweep(entry) for key, entry in (settings.search_space or {}).items()}
+        in_file = [f"{key}={value}" for key, value in (settings.params or older).items()]
+        by_key = {x.get_key_element(): x for x in map(parse, [*in_file, *config.hydra.overrides.task])}
+        searched = {key: x for key, x in by_key.items() if x.is_sweep_override()}
+        self._fixed = {key: x for key, x in by_key.items() if key not in searched}
+        self._space = {key: search_space.distribution(x) for key, x in searched.items()}
+        self._grid, self._total = None, settings.n_trials
+        if get_method(settings.sampler._target_) is GridSampler:
+            self._grid = {key: search_space.grid_values(x) for key, x in searched.items()}
+            self._total = min(self._total, math.prod(map(len, self._grid.values())))
+
+    def run(self, launch: Launcher, sweep_id: str) -> bool:
+        """Whether every trial that it launched gave a score."""
+        study, all_scored = self._open(sweep_id), True
+        own = [x for x in study.trials if x.user_attrs.get(JOB, {}).get("sweep") == sweep_id]
+        # What a requeue cut short comes first, and resumes in its own folder.
+        batch = {x.number: x.user_attrs[JOB] for x in own if x.state == TrialState.RUNNING}
+        asked = len(own)
+        while batch or asked < self._total:
+            if not batch:
+                numbers = range(asked, min(asked + self._settings.n_jobs, self._total))
+                batch, asked = dict(self._ask(study, sweep_id, number) for number in numbers), numbers.stop
+            jobs = list(batch.values())
+            returns = launch([job["overrides"] for job in jobs], jobs[0]["number"])
+            failed = sum(
+                not self._tell(study, x, y.return_value) for x, y in zip(batch, returns, strict=True)
+            )
+            batch, all_scored = {}, all_scored and not failed
+            if failed / len(jobs) > self._settings.max_failure_rate:
+                limit = f"hydra.sweeper.max_failure_rate={self._settings.max_failure_rate}"
+                print(f"The study ends: {failed} of {len(jobs)} trials failed, and {limit}", file=sys.stderr)
+                break
+        return self._write_best(study) and all_scored
+
+    def _open(self, sweep_id: str) -> optuna.Study:
+        settings = self._settings
+        storage = instantiate(settings.storage) if OmegaConf.is_dict(settings.storage) else settings.storage
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        try:
+            study = optuna.create_study(
+                storage=storage
+                or JournalStorage(JournalFileBackend(str(self._folder / sweep_folder.JOURNAL))),
+                study_name=settings.study_name or f"{self._folder.name}-{sweep_id}",
+                direction=settings.direction,
+                load_if_exists=True,
+            )
+        except (SQLAlchemyError, ImportError, RuntimeError) as error:
+            raise InputError(
+                f"hydra.sweeper.storage={storage} cannot be opened ({str(error).splitlines()[0]}); "
+                "give a database URL such as sqlite:///study.db, in a folder that exists"
+            ) from None
+        if (stored := study.direction.name.lower()) != settings.direction:
+            raise InputError(
+                f"the study {study.study_name} was made to {stored}; "
+                f"set hydra.sweeper.direction={stored}, or choose another hydra.sweeper.study_name"
+            )
+        study.sampler = self._sampler(len(study.trials))
+        print(f"Study {study.study_name}, with {len(study.trials)} trials so far", file=sys.stderr)
+        return study
+
+    def _sampler(self, trials_so_far: int) -> BaseSampler:
+        given = {key: x for key, x in self._settings.sampler.items() if x is not None and key != "_partial_"}
+        if "n_ehvi_candidates" in given:  # MOTPE has become a part of TPE
+            given["n_ei_candidates"] = given.pop("n_ehvi_candidates")
+        if self._grid is not None:
+            return instantiate(given, _partial_=True)(self._grid)
+        if "seed" in given:
+            given["seed"] += trials_so_far  # or a study that goes on would draw its first trials again
+        return instantiate(given, _convert_="all")
+
+    def _ask(self, study: optuna.Study, sweep_id: str, number: int) -> tuple[int, dict[str, Any]]:
+        trial = study.ask(self._space)
+        for key, override in self._fixed.items():
+            trial.set_user_attr(key, override.get_value_element_as_str())
+        if self._settings.custom_search_space:
+            get_method(self._settings.custom_search_space)(self._config, trial)
+        if both := sorted(trial.params.keys() & self._fixed):
+            raise InputError(f"{both[0]} is both set and searched by custom_search_space; leave one out")
+        sampled = [f"{key}={value}" for key, value in trial.params.items()]
+        overrides = [*sampled, *(override.input_line for override in self._fixed.values())]
+        job = {"sweep": sweep_id, "number": number, "overrides": overrides}
+        trial.set_user_attr(JOB, job)
+        return trial.number, job
+
+    def _tell(self, study: optuna.Study, trial: int, score: float | None) -> bool:
+        scored = score is not None and not math.isnan(score)
+        try:
+            study.tell(trial, score if scored else None, TrialState.COMPLETE if scored else TrialState.FAIL)
+        except RuntimeError as error:
+            # A grid's last trial is stored, and then its sampler tries to stop an `optimize()`.
+            if "Study.stop" not in str(error):
+                raise
+        return scored
+
+    def _write_best(self, study: optuna.Study) -> bool:
+        if not study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
+            print("No trial has an evaluation return, so the study has no best.", file=sys.stderr)
+            return False
+        best = {"name": "optuna", "best_params": study.best_params, "best_value": study.best_value}
+        write_whole(self._folder / sweep_folder.RESULTS, yaml.safe_dump(best, sort_keys=False))
+        print(f"Best return: {study.best_value:g}, with", *(f"{k}={x}" for k, x in study.best_params.items()))
+        return True

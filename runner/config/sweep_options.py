@@ -1,0 +1,73 @@
+"""Our options in Hydra's own groups: `hydra/sweeper=optuna` and its samplers, and a default for Slurm.
+
+They are stored rather than kept in conf/, since Hydra refuses a file that has the name of an option of an
+installed plugin, and the keys are those of the hydra-optuna-sweeper plugin.
+"""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import MISSING
+
+STUDY = "runner.cli.study.Study"
+SLURM_TIME_LIMITS = 20  # how often a job is requeued at its time limit; the launcher's own default is never
+
+_PARZEN = {
+    "_target_": "optuna.samplers.TPESampler",
+    "consider_prior": None,
+    "prior_weight": None,
+    "consider_magic_clip": None,
+    "consider_endpoints": None,
+    "n_startup_trials": 10,
+}
+# null leaves a setting to Optuna.
+SAMPLERS: dict[str, dict[str, Any]] = {
+    "tpe": _PARZEN | {"n_ei_candidates": 24, "multivariate": False, "warn_independent_sampling": None},
+    "motpe": _PARZEN | {"n_ehvi_candidates": 24},
+    "random": {"_target_": "optuna.samplers.RandomSampler"},
+    "grid": {"_target_": "optuna.samplers.GridSampler"},
+    "cmaes": {"_target_": "optuna.samplers.CmaEsSampler"}
+    | dict.fromkeys(("x0", "sigma0", "independent_sampler", "warn_independent_sampling", "source_trials"))
+    | dict.fromkeys(("consider_pruned_trials", "restart_strategy", "inc_popsize", "use_separable_cma")),
+    "nsgaii": {"_target_": "optuna.samplers.NSGAIISampler", "population_size": 50}
+    | dict.fromkeys(("mutation_prob", "crossover_prob", "swapping_prob", "constraints_func")),
+}
+
+
+@dataclass
+class StudySettings:
+    _target_: str = STUDY
+    defaults: list[Any] = field(default_factory=lambda: [{"sampler": "tpe"}, "_self_"])
+    sampler: Any = MISSING
+    direction: str = "maximize"
+    storage: Any = None  # a database URL; null: a journal in the sweep's folder
+    study_name: str | None = None
+    n_trials: int = 20
+    n_jobs: int = 2  # trials that go to the launcher together
+    max_failure_rate: float = 1.0  # of those
+    params: dict[str, str] | None = field(default_factory=dict)
+    search_space: dict[str, Any] | None = field(default_factory=dict)  # the older form of `params`
+    custom_search_space: str | None = None  # names a function of the config and a trial
+
+
+@contextlib.contextmanager
+def sweep_options() -> Iterator[None]:
+    """A Hydra application that calls us gets its own options back afterwards."""
+    store = ConfigStore.instance()
+    theirs = store.repo["hydra"]
+    launchers = dict(theirs["launcher"])
+    store.repo["hydra"] = theirs | {"launcher": launchers, "sweeper": theirs["sweeper"] | {"sampler": {}}}
+    try:
+        store.store("optuna", StudySettings, "hydra/sweeper")
+        for name, sampler in SAMPLERS.items():
+            store.store(name, sampler | {"seed": None}, "hydra/sweeper/sampler")
+        if slurm := copy.deepcopy(launchers.get("submitit_slurm.yaml")):
+            slurm.node.max_num_timeout = SLURM_TIME_LIMITS
+            launchers["submitit_slurm.yaml"] = slurm
+        yield
+    finally:
+        store.repo["hydra"] = theirs
