@@ -27,6 +27,9 @@ from collectors.runtime.recorder import Recorder
 MODES = ("auto", "on", "off", "check")
 EAGER_CALLS = 4
 MAX_GRAPHS = 64  # for one function; further shapes and phases run eagerly
+# Torch deals out 32 streams of each priority in turn. With a priority of its own, acting never gets the
+# stream, and so the cuBLAS workspace, of an update that is running. Its short kernels also go first.
+ACTING_PRIORITY = -1
 
 Work = Callable[[], Any]
 
@@ -40,7 +43,7 @@ class Graphs:
 
     `mode` is `auto` (on for CUDA; a failure is a warning), `on` (a failure is an error), `off`, or `check`,
     which replays recorded operations on any device, by a CUDA graph's rules. `python_state` gives the Python
-    values that the work could read or change, as a replay would not.
+    values that the work could read or change, as a replay would not. `priority` is that of its CUDA streams.
     """
 
     def __init__(
@@ -49,9 +52,11 @@ class Graphs:
         mode: str,
         device: torch.device,
         python_state: Callable[[], Mapping[str, Any]] = dict,
+        priority: int = 0,
     ) -> None:
         require_one_of("graphs", mode, MODES)
         self.name, self.mode, self.device, self.python_state = name, mode, device, python_state
+        self.priority = priority
         self.eager_because: str | None = "graphs=off" if mode == "off" else None
         self.strict = mode in ("on", "check")
         self.functions: list[Captured] = []
@@ -258,7 +263,7 @@ class Graph:
 class CudaGraph(Graph):
     def __init__(self, graphs: Graphs) -> None:
         super().__init__(graphs)
-        self._stream = torch.cuda.Stream(graphs.device)  # its own, and so its own cuBLAS workspace
+        self._stream = torch.cuda.Stream(graphs.device, graphs.priority)  # with its own cuBLAS workspace
 
     def _capture(self, work: Work) -> Any:
         gc.collect()  # or an earlier run's graphs might be destroyed in mid-capture, which CUDA forbids

@@ -15,7 +15,7 @@ from tensordict.nn import set_interaction_type
 from collectors.batches.arrays import Array, Arrays, HostArrays
 from collectors.batches.frames import resident
 from collectors.batches.layout import Field, Key
-from collectors.graphs import Captured, Graphs
+from collectors.graphs import ACTING_PRIORITY, Captured, Graphs
 from collectors.policy.calling import Flat, check_outputs, is_trusted, wrap
 from collectors.policy.speedups import compiled, modules_of, padded, phase_of, selecting
 from collectors.policy.staging import StagedStep, is_staged
@@ -73,7 +73,8 @@ class PolicyActor:
         self.is_staged = is_staged(arrays.device, self.device, spec.graphs)
         if spec.compile_policy:
             self._function = compiled(self._function, spec.compile_policy)
-        self._graphs = Graphs("the policy", spec.graphs, self.device, partial(python_state, modules))
+        state = partial(python_state, modules)
+        self._graphs = Graphs("the policy", spec.graphs, self.device, state, ACTING_PRIORITY)
         if not (self.is_staged or self._graphs.eager_because):
             captured = self._graphs.capture(selecting(self._function, [*spec.actions, *outputs]))
             self._function = lambda inputs: captured(inputs, phase=self._phase)

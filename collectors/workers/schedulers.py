@@ -11,6 +11,7 @@ import torch
 
 from collectors.batches.pools import Pool, Slot
 from collectors.errors import WorkerError
+from collectors.graphs import ACTING_PRIORITY
 from collectors.inference.central import InferenceServer
 from collectors.weights.delayed import DelayedWeights
 from collectors.weights.interface import WeightStrategy
@@ -72,7 +73,7 @@ class SecondStreamScheduler:
 
     def __init__(self, scheduler: Scheduler, weights: DelayedWeights, device: torch.device) -> None:
         self._scheduler, self._weights = scheduler, weights
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(device, ACTING_PRIORITY) if device.type == "cuda" else None
         self._delivered: Slot | None = None  # held, as the queued update reads it during the next rollout
         self._settled = False
 
