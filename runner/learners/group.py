@@ -75,7 +75,8 @@ class LearnerGroup(Learners):
             raise InputError("only some of the learners have a GPU; use device=cpu, or machines that all do")
         if on_gpu := device.startswith("cuda:"):
             torch.cuda.set_device(device)
-        self._tensors = dist.new_group(backend="nccl" if on_gpu else "gloo", timeout=self._timeout)
+        backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"  # an algorithm may also average a host tensor
+        self._tensors = dist.new_group(backend=backend, timeout=self._timeout)
         return device
 
     def seed(self, seed: int) -> int:
