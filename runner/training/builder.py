@@ -262,6 +262,8 @@ def _collector_source(
     options = {key: getattr(config.collector, key) for key in SHARED_OPTIONS + own_options}
     options |= lag_options(config.collector, algorithm, setup.device)
     options["cudagraph_policy"], source.why_eager = acting_graphs(agent, _policy_devices(agent))
+    if agent.env.device is None and not config.collector.overlap:
+        source.waits_for = setup.device
     source.collector = getattr(collectors, name)(
         agent.env.recipe,
         algorithm.policy,

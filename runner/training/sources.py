@@ -7,8 +7,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
+import torch
 from tensordict import TensorDict
 
+from collectors.runtime.devices import synchronize
 from runner.config.wrapper_statistics import WrapperStatistics
 from runner.datasets import DatasetWriter
 from runner.evaluation.episodes import EpisodeTracker, per_step, real_steps, success_rate
@@ -24,6 +26,7 @@ PER_RANK = ("frames", "policy_version", "wait_seconds")  # the other counters ad
 class CollectorSource:
     collector: Any  # set once it is built, since it is built with `observe`
     why_eager: str | None = None  # for acting that could have been captured
+    waits_for: torch.device | None = None  # the update's device, if the next rollout must wait for it
 
     def __init__(
         self, num_envs: int, info_keys: tuple[str, ...], recorder: DatasetWriter | None, learners: Learners
@@ -78,6 +81,8 @@ class CollectorSource:
 
     def publish_weights(self) -> None:
         self.collector.update_policy_weights_()
+        if self.waits_for is not None:  # or the wait would be the first step's, and count as collecting
+            synchronize(self.waits_for)
         self.policy_version += 1
 
     def metrics(self) -> dict[str, float]:

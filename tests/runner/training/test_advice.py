@@ -5,7 +5,7 @@ import pytest
 from runner.config.agent import build_agent
 from runner.config.launch import Launch
 from runner.config.schema import check_config
-from runner.training import advice
+from runner.training import advice, sources
 from tests.runner.runs import TINY_PPO
 
 WORKERS = "collector=multisync"
@@ -52,3 +52,13 @@ def test_a_run_ends_with_that_line(train):
     run = train(*TINY_PPO)
     assert "% updating" in run.summary["time"]
     assert f"\n  time     {run.summary['time']}\n" in run.out
+
+
+@pytest.mark.parametrize(("overlap", "waits"), [(False, 4), (True, 0)])
+def test_a_queued_update_is_waited_for_as_updating_unless_it_is_to_overlap(
+    train, monkeypatch, overlap, waits
+):
+    devices = []
+    monkeypatch.setattr(sources, "synchronize", devices.append)
+    train(*TINY_PPO, "eval.episodes=0", f"collector.overlap={overlap}")
+    assert len(devices) == waits
