@@ -282,6 +282,8 @@ def _collector_source(
         **{key: value for key, value in options.items() if value is not None},
     )
     resources.enter_context(source.collector)
+    acts_here = config.collector.kind == "single" or source.collector.weights == "central"
+    source.acts_during_update = config.collector.overlap and acts_here
     return source
 
 

@@ -26,6 +26,7 @@ PER_RANK = ("frames", "policy_version", "wait_seconds")  # the other counters ad
 class CollectorSource:
     collector: Any  # set once it is built, since it is built with `observe`
     why_eager: str | None = None  # for acting that could have been captured
+    acts_during_update = False  # in this process, while a device works through the update
     waits_for: torch.device | None = None  # the update's device, if the next rollout must wait for it
 
     def __init__(
@@ -155,6 +156,7 @@ class DatasetSource:
     """The replay already holds the dataset, and a frame stands for one update."""
 
     policy_version, has_success, collector, envs_closed = 0, False, None, None
+    acts_during_update = False
 
     def __init__(self, updates_per_call: int) -> None:
         self._updates_per_call = updates_per_call

@@ -60,6 +60,7 @@ class Trainer:
         self._checkpoints, self._callbacks, self._stop = checkpoints, callbacks, stop
         self._replica, self._replay, self._learners = replica, replay, learners
         self._save_due = False
+        self._begun_row: dict[str, float] = {}
         state, config = state or {}, agent.config
         self.frames: int = state.get("frames", 0)
         self._saved_frames, self._logged_frames = self.frames, state.get("logged_frames", self.frames)
@@ -131,6 +132,9 @@ class Trainer:
             save = self._intervals.save_due(self.frames, at_row) or self._save_due
             if at_row:  # which is when the clock is read
                 save = self._learners.from_first(save)
+            if at_row and self._source.acts_during_update and not (evaluate or save):
+                self._begun_row = self._begin_row()  # to finish it now would be to wait for the update
+                continue
             if at_row or save:
                 self._catch_up()
             if evaluate or save:
@@ -154,6 +158,9 @@ class Trainer:
         if self._learners.any(not frames)[0]:
             return
         self._watch.lap("collect")
+        if self._begun_row:
+            self._catch_up()
+            self._log()
         self._run.frames = frames = self.frames + frames
         self._callbacks.call("on_batch", self._run, batch)
         if self._learners.any(self._callbacks.failure)[0]:
@@ -274,13 +281,15 @@ class Trainer:
             log.warning("No evaluation at frame %d; training goes on: %s", self.frames, one_line(error))
             log.warning("Its traceback:", exc_info=error, extra=FILE_ONLY)
 
+    def _begin_row(self) -> dict[str, float]:
+        return {"frames": self.frames} | self._source.metrics() | self._source.counters()
+
     def _log(self) -> None:
-        row: dict[str, float] = {"frames": self.frames} | self._source.metrics()
+        row, self._begun_row = self._begun_row or self._begin_row(), {}
         row |= _means_of(self._learners.gather(self._learned.take_means()))
         row |= self._scores.at(self.frames) | self._watch.metrics()
         if self.frames > self._rate_since[0]:
             row["perf/frames_per_second"] = self._rate()
-        row.update(self._source.counters())
         self._logged_frames, self._rate_since = self.frames, (self.frames, self._watch.training)
         self._callbacks.amend(self._run, row)
         row.update(self._learned.take_means())  # what those hooks have just logged

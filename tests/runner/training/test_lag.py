@@ -105,3 +105,28 @@ def test_a_stored_run_and_a_size_that_only_one_workers_envs_divide_keep_their_ba
 class Rows:
     def on_batch(self, run, batch):
         run.log("rows", len(batch))
+
+
+def test_a_row_does_not_hold_up_a_collection_that_runs_beside_the_update(tmp_path):
+    class Collected:
+        def on_log(self, run, row):
+            row["collected"] = run.collector.stats()["frames"]
+
+    args = (
+        *DIAL[1:],
+        "logger=none",
+        "collector.overlap=true",
+        "total_frames=50",
+        "checkpoint.every_frames=30",
+    )
+    folder = DIAL[0].partition("=")[2]
+    rows = runner.train(*args, callbacks=[Collected()], config_dir=folder, folder=tmp_path).metrics
+    assert [(row["frames"], row["collected"]) for row in rows] == [
+        (10, 20),
+        (20, 30),
+        (30, 30),
+        (40, 50),
+        (50, 50),
+    ]
+    assert [row["train/updates"] for row in rows] == [1, 2, 3, 4, 5]
+    assert [row["train/episodes"] for row in rows] == [2, 4, 4, 2, 4]  # two envs end at every third step
