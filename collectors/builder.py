@@ -107,7 +107,11 @@ class Builder:
             as_key(k): torch.as_tensor(v).detach().cpu() for k, v in (options.policy_state or {}).items()
         }
         self._rules = RolloutSettings(
-            state, info_defaults(options.info_keys), options.episode_cap, options.reset_at_each_iter
+            state,
+            info_defaults(options.info_keys),
+            options.episode_cap,
+            options.reset_at_each_iter,
+            success_at_every_step=options.record_success == "every_step",
         )
         self._envs = self._open_envs(source)
         self.num_envs = self._envs[0].envs * backend.size

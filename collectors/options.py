@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from tensordict import TensorDict
@@ -43,7 +43,7 @@ class Options:
     storing_device: DeviceLike | None = None
     replay_buffer: ReplayBuffer | None = None
     info_keys: Sequence[str] | Mapping[str, Any] = ()
-    record_success: bool = False
+    record_success: bool | Literal["every_step"] = False
     init_random_frames: int = 0
     max_frames_per_traj: int | None = None
     reset_at_each_iter: bool = False

@@ -27,6 +27,7 @@ class RolloutSettings:
     info: dict[str, np.ndarray]  # entries to record, each with the value that stands for "missing"
     episode_cap: int | None
     reset_at_each_iter: bool
+    success_at_every_step: bool = False
 
 
 def time_major(arrays: Mapping[Key, Array]) -> dict[Key, Array]:
@@ -130,6 +131,8 @@ class RolloutLoop:
                     if success is not None:
                         self._record_success(success[t])
                     observation = envs.restart(ended, observation)
+                elif rules.success_at_every_step and success is not None:
+                    self._record_success(success[t])
                 starting, resetting = (resetting, ended) if spends_step else (ended, None)
             env_seconds = monotonic() - began - policy_seconds
 

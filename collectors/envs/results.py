@@ -154,7 +154,7 @@ class ResultChecks:
             reward = float(reward)
         if type(terminated) not in FLAGS or type(truncated) not in FLAGS:
             for rule, flag in ((TERMINATED, terminated), (TRUNCATED, truncated)):
-                if not rule.fits(as_array(flag).squeeze()):
+                if not (flag is None or type(flag) in _INTEGERS or rule.fits(as_array(flag).squeeze())):
                     raise self.misfit("step", rule, flag, index)
         return leaves, reward, bool(terminated), bool(truncated), info
 

@@ -133,6 +133,8 @@ class SeparateEnvs:
             raise self._checks.error(problem, index) from None
         if missing.ndim and any(np.shape(value) != missing.shape for value in values):
             raise ValueError(f"info[{name!r}] does not have the shape {missing.shape}")
+        if not missing.ndim:  # one number may come in an array, and from only some of the envs
+            return [x.item() if type(x) is np.ndarray and x.size == 1 else x for x in values]
         return values
 
     def restart(self, ended: np.ndarray, observation: list[np.ndarray]) -> list[np.ndarray]:

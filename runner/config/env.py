@@ -15,7 +15,7 @@ from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError, InputTypeError
 from runner.config.saved import is_python_env
 from runner.config.schema import Config, EnvConfig
-from runner.config.wrapper_statistics import WrapperStatistics, normalizers
+from runner.config.wrapper_statistics import OBSERVATIONS, WrapperStatistics, normalizers
 from runner.storage import random_state
 
 EnvFactory = Callable[..., Any]
@@ -23,7 +23,14 @@ EnvFactory = Callable[..., Any]
 # Aids to learning in ALE and EnvPool. A game's score is taken without them.
 ATARI_AIDS = ("episodic_life", "reward_clipping", "reward_clip", "terminal_on_life_loss")
 # Scores from before a change to one of these say nothing about scores after it.
-TASK_KEYS = ("env.", "eval.env.", "eval.deterministic", "eval.max_steps", "collector.max_frames_per_traj")
+TASK_KEYS = (
+    "env.",
+    "eval.env.",
+    "eval.deterministic",
+    "eval.num_envs",
+    "eval.max_steps",
+    "collector.max_frames_per_traj",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +79,7 @@ class _Inspector:
         self.device: torch.device | None = None
 
     def __call__(self, env: Any) -> Any:
-        self.core, self.statistics = env.unwrapped, tuple(sorted(name for name, _ in normalizers(env)))
+        self.core, self.statistics = env.unwrapped, tuple(sorted(dict(normalizers(env))))
         if self._resets:
             with random_state.kept():
                 leaf = FlatSpace(env.single_observation_space, OBSERVATION).split(env.reset()[0])[0]
@@ -115,6 +122,11 @@ def evaluation_env(config: Config, training: Env, factory: EnvFactory | None) ->
         except InputError as error:
             raise InputError(f"eval.env: {error}") from None
         _require_same_spaces(env, training)
+        if (OBSERVATIONS in env.statistics.names) != (OBSERVATIONS in training.statistics.names):
+            raise InputError(
+                "only one of env and eval.env has NormalizeObservation, so evaluation would not see "
+                "observations as training does; put it in both env.wrappers and eval.env.wrappers"
+            )
     recipe = _recipe(wanted, factory)
     if env.statistics.names:
         recipe = dataclasses.replace(recipe, wrappers=(*recipe.wrappers, training.statistics.frozen))
@@ -155,7 +167,14 @@ def describe_task(config: Config, is_atari: bool) -> str:
     """Two scores can be compared if this is the same for both."""
     env = _evaluation_config(config, is_atari)
     wrappers = [(wrapper.name, wrapper.arguments) for wrapper in env.wrappers]
-    task = env.id, env.kwargs, wrappers, config.eval.deterministic, max_evaluation_steps(config)
+    task = (
+        env.id,
+        env.kwargs,
+        wrappers,
+        config.eval.deterministic,
+        max_evaluation_steps(config),
+        config.eval.num_envs,
+    )
     return json.dumps(_sorted(task), default=repr)
 
 

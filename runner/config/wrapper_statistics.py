@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from gymnasium import RewardWrapper
+from gymnasium.vector import SyncVectorEnv, VectorRewardWrapper
 
 from runner.learners import Learners
 
@@ -20,6 +22,26 @@ def normalizers(env: Any) -> Iterator[tuple[str, Any]]:
                 names = names - {name}
                 yield name, env
         env = env.env
+    for part in env.envs if isinstance(env, SyncVectorEnv) else ():
+        yield from ((name, wrapper) for name, wrapper in normalizers(part) if name in names)
+
+
+def _without_reward_wrappers(env: Any, above: Any) -> None:
+    """Those outside a `NormalizeReward`, such as a clip at 10, are meant for its units."""
+    outer = []
+    while env is not above and env is not env.unwrapped:
+        outer.append(env)
+        env = env.env
+    if env is above:
+        for wrapper in outer:
+            if isinstance(wrapper, RewardWrapper | VectorRewardWrapper):
+                vars(wrapper).update(reward=_unchanged, rewards=_unchanged)
+    for part in env.envs if isinstance(env, SyncVectorEnv) else ():
+        _without_reward_wrappers(part, above)
+
+
+def _unchanged(reward: Any) -> Any:
+    return reward
 
 
 @dataclass(eq=False)
@@ -38,9 +60,10 @@ class WrapperStatistics:
     def frozen(self, env: Any) -> Any:
         """The wrapper for evaluation. Rewards stay the env's own, since a scale that moves is no measure."""
         for name, wrapper in normalizers(self(env)):
-            wrapper.update_running_mean = name not in self.values and name != RETURNS
+            wrapper.update_running_mean &= name not in self.values and name != RETURNS
             if name == RETURNS:
                 wrapper.return_rms.var, wrapper.epsilon = np.float64(1), 0.0
+                _without_reward_wrappers(env, above=wrapper)
         return env
 
     def gather(self, collector: Any) -> None:

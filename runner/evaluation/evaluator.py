@@ -140,7 +140,7 @@ class Evaluator:
                 num_envs=num_envs,
                 frames_per_batch=num_envs * STEPS_PER_BATCH,
                 exploration_type="deterministic" if self.deterministic else "random",
-                record_success=True,
+                record_success="every_step",  # the step limit may end an episode at any
                 seed=seed,
                 **({} if self.worker is None else {"num_workers": 1, **self.worker}),
             )

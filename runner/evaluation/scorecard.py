@@ -1,6 +1,5 @@
 """One evaluation env's episodes, kept step by step."""
 
-import math
 import zlib
 
 import numpy as np
@@ -42,7 +41,7 @@ class Scorecard:
                 self.scores.append((self._return, self._length, success))
                 self.begin()
             elif self._length >= min(self._max_steps, self._last_news + STUCK_STEPS):
-                self.scores.append((self._return, self._length, math.nan))
+                self.scores.append((self._return, self._length, success))
                 self.waits = True
 
     def _is_new(self, screen: np.ndarray) -> bool:

@@ -66,7 +66,7 @@ FAULTS = [
     ({"reward": None}, "reward None"),
     ({"reward": "1"}, "reward '1'"),
     ({"reward": np.ones(2)}, r"reward \[1\.0, 1\.0\]"),
-    ({"terminated": None}, "terminated flag None"),
+    ({"terminated": np.nan}, "terminated flag nan"),
     ({"terminated": "False"}, "terminated flag 'False'"),
     ({"truncated": 0.99}, r"truncated flag 0\.99"),
     ({"truncated": np.zeros(2, bool)}, r"truncated flag \[False, False\]"),

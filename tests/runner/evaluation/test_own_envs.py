@@ -1,0 +1,85 @@
+"""Habits of researchers' own envs, none of which may change a score without a word."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers import ClipReward, NormalizeObservation, NormalizeReward
+
+import runner
+from runner.config.wrapper_statistics import WrapperStatistics
+from runner.storage.checkpoints import read_state
+from tests.runner.evaluation.envs import Reading, named
+from tests.runner.runs import DIAL, TINY_PPO
+
+
+class Counting(gym.Env):
+    """Episodes last 2 to 4 steps, each of which has a reward of 50."""
+
+    observation_space, action_space = gym.spaces.Box(0, 99, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = int(self.np_random.integers(2, 5))
+        return np.float32([self.left]), {}
+
+    def step(self, action):
+        self.left -= 1
+        return np.float32([self.left]), 50.0, not self.left, False, {}
+
+
+def trained(folder, env, *args):
+    return runner.train(*TINY_PPO, "logger=none", "eval.episodes=4", *args, env=env, folder=folder)
+
+
+def test_a_clip_that_is_meant_for_normalised_rewards_leaves_the_score_alone(tmp_path):
+    summary = trained(tmp_path, lambda: ClipReward(NormalizeReward(Counting()), -10, 10)).summary
+    assert summary["eval/return_mean"] == 50 * summary["eval/length_mean"]
+
+
+def test_normalisers_inside_a_vector_env_of_ones_own_reach_evaluation(tmp_path):
+    def make(num_envs):
+        return SyncVectorEnv([lambda: NormalizeObservation(Reading())] * num_envs)
+
+    with trained(tmp_path, make, "env.backend=native").policy.make_env() as env:
+        readings = {env.reset(seed=seed)[0].item() for seed in range(20)}
+    assert sorted(readings) == pytest.approx([-(2**0.5), 2**0.5], abs=0.3)  # half of them were 100
+
+
+def test_a_normaliser_that_its_user_froze_stays_frozen():
+    env = NormalizeObservation(Reading())
+    env.update_running_mean = False
+    assert not WrapperStatistics(("obs_rms",)).frozen(env).update_running_mean
+
+
+def test_an_evaluation_env_without_trainings_normaliser_is_refused(train):
+    run = train(
+        *DIAL, "env.wrappers=[{_target_: gymnasium.wrappers.NormalizeObservation}]", "eval.env.wrappers=[]"
+    )
+    assert (run.status, "NormalizeObservation" in run.summary["error"]) == (1, True)
+
+
+@pytest.mark.parametrize("backend", ["separate", "sync"])
+def test_loose_flags_and_a_success_in_an_array_are_read_as_they_are_meant(tmp_path, backend):
+    class Loose(Counting):
+        def step(self, action):
+            observation, reward, ended, _, _ = super().step(action)
+            return observation, reward, 2 * ended, None, {"is_success": np.ones(1, bool)} if ended else {}
+
+    result = trained(tmp_path, Loose, f"env.backend={backend}")
+    assert result.summary["eval/success_rate"] == result.metrics[-1]["train/success_rate"] == 1
+
+
+def test_an_episode_that_the_step_limit_ends_has_the_success_of_its_last_step(tmp_path):
+    class Holding(Counting):
+        def step(self, action):
+            return np.float32([0]), 1.0, False, False, {"is_success": True}
+
+    result = trained(tmp_path, Holding, "collector.max_frames_per_traj=7")
+    assert result.summary["eval/success_rate"] == result.metrics[-1]["train/success_rate"] == 1
+
+
+def test_the_best_score_is_not_kept_from_another_way_of_sharing_the_episodes(train, resume):
+    run = train(*DIAL, "algo.peak=0", named("Levels"), "+env.kwargs.lengths=[50,2]", "eval.episodes=2")
+    resume(run, "total_frames=300", "eval.num_envs=1")
+    assert read_state(run.folder / "checkpoints/best.pt")["evaluation"]["eval/return_mean"] == 26
