@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from collectors import Collector, EnvRecipe, MultiSyncCollector, WorkerError
-from collectors.errors import OnecopyError
+from collectors.errors import EnvError, OnecopyError
 from collectors.runtime.seeding import Seeds
 from runner.algorithms.interface import Algorithm
 from runner.config.agent import Agent
@@ -171,7 +171,7 @@ class Evaluator:
 
 
 def _would_repeat(error: BaseException) -> bool:
-    return isinstance(error, OnecopyError) and not isinstance(error, WorkerError)
+    return isinstance(error, OnecopyError) and not isinstance(error, WorkerError | EnvError)
 
 
 def _last_line(error: BaseException) -> str:

@@ -83,3 +83,19 @@ def test_the_best_score_is_not_kept_from_another_way_of_sharing_the_episodes(tra
     run = train(*DIAL, "algo.peak=0", named("Levels"), "+env.kwargs.lengths=[50,2]", "eval.episodes=2")
     resume(run, "total_frames=300", "eval.num_envs=1")
     assert read_state(run.folder / "checkpoints/best.pt")["evaluation"]["eval/return_mean"] == 26
+
+
+def test_an_evaluation_in_which_the_env_once_breaks_its_space_is_tried_again(tmp_path):
+    glitches = [None]
+
+    class Glitching(Counting):
+        def __init__(self, glitch=False):
+            self.glitch, self.steps = glitch, 0
+
+        def step(self, action):
+            observation, *rest = super().step(action)
+            self.steps += 1
+            return glitches.pop() if self.glitch and self.steps == 2 and glitches else observation, *rest
+
+    summary = trained(tmp_path, Glitching, "+eval.env.kwargs.glitch=true").summary
+    assert (glitches, summary["eval/return_mean"]) == ([], 50 * summary["eval/length_mean"])
