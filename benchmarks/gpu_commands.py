@@ -20,9 +20,8 @@ GROUPS, OVERLAP = "collector=multisync collector.num_workers=2", "collector.over
 TASKS = {
     "SAC, HalfCheetah": (SAC, 1_200),
     "PPO, 4,096 tensor Pendulums": (
-        "env=gym env.id=collectors.envs.tensor_pendulum:TensorPendulum-v0 env.backend=native "
-        "+env.kwargs.device={device} collector.num_envs=4096 collector.frames_per_batch=131072 "
-        "algo.epochs=4 algo.minibatch_size=32768 total_frames=5242880",
+        "env=tensor_pendulum collector.frames_per_batch=131072 algo.minibatch_size=32768 "
+        "total_frames=13107200",
         10_000_000,
     ),
     "PPO, Pong, 8 envs": (PONG, 5_500),
@@ -48,7 +47,7 @@ def run(device: str = "cuda") -> Iterator[Result]:
     figures = interleave(contenders, rounds=3, warm_up=False)
     yield compare("PPO, CartPole, multisync", figures, f"device={device}", "device=cpu", "frames/s", 1.5)
     for work, (text, target) in (TASKS | VARIANTS).items():
-        overrides = f"{text.format(device=device)} device={device}"
+        overrides = f"{text} device={device}"
         ours = steady_rate(overrides)
         yield Result(work, "the target for an H100", "frames/s", ours, target, ours / target, 1.0)
         if work in TASKS:

@@ -293,6 +293,14 @@ class Builder:
             "use a smaller frames_per_batch",
         )
         self.frame_keys, self._frames = self._plan_frames(in_flight + MAX_LEASES)
+        replay = options.replay_buffer
+        if replay is not None and replay.device is not None:
+            if not backend.in_process or first.env_device != replay.device:
+                raise InputError(
+                    f"a DeviceReplay on {replay.device} needs Collector, and an env whose tensors are there; "
+                    "use a ReplayBuffer"
+                )
+            self._supervisor.fills_replay = False  # a rollout may be on another stream than the samples
         self.pool: Pool
         if backend.maps_slots:
             self.pool = SharedPool(self.layout, in_flight, self._supervisor.counters, self._frames)
@@ -300,7 +308,7 @@ class Builder:
             backend.in_process
             and first.env_device is not None
             and first.env_device != CPU
-            and options.replay_buffer is None
+            and (replay is None or replay.device is not None)
         ):
             self.pool = DevicePool(self.layout, first.env_device)
         else:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +16,11 @@ from collectors.batches.arrays import Array
 from collectors.batches.layout import BOOL, INT64, Key, successor
 from collectors.envs.interface import Ends, Envs
 from collectors.errors import SetupError
-from collectors.policy.actor import Actor
+from collectors.policy.actor import Act, Actor
 from collectors.policy.probing import field_of
 
 _UNKNOWN = np.array(np.nan, keys.FLOAT32)
+_ONE_NUMBER = keys.REWARD, keys.TERMINATED, keys.TRUNCATED, keys.IS_INIT
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,15 @@ class RolloutSettings:
     episode_cap: int | None
     reset_at_each_iter: bool
     success_at_every_step: bool = False
+
+
+class Carry(NamedTuple):
+    """What one rollout leaves for the next."""
+
+    observation: list[Array]
+    state: list[Array]
+    starting: Array  # envs whose next step is an episode's first, or None
+    resetting: Array  # envs whose next step is only a reset, or None
 
 
 def time_major(arrays: Mapping[Key, Array]) -> dict[Key, Array]:
@@ -53,102 +64,137 @@ class RolloutLoop:
         self._traj_ids = arrays.copy(first_ids - self._total_envs, INT64)
 
     def _reset(self, seeds: list[int | None] | None = None) -> None:
-        self.observation = self.envs.reset(seeds)
-        arrays, count = self.envs.arrays, self.envs.count  # a tensor env shows its device by its first reset
-        self._initial_state = [
-            arrays.copy(value.expand(count, *value.shape).contiguous().numpy(), dtype)
+        observation = self.envs.reset(seeds)
+        starting = ~self.envs.arrays.zeros(self.envs.count, BOOL)
+        self.carry = Carry(observation, self._initial_state, starting, None)
+        self._age[:] = 0
+
+    # A tensor env shows its device by its first reset. These two then stay where a graph reads them.
+
+    @cached_property
+    def _initial_state(self) -> list[Array]:
+        return [
+            self.envs.arrays.copy(value.expand(self.envs.count, *value.shape).contiguous().numpy(), dtype)
             for value, dtype in zip(self._rules.state.values(), self._state_dtypes, strict=True)
         ]
-        self._state = self._initial_state
-        self._starting = ~arrays.zeros(count, BOOL)  # envs whose next step is an episode's first, or None
-        self._resetting: Array = None  # envs whose next step is only a reset, or None
-        self._age = arrays.zeros(count, INT64)
+
+    @cached_property
+    def _age(self) -> Array:
+        return self.envs.arrays.zeros(self.envs.count, INT64)
+
+    @property
+    def observation(self) -> list[Array]:
+        return self.carry.observation
+
+    @property
+    def settled_keys(self) -> list[Key]:
+        """Columns whose rows `steps` writes from arrays that no env can change afterwards."""
+        observed = self.envs.observations.fields
+        flags = keys.IS_INIT, keys.TERMINATED, keys.TRUNCATED
+        return [*observed, *map(successor, observed), *self._rules.state, *flags]
 
     def run(self, batch: Mapping[Key, Array], actor: Actor, version: Any) -> tuple[float, float]:
         """Fill `[envs, time]` arrays, and return the seconds spent in the envs and in the policy.
 
         `version` is a number, or an array of one whose value may change during the rollout.
         """
-        envs, rules, heartbeat = self.envs, self._rules, self._heartbeat
         columns = time_major(batch)
+        self.clear(columns, version)
+        with actor.rollout(columns) as act:
+            began = monotonic()
+            carry, policy_seconds = self.steps(columns, act, self.carry, version)
+            env_seconds = monotonic() - began - policy_seconds
+        self.finish(batch, carry)
+        return env_seconds, policy_seconds
+
+    def clear(self, columns: Mapping[Key, Array], version: Any) -> None:
+        """So that the many steps at which nothing happens need not write their flags."""
+        self._heartbeat[0] = monotonic()
+        columns[keys.TERMINATED][:] = columns[keys.TRUNCATED][:] = columns[keys.IS_INIT][:] = False
+        if keys.MASK in columns:
+            columns[keys.MASK][:] = True
+        if keys.SUCCESS in columns:
+            columns[keys.SUCCESS][:] = np.nan
+        if isinstance(version, int):
+            columns[keys.POLICY_VERSION][:] = version
+
+    def steps(
+        self,
+        columns: Mapping[Key, Array],
+        act: Act,
+        carry: Carry,
+        version: Any,
+        writers: Mapping[Key, Any] | None = None,
+    ) -> tuple[Carry, float]:
+        """Fill cleared `[time, envs]` columns. Also gives the seconds spent in the policy.
+
+        `writers` take the place of columns among `settled_keys`.
+        """
+        envs, rules, heartbeat = self.envs, self._rules, self._heartbeat
+        flat = {key: columns[key][..., 0] for key in _ONE_NUMBER}
+        columns = {**columns, **flat, **(writers or {})}
         observed = list(enumerate(columns[key] for key in envs.observations.fields))
         successors = list(enumerate(columns[successor(key)] for key in envs.observations.fields))
         states = [(columns[key], columns[successor(key)]) for key in rules.state]
         infos = [(name, missing, columns[(*keys.INFO, name)]) for name, missing in rules.info.items()]
-        rewards, terminated, truncated, is_init = (
-            columns[key][..., 0] for key in (keys.REWARD, keys.TERMINATED, keys.TRUNCATED, keys.IS_INIT)
-        )
-        mask, versions, success = (
-            columns.get(keys.MASK),
-            columns[keys.POLICY_VERSION],
-            columns.get(keys.SUCCESS),
-        )
-        # Flags are cleared here, so that the many steps at which nothing happens need not write them.
-        terminated[:] = truncated[:] = is_init[:] = False
-        if mask is not None:
-            mask[:] = True
-        if success is not None:
-            success[:] = np.nan
-        version_moves = not isinstance(version, int)
-        if not version_moves:
-            versions[:] = version
+        rewards, terminated, truncated, is_init = (columns[key] for key in _ONE_NUMBER)
+        mask, success = columns.get(keys.MASK), columns.get(keys.SUCCESS)
+        versions, version_moves = columns[keys.POLICY_VERSION], not isinstance(version, int)
 
-        observation, state = self.observation, self._state
-        starting, resetting = self._starting, self._resetting
+        observation, state, starting, resetting = carry
         step, cap, spends_step = envs.step, rules.episode_cap, envs.spends_step_on_reset
         policy_seconds = 0.0
-        with actor.rollout(columns) as act:
-            began = monotonic()
-            for t in range(len(rewards)):
-                for index, column in observed:
-                    column[t] = observation[index]
-                if starting is not None:
-                    is_init[t] = starting
-                if resetting is not None and mask is not None:
-                    mask[t] = ~resetting
-                if states:
-                    self._record_state(states, state, starting, t)
-                if version_moves:
-                    versions[t] = int(version[0])
+        for t in range(len(rewards)):
+            for index, column in observed:
+                column[t] = observation[index]
+            if starting is not None:
+                is_init[t] = starting
+            if resetting is not None and mask is not None:
+                mask[t] = ~resetting
+            if states:
+                self._record_state(states, state, starting, t)
+            if version_moves:
+                versions[t] = int(version[0])
 
-                heartbeat[0] = asked = monotonic()
-                action = act(t, observation)
-                policy_seconds += monotonic() - asked
-                observation, rewards[t], ends = step(action)
+            heartbeat[0] = asked = monotonic()
+            action = act(t, observation)
+            policy_seconds += monotonic() - asked
+            observation, rewards[t], ends = step(action)
 
-                for index, column in successors:
-                    column[t] = observation[index]
-                for name, missing, column in infos:
-                    self._record_info(column[t], name, missing)
-                if states:
-                    state = [next_state[t] for _, next_state in states]
-                if cap:
-                    ends = self._apply_cap(ends, cap)
-                ended = None
-                if ends is not None:
-                    terminated[t], truncated[t] = ends
-                    ended = ends[0] | ends[1]
-                    if success is not None:
-                        self._record_success(success[t])
-                    observation = envs.restart(ended, observation)
-                elif rules.success_at_every_step and success is not None:
+            for index, column in successors:
+                column[t] = observation[index]
+            for name, missing, column in infos:
+                self._record_info(column[t], name, missing)
+            if states:
+                state = [next_state[t] for _, next_state in states]
+            if cap:
+                ends = self._apply_cap(ends, cap)
+            ended = None
+            if ends is not None:
+                terminated[t], truncated[t] = ends
+                ended = ends[0] | ends[1]
+                if success is not None:
                     self._record_success(success[t])
-                starting, resetting = (resetting, ended) if spends_step else (ended, None)
-            env_seconds = monotonic() - began - policy_seconds
+                observation = envs.restart(ended, observation)
+            elif rules.success_at_every_step and success is not None:
+                self._record_success(success[t])
+            starting, resetting = (resetting, ended) if spends_step else (ended, None)
+        return Carry(observation, state, starting, resetting), policy_seconds
 
+    def finish(self, batch: Mapping[Key, Array], carry: Carry) -> None:
+        """Check the `[envs, time]` arrays that `steps` filled, and work out what follows from them."""
+        envs = self.envs
         envs.check_rollout(batch)
-        self.observation, self._starting, self._resetting = observation, starting, resetting
         # Copied out of the slot, which is about to be the user's.
-        self._state = [
-            envs.arrays.copy(value, dtype) for value, dtype in zip(state, self._state_dtypes, strict=True)
-        ]
-        if rules.reset_at_each_iter:
-            truncated[-1] |= ~terminated[-1] if mask is None else ~terminated[-1] & mask[-1]
+        state = [envs.arrays.copy(x, dtype) for x, dtype in zip(carry.state, self._state_dtypes, strict=True)]
+        self.carry = Carry(carry.observation, state, carry.starting, carry.resetting)
+        if self._rules.reset_at_each_iter:
+            cut = ~batch[keys.TERMINATED][:, -1, 0]
+            batch[keys.TRUNCATED][:, -1, 0] |= cut & batch[keys.MASK][:, -1] if keys.MASK in batch else cut
             self._reset()
         batch[keys.DONE][:] = batch[keys.TERMINATED] | batch[keys.TRUNCATED]
-        traj_ids = self._traj_ids + is_init.cumsum(0) * self._total_envs
-        columns[keys.TRAJ_IDS][:], self._traj_ids = traj_ids, traj_ids[-1]
-        return env_seconds, policy_seconds
+        traj_ids = self._traj_ids[:, None] + batch[keys.IS_INIT][..., 0].cumsum(1) * self._total_envs
+        batch[keys.TRAJ_IDS][:], self._traj_ids = traj_ids, traj_ids[:, -1]
 
     def _record_info(self, row: Array, name: str, missing: np.ndarray) -> None:
         try:

@@ -23,6 +23,10 @@ class Envs(Protocol):
     arrays: Arrays
     spends_step_on_reset: bool
 
+    @property
+    def capturable_layers(self) -> Mapping[str, object]:
+        """The env and its wrappers by name, if a graph may hold their steps; otherwise nothing."""
+
     def reset(self, seeds: Sequence[int | None] | None = None) -> list[Array]: ...
 
     def step(self, action: list[Array]) -> tuple[list[Array], Any, Ends | None]:
@@ -36,6 +40,12 @@ class Envs(Protocol):
 
     def check_rollout(self, batch: Mapping[Key, Array]) -> None:
         """The checks that would cost too much at each step, on the `[envs, time]` arrays just filled."""
+
+    def take_checks(self) -> Any:
+        """In a graph of steps: what they left for `check_rollout`, which a replay would not leave again."""
+
+    def restore_checks(self, noted: Any) -> None:
+        """After that graph has run, with what `take_checks` gave."""
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]: ...
 

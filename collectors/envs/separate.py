@@ -149,6 +149,16 @@ class SeparateEnvs:
     def check_rollout(self, batch: Mapping[Key, np.ndarray]) -> None:
         self._checks.bounds(batch)
 
+    @property
+    def capturable_layers(self) -> Mapping[str, object]:
+        return {}
+
+    def take_checks(self) -> None:
+        """No graph holds these envs."""
+
+    def restore_checks(self, noted: None) -> None:
+        """No graph holds these envs."""
+
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         found = [env.get_wrapper_attr(name) for env in self._envs]
         return [value(*args, **kwargs) if callable(value) else value for value in found]

@@ -76,6 +76,7 @@ class VectorEnvs:
         self._info: Any = {}
         self._ended: Array = None
         self._after_reset: list[Array] = []
+        self._absent: dict[tuple[Any, ...], Array] = {}
 
     def _leaves(self, method: str, observation: Any, among: Array = None) -> list[Array]:
         copy, checks = self.arrays.copy, self._checks
@@ -175,36 +176,37 @@ class VectorEnvs:
 
     def info(self, name: str, missing: np.ndarray) -> Any:
         arrays, info = self.arrays, self._info or {}
-        absent = np.broadcast_to(missing, (self.count, *missing.shape))
-        values = self._entry(info, name, absent)
+        kind = missing.shape, missing.dtype, missing.tobytes()
+        if (absent := self._absent.get(kind)) is None:  # kept, as sending it to a device would be a wait
+            rows = np.broadcast_to(missing, (self.count, *missing.shape))
+            absent = self._absent[kind] = arrays.copy(rows.copy(), missing.dtype)
+        values = self._entry(info, name, missing, absent)
         if self._ended is None:
             return values
         # Where an episode has ended, the rest of `info` is the next one's.
         if "final_info" in info:
-            return arrays.where(self._ended, self._entry(info["final_info"], name, absent), values)
+            return arrays.where(self._ended, self._entry(info["final_info"], name, missing, absent), values)
         if self._is_ale and name in _ALE_GAME_INFO:
             return arrays.where(self._ended, absent, values)
         return values
 
-    def _entry(self, info: Any, name: str, absent: np.ndarray) -> Array:
+    def _entry(self, info: Any, name: str, missing: np.ndarray, absent: Array) -> Array:
         arrays = self.arrays
         if isinstance(info, list | np.ndarray):  # a dict or None for each env
             info = {name: [(one or {}).get(name) for one in info]}
         found = info.get(name)
         if found is None:
-            return arrays.copy(absent.copy(), absent.dtype)
+            return absent
         if isinstance(found, list) or (isinstance(found, np.ndarray) and found.dtype == object):
-            found = np.array([absent[0] if one is None else one for one in found], absent.dtype)
-        found = arrays.copy(found, absent.dtype)
+            found = np.array([missing if one is None else one for one in found], missing.dtype)
+        found = arrays.copy(found, missing.dtype)
         if absent.ndim == 1 and found.shape in ((), (self.count, 1)):  # one for all the envs, or a column
-            found = found.reshape(-1) * arrays.copy(np.ones(self.count), absent.dtype)
+            found = found.reshape(-1) + arrays.zeros(self.count, missing.dtype)
         if found.shape != absent.shape:
-            raise ValueError(f"info[{name!r}] does not have the shape {absent.shape}")
+            raise ValueError(f"info[{name!r}] does not have the shape {tuple(absent.shape)}")
         if f"_{name}" not in info:
             return found
-        return arrays.where(
-            arrays.copy(info[f"_{name}"], BOOL), found, arrays.copy(absent.copy(), absent.dtype)
-        )
+        return arrays.where(arrays.copy(info[f"_{name}"], BOOL), found, absent)
 
     def restart(self, ended: Array, observation: list[Array]) -> list[Array]:
         if self.spends_step_on_reset:
@@ -225,6 +227,22 @@ class VectorEnvs:
         self._checks.settle()
         if self.arrays.device in (None, CPU):  # elsewhere the host would have to wait for the device
             self._checks.bounds(batch)
+
+    @property
+    def capturable_layers(self) -> Mapping[str, object]:
+        layers = [self._env]
+        while isinstance(layers[-1], VectorWrapper):
+            layers.append(layers[-1].env)
+        kinds = {type(layer) for layer in layers} - {VectorWrapper}
+        if not all(vars(kind).get("capturable") is True for kind in kinds):  # a subclass says so itself
+            return {}
+        return {"env" + ".env" * depth: layer for depth, layer in enumerate(layers)}
+
+    def take_checks(self) -> Any:
+        return self._checks.take()
+
+    def restore_checks(self, noted: Any) -> None:
+        self._checks.restore(*noted)
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         owner = self._owner(name)

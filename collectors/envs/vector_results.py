@@ -30,6 +30,7 @@ class VectorChecks(ResultChecks):
         super().__init__(name, observations, first)
         self._count = count
         self._suspects: list[_Suspect] = []
+        self._settled_step = 0
         self._sound: dict[Rule, Any] = {}  # the last dtype and shape that needed no look at the values
         self._limits: dict[Rule, list[torch.Tensor]] = {}
 
@@ -74,9 +75,19 @@ class VectorChecks(ResultChecks):
         elif wrong.any():
             raise self._blame(_Suspect(self.step, wrong, problem, values))
 
+    def take(self) -> tuple[int, list[_Suspect]]:
+        """The steps since `settle` and their suspects, counted from there. It is left as it was then."""
+        start, suspects, steps = self._settled_step, self._suspects, self.step - self._settled_step
+        self.step, self._suspects = start, []
+        return steps, [one._replace(step=one.step - start) for one in suspects]
+
+    def restore(self, steps: int, suspects: list[_Suspect]) -> None:
+        self._suspects += [one._replace(step=one.step + self.step) for one in suspects]
+        self.step += steps
+
     def settle(self) -> None:
         """Waits for the device once, and not at all for float observations with boolean flags."""
-        suspects, self._suspects = self._suspects, []
+        suspects, self._suspects, self._settled_step = self._suspects, [], self.step
         if suspects and torch.stack([one.wrong.to(suspects[0].wrong.device) for one in suspects]).any():
             raise self._blame(next(one for one in suspects if one.wrong.any()))
 

@@ -55,7 +55,7 @@ class PolicyActor:
         if rows:
             self.call = replace(self.call, function=padded(self.call.function, rows))
         self.is_staged = False
-        self._graphs = Graphs("the policy", "off", device)
+        self.graphs = Graphs("the policy", "off", device)
         self._function = self.call.function
         self._random: AbstractContextManager[Any] = nullcontext()
         self._gpu_state: AbstractContextManager[Any] = nullcontext()
@@ -63,39 +63,45 @@ class PolicyActor:
         self._recorded: list[Key] = []
         self._checked = False
         self._steps: dict[int, tuple[StagedStep, Captured]] = {}  # by the number of envs
-        self._phase: Hashable = None
+        self.phase: Hashable = None
         self._bytes_copied = 0
+        self.watched: dict[str, object] = {}  # whose Python attributes captured work could read
 
     def prepare(self, outputs: list[Key], arrays: Arrays) -> PolicyActor:
         """Get ready to record `outputs`, which are those besides the action."""
-        spec, modules = self.policy_spec, modules_of(self.policy)
+        spec = self.policy_spec
+        self.watched.update(modules_of(self.policy))
         self._recorded, self._arrays = outputs, arrays
         self.is_staged = is_staged(arrays.device, self.device, spec.graphs)
         if spec.compile_policy:
             self._function = compiled(self._function, spec.compile_policy)
-        state = partial(python_state, modules)
-        self._graphs = Graphs("the policy", spec.graphs, self.device, state, ACTING_PRIORITY)
-        if not (self.is_staged or self._graphs.eager_because):
-            captured = self._graphs.capture(selecting(self._function, [*spec.actions, *outputs]))
-            self._function = lambda inputs: captured(inputs, phase=self._phase)
+        state = partial(python_state, self.watched)
+        self.graphs = Graphs("the policy", spec.graphs, self.device, state, ACTING_PRIORITY)
+        if not (self.is_staged or self.graphs.eager_because):
+            captured = self.graphs.capture(selecting(self._function, self.outputs))
+            self._function = lambda inputs: captured(inputs, phase=self.phase)
         return self
+
+    @property
+    def outputs(self) -> list[Key]:
+        return [*self.policy_spec.actions, *self._recorded]
 
     def seed(self, seed: int | None) -> None:
         self._random = nullcontext() if seed is None else PrivateRandom(seed, self.device)
-        if seed is not None and self.device.type == "cuda" and not self._graphs.eager_because:
+        if seed is not None and self.device.type == "cuda" and not self.graphs.eager_because:
             self._gpu_state = SeparateGpuState(self.device)
-        self._graphs.forget()  # a graph draws from the state that it was captured with
+        self.graphs.forget()  # a graph draws from the state that it was captured with
 
     def report(self) -> tuple[int, str | None]:
         """The bytes that have crossed devices since the last report, and whether acting is captured."""
         copied, self._bytes_copied = self._bytes_copied, 0
-        return copied, None if self._graphs.mode == "off" else str(self._graphs)
+        return copied, None if self.graphs.mode == "off" else str(self.graphs)
 
     @contextmanager
     def acting(self) -> Iterator[None]:
         steady: AbstractContextManager[None] = nullcontext()
-        if not self._graphs.eager_because:
-            self._phase, steady = phase_of(self.policy), self._graphs.steady_state()
+        if not self.graphs.eager_because:
+            self.phase, steady = phase_of(self.policy), self.graphs.steady_state()
         exploration = set_interaction_type(self.policy_spec.exploration)
         with torch.no_grad(), exploration, self._gpu_state, self._random, steady:
             yield
@@ -107,8 +113,7 @@ class PolicyActor:
 
     def bind(self, columns: Columns) -> Act:
         """The function for each step of one rollout."""
-        spec = self.policy_spec
-        inputs, outputs = [*spec.observations, *self.call.reads], [*spec.actions, *self._recorded]
+        inputs, outputs = [*self.policy_spec.observations, *self.call.reads], self.outputs
         if (self._arrays.device or CPU) != self.device:
             self._bytes_copied += sum(columns[key].nbytes for key in (*inputs, *outputs))
         return self._bind_staged(columns, inputs, outputs) if self.is_staged else self._bind_direct(columns)
@@ -127,7 +132,7 @@ class PolicyActor:
             fields = {key: Field(columns[key].shape[2:], columns[key].dtype) for key in (*inputs, *outputs)}
             given, taken = ({key: fields[key] for key in keys} for keys in (inputs, outputs))
             step = StagedStep(self._checking, given, taken, rows, device)
-            self._steps[rows] = step, self._graphs.capture(step)
+            self._steps[rows] = step, self.graphs.capture(step)
         step, launch = self._steps[rows]
         reads = [(step.inputs[key], columns[key]) for key in inputs]
         writes = [(columns[key], step.outputs[key]) for key in outputs]
@@ -137,7 +142,7 @@ class PolicyActor:
         def act(t: int, observation: list[Array]) -> list[Array]:
             for staged, column in reads:
                 staged[...] = column[t]
-            arrived = launch(phase=self._phase)
+            arrived = launch(phase=self.phase)
             for key, frames in kept:  # queued while the policy runs, and outside the graph as its place moves
                 frames[t].copy_(arrived[key])
             synchronize(device)

@@ -1,5 +1,6 @@
-"""A replay buffer that several processes write into while one samples from it."""
+"""A replay buffer that several processes write into while one samples from it, and one on a device."""
 
 from collectors.replay.buffer import ReplayBuffer
+from collectors.replay.on_device import DeviceReplay
 
-__all__ = ["ReplayBuffer"]
+__all__ = ["DeviceReplay", "ReplayBuffer"]

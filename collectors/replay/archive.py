@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from collectors.batches.layout import Key, successor
 from collectors.errors import InputError
 from collectors.replay.layout import ReplayLayout
 from collectors.replay.storage import Storage, spans
@@ -57,6 +58,22 @@ def write_entries(archive: zipfile.ZipFile, storage: Storage, sampler: Mapping[s
         _write(archive, f"finals/{i}", (len(tails), *field.shape), field.dtype, finals)
     for name, array in {**sampler, "first_slot": np.array([oldest % capacity])}.items():
         _write(archive, f"sampler/{name}", array.shape, array.dtype, [array])
+
+
+def write_columns(
+    archive: zipfile.ZipFile, layout: ReplayLayout, successors: np.ndarray, read: Callable[[Key], np.ndarray]
+) -> None:
+    """As `write_entries`, for entries with no frame stack, of which `read` gives one key, oldest first."""
+
+    def write(name: str, array: np.ndarray) -> None:
+        _write(archive, name, array.shape, array.dtype, [np.ascontiguousarray(array)])
+
+    write("successors", successors.astype(np.int64))
+    for i, key in enumerate(layout.columns):
+        write(f"columns/{i}", read(key))
+    for i, key in enumerate(layout.observations):
+        write(f"frames/{i}", read(key))
+        write(f"finals/{i}", read(successor(key))[successors < 0])
 
 
 def _entry_arrays(storage: Storage) -> list[tuple[str, np.ndarray]]:

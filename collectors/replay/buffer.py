@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,8 @@ class ReplayBuffer:
     Once it is allocated, pickling it for another process shares its memory. Any number of processes may
     write while one samples. With `folder`, it is memory-mapped on that folder's disk.
     """
+
+    device: torch.device | None = None  # None is the host's shared memory
 
     def __init__(
         self,
@@ -144,8 +147,7 @@ class ReplayBuffer:
 
     def sample(self, batch_size: int | Sequence[int]) -> TensorDict:
         """A minibatch of n-step transitions or, given `(k, batch_size)`, k of them."""
-        sizes = batch_size if isinstance(batch_size, (tuple, list)) and batch_size else (batch_size,)
-        shape = tuple([_count("batch_size", size) for size in sizes])
+        shape = self._sample_shape(batch_size)
         storage = self._storage
         if storage is None:
             raise InputError(_EMPTY)
@@ -165,6 +167,11 @@ class ReplayBuffer:
                 arrays["weight",] = chooser.weights(positions, self._beta)
         arrays["index",] = positions
         return nest(arrays, shape)
+
+    @staticmethod
+    def _sample_shape(batch_size: int | Sequence[int]) -> tuple[int, ...]:
+        sizes = batch_size if isinstance(batch_size, (tuple, list)) and batch_size else (batch_size,)
+        return tuple([_count("batch_size", size) for size in sizes])
 
     def _make_chooser(self) -> Uniform:
         if self.sampler == "prioritized":
@@ -205,12 +212,19 @@ class ReplayBuffer:
                 chooser = self._chooser or self._make_chooser()
                 with storage:
                     archive.write_entries(file, storage, chooser.export(*storage.live()))
-            manifest = {
-                "settings": {name: getattr(self, name) for name in _SAVED_SETTINGS},
-                "layout": storage and storage.layout.to_json(),
-                "random_state": self._rng.bit_generator.state,
-            }
-            archive.write_manifest(file, manifest)
+            archive.write_manifest(file, self._manifest(storage.layout if storage else None))
+
+    def _manifest(self, layout: ReplayLayout | None) -> dict[str, Any]:
+        return {
+            "settings": {name: getattr(self, name) for name in _SAVED_SETTINGS},
+            "layout": layout and layout.to_json(),
+            "random_state": self._rng.bit_generator.state,
+        }
+
+    @contextmanager
+    def refilling(self) -> Iterator[ReplayBuffer]:
+        """A buffer that takes batches of any shape, and whose entries are this one's afterwards."""
+        yield self
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], *, on_disk: bool = False) -> ReplayBuffer:

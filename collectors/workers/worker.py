@@ -14,6 +14,7 @@ import torch
 from collectors.batches.arrays import Array
 from collectors.batches.layout import Key
 from collectors.batches.pools import slots_in
+from collectors.captured_rollout import CapturedRollout
 from collectors.envs.interface import Envs
 from collectors.envs.source import EnvSource
 from collectors.inference.central import InferenceClient
@@ -91,11 +92,14 @@ class RolloutWorker:
         ]
         self.policy = rollout_spec.receiver.open(self.policy)
         self._actor: Actor | None = None
+        self._captured: CapturedRollout | None = None
         if rollout_spec.served and self._wait_for_action:
             self._actor = InferenceClient(list(envs.actions.fields), self._wait_for_action)
         elif self.policy is not None:
             actor = PolicyActor(self.policy, rollout_spec.policy_device, self._policy_spec)
             self._actor = actor.prepare(rollout_spec.outputs, envs.arrays)
+            if envs.arrays.device == actor.device and not actor.graphs.eager_because:
+                self._captured = CapturedRollout(actor)
         self._seed_actors()
 
     def _seed_actors(self) -> None:
@@ -116,7 +120,10 @@ class RolloutWorker:
                 k: arrays.zeros(a.shape, a.dtype) if staged else torch.from_numpy(a) for k, a in batch.items()
             }
         version = rollout_spec.receiver.acquire(request.weights_ref)
-        env_seconds, policy_seconds = self._loop.run(target, actor, version)
+        captured = self._captured if actor is self._actor else None
+        env_seconds, policy_seconds = (
+            captured.run(self._loop, target, version) if captured else self._loop.run(target, actor, version)
+        )
         if staged:
             for key, array in batch.items():
                 array[:] = target[key].numpy(force=True)
@@ -125,6 +132,7 @@ class RolloutWorker:
         if rollout_spec.replay_buffer is not None:
             rollout_spec.replay_buffer.extend(batch, self._first_env)
         crossed, graphs = actor.report() if isinstance(actor, PolicyActor) else (0, None)
+        graphs = str(captured) if captured else graphs
         policy_seconds = 0.0 if rollout_spec.served else policy_seconds
         return RolloutReport(monotonic(), env_seconds, policy_seconds, copied, crossed, graphs)
 

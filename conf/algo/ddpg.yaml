@@ -25,6 +25,7 @@ algo:
     beta: 0.4
     frame_stack: 1
     on_disk: false
+    on_device: true  # for an env whose tensors are on the learner's device
 
 total_frames: 1_000_000
 collector:

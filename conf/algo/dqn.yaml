@@ -30,6 +30,7 @@ algo:
     beta: 0.4
     frame_stack: 1
     on_disk: false
+    on_device: true  # for an env whose tensors are on the learner's device
 
 total_frames: 200_000
 collector:

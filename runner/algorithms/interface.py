@@ -28,6 +28,7 @@ class Setup:
     scratch_dir: Path | None = None  # where replay goes when it is kept on disk
     graphs: str = "auto"
     num_envs: int | None = None  # in all
+    batch_device: torch.device | None = None  # of a tensor env that this process steps
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from collectors.errors import InputTypeError
-from collectors.runtime.devices import resolve_device
+from collectors.runtime.devices import canonical, resolve_device
 from runner.algorithms.interface import Algorithm, Setup
 from runner.config.env import Env, EnvFactory, evaluation_env
 from runner.config.saved import ORIGINAL_VALUES
@@ -55,6 +55,7 @@ def build_agent(config: Config, factory: EnvFactory | None = None, scratch_dir: 
         scratch_dir=scratch_dir,
         graphs=config.graphs,
         num_envs=config.collector.total_envs,
+        batch_device=canonical(env.device) if env.device and config.collector.kind == "single" else None,
     )
     return Agent(config, env, evaluation_env(config, env, factory), setup, _build_algorithm(config, setup))
 

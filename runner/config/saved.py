@@ -28,6 +28,7 @@ ORIGINAL_VALUES: dict[str, Any] = {
     "collector.overlap": False,
     "env.image_stacks": False,
     "algo.target_kl": None,
+    "algo.replay.on_device": False,
     "eval.num_envs": None,
     "eval.deterministic": True,
     "eval.target_return": None,

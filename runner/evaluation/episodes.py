@@ -16,6 +16,13 @@ def real_steps(batch: TensorDict) -> np.ndarray | None:
     return None if mask is None else per_step(mask)
 
 
+def scored_steps(batch: TensorDict) -> np.ndarray:
+    """`[envs, time, 4]`: reward, done, success and whether the step is real. It is one read of a device."""
+    columns = [batch.get("next").get(name).reshape(batch.shape) for name in ("reward", "done", "success")]
+    real = batch.get("collector").get("mask", torch.ones_like(columns[1]))
+    return torch.stack([column.float() for column in (*columns, real)], -1).numpy(force=True)
+
+
 def success_rate(flags: np.ndarray) -> float:
     """Of episodes' last `is_success`, which is NaN where an `info` lacked it. That is no success."""
     return float(np.mean(np.nan_to_num(flags) != 0))

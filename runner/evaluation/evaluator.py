@@ -15,7 +15,7 @@ from collectors.runtime.seeding import Seeds
 from runner.algorithms.interface import Algorithm
 from runner.config.agent import Agent
 from runner.config.env import max_evaluation_steps
-from runner.evaluation.episodes import per_step, real_steps, success_rate
+from runner.evaluation.episodes import scored_steps, success_rate
 from runner.evaluation.scorecard import Scorecard
 from runner.storage import random_state
 
@@ -159,10 +159,7 @@ class Evaluator:
                 for card in cards:
                     card.begin()
             batch = next(collector)
-            after, real = batch.get("next"), real_steps(batch)
-            columns = [per_step(after.get(name)) for name in ("reward", "done", "success")]
-            steps = np.stack([*columns, np.ones_like(columns[1]) if real is None else real], axis=-1)
-            screens = after.get("observation")
+            steps, screens = scored_steps(batch), batch.get("next").get("observation")
             watched = self.ends_when_stuck and isinstance(screens, torch.Tensor)
             for env, card in enumerate(cards):
                 if not (card.full or card.waits):

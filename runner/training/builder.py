@@ -44,6 +44,7 @@ from runner.training.scores import Scores
 from runner.training.sources import CollectorSource, DatasetSource, DataSource
 from runner.training.stopping import StopRequest
 from runner.training.trainer import Trainer
+from runner.training.update_count import warn_of_tiny_minibatches
 
 log = logging.getLogger(__name__)
 
@@ -100,10 +101,15 @@ def build_trainer(
     if learners.count > 1:
         graphs.run_eagerly(f"its {learners.count} learners exchange gradients, which no graph holds")
     log.info("Update: %s", graphs)
+    warn_of_tiny_minibatches(agent)
     checkpoints = (ReadOnlyCheckpoints if learners.rank else Checkpoints)(run.folder, config.checkpoint.keep)
     replay = None
     if algorithm.replay is not None and not algorithm.offline:
         replay = ReplayShares(algorithm.replay, learners, checkpoints)
+        if agent.env.device is not None:
+            cause = getattr(algorithm, "why_host_replay", None) or "the algorithm has built it there"
+            place = algorithm.replay.device
+            log.info("Replay: %s", f"on {place}" if place else f"on the host, as {cause}")
     state = None if changed is None else _restore(config, algorithm, replay, checkpoints, changed)
     if len(set(learners.gather(state and state["frames"]))) > 1:
         raise InputError(f"the machines see different checkpoints in {checkpoints.folder}; resume again")
@@ -274,7 +280,7 @@ def _collector_source(
         total_frames=-(-config.total_frames // learners.count),
         weights=config.weights.strategy,
         policy_device=_policy_devices(agent),
-        storing_device=setup.device if algorithm.replay is None else "cpu",
+        storing_device=setup.device if algorithm.replay is None else algorithm.replay.device or "cpu",
         info_keys=config.env.info_keys,
         record_success=True,
         observer=source.observe,

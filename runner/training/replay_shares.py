@@ -53,7 +53,8 @@ class ReplayShares:
             self._replay.restore(saves[rank])
             return
         log.info("Replay was saved by %d learner(s), and is dealt out anew to %d.", len(saves), count)
-        restore_share(self._replay, saves, rank, count, self._scratch)
+        with self._replay.refilling() as replay:
+            restore_share(replay, saves, rank, count, self._scratch)
 
 
 def _names_in(folder: Path) -> list[str]:

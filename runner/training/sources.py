@@ -13,8 +13,9 @@ from tensordict import TensorDict
 from collectors.runtime.devices import synchronize
 from runner.config.wrapper_statistics import WrapperStatistics
 from runner.datasets import DatasetWriter
-from runner.evaluation.episodes import EpisodeTracker, per_step, real_steps, success_rate
+from runner.evaluation.episodes import EpisodeTracker, per_step, real_steps
 from runner.learners import Learners
+from runner.training.device_totals import FLAGGED, LAG, LENGTH, RETURN, SUCCESS, DeviceTotals
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +35,11 @@ class CollectorSource:
     ) -> None:
         self._learners = learners
         self._others: list[dict[str, float]] = []  # the other learners' counters, as of the last row
-        self.policy_version, self.has_success = 0, False
+        self.policy_version, self._has_success = 0, False
         self._num_envs, self._info_keys, self._recorder = num_envs, info_keys, recorder
         self._unseen_info = set(info_keys)
         self._tracker = EpisodeTracker(num_envs)
-        self._episodes: list[np.ndarray] = []
+        self._on_device = DeviceTotals(info_keys)
         self._sums: dict[str, float] = defaultdict(float)
         self._counts: dict[str, int] = defaultdict(int)
 
@@ -52,33 +53,54 @@ class CollectorSource:
         batch = self.collector.next()
         return batch.numel() * self._learners.count, batch
 
+    @property
+    def has_success(self) -> bool:
+        self._read_device()
+        return self._has_success
+
     def observe(self, batch: TensorDict) -> None:
         """Called before the batch goes to the learner's device, from where reading it would mean waiting."""
-        origin = batch.get("collector")
-        envs = per_step(origin.get("traj_ids"))[:, 0] % self._num_envs
-        if len(ended := self._tracker.add_batch(batch, envs)):
-            self._episodes.append(ended)
-            self.has_success = self.has_success or not np.isnan(ended[:, 2]).all()
-        versions = per_step(origin.get("policy_version"))
-        self._add("train/policy_lag", self.policy_version - versions)
-        for key in self._info_keys:
-            values, real = batch["next", "info", key].numpy(force=True), real_steps(batch)
-            self._note_info(key, values if real is None else values[real], episode_ended=len(ended) > 0)
+        if batch.get("is_init").is_cpu:
+            self._take_in(self._totals_on_host(batch))
+        else:
+            self._on_device.add(batch, self.policy_version)
+            if self._on_device.full:
+                self._read_device()
         if self._recorder is not None:
             self._recorder.write(batch.cpu())
 
-    def _add(self, name: str, values: np.ndarray) -> None:
-        self._sums[name] += float(values.sum(dtype=np.float64))
-        self._counts[name] += values.size
+    def _read_device(self) -> None:
+        self._take_in(self._on_device.take())
 
-    def _note_info(self, key: str, values: np.ndarray, episode_ended: bool) -> None:
-        """A step whose `info` lacks the key holds NaN."""
-        if len(present := values[~np.isnan(values)]):
-            self._add(f"train/info/{key}", present)
-            self._unseen_info.discard(key)
-        elif episode_ended and key in self._unseen_info:
-            log.warning("env.info_keys has %r, which a whole episode never reported; check its name", key)
-            self._unseen_info.discard(key)
+    def _totals_on_host(self, batch: TensorDict) -> dict[str, tuple[float, int]]:
+        origin = batch.get("collector")
+        envs = per_step(origin.get("traj_ids"))[:, 0] % self._num_envs
+        values = {LAG: self.policy_version - per_step(origin.get("policy_version"))}
+        if len(ended := self._tracker.add_batch(batch, envs)):
+            returns, lengths, flags = ended.T
+            successes, flagged = np.nan_to_num(flags) != 0, ~np.isnan(flags)
+            values |= {RETURN: returns, LENGTH: lengths, SUCCESS: successes, FLAGGED: flagged}
+        for key in self._info_keys:  # a step whose `info` lacks the key holds NaN
+            entries, real = batch["next", "info", key].numpy(), real_steps(batch)
+            entries = entries if real is None else entries[real]
+            values[f"train/info/{key}"] = entries[~np.isnan(entries)]
+        with np.errstate(invalid="ignore"):
+            return {name: (float(x.sum(dtype=np.float64)), x.size) for name, x in values.items()}
+
+    def _take_in(self, totals: dict[str, tuple[float, int]]) -> None:
+        """Each metric's sum and count."""
+        flagged, episodes = totals.pop(FLAGGED, (0, 0))
+        self._has_success |= flagged > 0
+        for name, (total, count) in totals.items():
+            if count:
+                self._sums[name] += total
+                self._counts[name] += count
+        for key in [key for key in self._info_keys if key in self._unseen_info]:
+            if f"train/info/{key}" in self._counts:
+                self._unseen_info.discard(key)
+            elif episodes:
+                log.warning("env.info_keys has %r, which a whole episode never reported; check its name", key)
+                self._unseen_info.discard(key)
 
     def publish_weights(self) -> None:
         self.collector.update_policy_weights_()
@@ -88,28 +110,25 @@ class CollectorSource:
 
     def metrics(self) -> dict[str, float]:
         """What has happened since the last call, on every rank."""
+        self._read_device()
         self._take_in_other_ranks()
         row = {name: total / self._counts[name] for name, total in self._sums.items()}
-        if self._episodes:
-            episodes = np.concatenate(self._episodes)
-            with np.errstate(invalid="ignore"):
-                row["train/return_mean"], row["train/length_mean"] = episodes[:, :2].mean(axis=0).tolist()
-            row["train/episodes"] = len(episodes)
-            if self.has_success:
-                row["train/success_rate"] = success_rate(episodes[:, 2])
-        for gathered in (self._episodes, self._sums, self._counts):
-            gathered.clear()
+        if RETURN in row:
+            row["train/episodes"] = self._counts[RETURN]
+            if not self._has_success:
+                del row[SUCCESS]
+        self._sums.clear()
+        self._counts.clear()
         return row
 
     def _take_in_other_ranks(self) -> None:
-        mine = self._episodes, self._sums, self._counts, self.has_success, self.collector.stats()
+        mine = self._sums, self._counts, self._has_success, self.collector.stats()
         first, *others = self._learners.gather(mine)
         if not others:
             return
-        self._episodes, self._sums, self._counts, self.has_success, _ = first
-        for episodes, sums, counts, has_success, _ in others:
-            self._episodes += episodes
-            self.has_success |= has_success
+        self._sums, self._counts, self._has_success, _ = first
+        for sums, counts, has_success, _ in others:
+            self._has_success |= has_success
             for name in sums:
                 self._sums[name] += sums[name]
                 self._counts[name] += counts[name]

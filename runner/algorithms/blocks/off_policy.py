@@ -15,7 +15,8 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from collectors.graphs import Captured, Graphs
-from collectors.replay import ReplayBuffer
+from collectors.replay import DeviceReplay, ReplayBuffer
+from collectors.replay.on_device import MAX_N_STEP
 from collectors.runtime.recorder import forbid_in_graph
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.additions import Additions
@@ -44,6 +45,7 @@ class ReplaySettings:
     beta: float = rules.fraction()
     frame_stack: int = rules.at_least(1)
     on_disk: bool = rules.flag()
+    on_device: bool = rules.with_default(rules.flag(), False)
 
     def __post_init__(self) -> None:
         rules.check(self, "algo.replay")
@@ -98,6 +100,38 @@ class Transitions(NamedTuple):
         return loss, {"loss/critic": loss, "train/q_mean": q.detach().mean(), TD_ERROR: error}
 
 
+def why_on_host(setup: Setup, settings: Any) -> str | None:
+    """What keeps a tensor env's replay from being a ring on its device."""
+    replay, envs = settings.replay, setup.num_envs or 1
+    causes = {
+        "algo.replay.on_device=false": not getattr(replay, "on_device", False),
+        "its batches come from workers, or from another device": setup.batch_device != setup.device,
+        f"algo.replay.sampler={replay.sampler} keeps its state there": replay.sampler != "uniform",
+        f"algo.replay.frame_stack={replay.frame_stack} saves memory only there": replay.frame_stack > 1,
+        "algo.replay.on_disk=true": replay.on_disk,
+        f"algo.n_step={settings.n_step} is over {MAX_N_STEP}": settings.n_step > MAX_N_STEP,
+        f"algo.replay.capacity={replay.capacity} is less than a step of the envs": replay.capacity < envs,
+    }
+    return next((cause for cause, applies in causes.items() if applies), None)
+
+
+def build_replay(setup: Setup, settings: Any, on_host: bool) -> ReplayBuffer:
+    replay = settings.replay
+    returns = {"n_step": settings.n_step, "gamma": settings.gamma, "clip_reward": settings.clip_reward}
+    if not on_host:
+        return DeviceReplay(replay.capacity, setup.num_envs or 1, setup.device, **returns)
+    return ReplayBuffer(
+        replay.capacity,
+        sampler=replay.sampler,
+        alpha=replay.alpha,
+        beta=replay.beta,
+        frame_stack=replay.frame_stack,
+        folder=(setup.scratch_dir or tempfile.gettempdir()) if replay.on_disk else None,
+        seed=current_learners().seed(setup.seed),
+        **returns,
+    )
+
+
 class OffPolicy:
     """A subclass gives `build`, which makes `policy` and its other parts, and `learn`: one update.
 
@@ -120,18 +154,8 @@ class OffPolicy:
             self.build(
                 Architecture(setup.observation_space, settings.hidden, settings.activation, settings.network)
             )
-        self.replay = ReplayBuffer(
-            settings.replay.capacity,
-            sampler=settings.replay.sampler,
-            alpha=settings.replay.alpha,
-            beta=settings.replay.beta,
-            n_step=settings.n_step,
-            gamma=settings.gamma,
-            clip_reward=settings.clip_reward,
-            frame_stack=settings.replay.frame_stack,
-            folder=(setup.scratch_dir or tempfile.gettempdir()) if settings.replay.on_disk else None,
-            seed=current_learners().seed(setup.seed),
-        )
+        self.why_host_replay = "it holds a dataset" if self.offline else why_on_host(setup, settings)
+        self.replay = build_replay(setup, settings, on_host=bool(self.why_host_replay))
         self.prioritized = settings.replay.sampler == "prioritized"
         fitting = MAX_SAMPLED_NUMBERS // (
             settings.minibatch_size * gym.spaces.flatdim(setup.observation_space)
@@ -182,7 +206,7 @@ class OffPolicy:
 
     def update(self, batch: TensorDict | None, clock: Clock) -> Metrics:
         if batch is not None:
-            self.replay.extend(batch.cpu())
+            self.replay.extend(batch)
         owed = self._updates_earned(clock.frames) - self._updates_earned(self.frames)
         if owed <= 0 or current_learners().any(len(self.replay) == 0)[0]:
             return {}
@@ -227,7 +251,7 @@ class OffPolicy:
             after["observation"],
         )
         batch = merge_time(Transitions(*parts, sample["weight"] if self.prioritized else None))
-        if device.type == "cuda":
+        if device.type == "cuda" and batch.reward.is_cpu:
             batch = map_tensors(lambda tensor: tensor.pin_memory().to(device, non_blocking=True), batch)
         elif device.type != "cpu":
             batch = map_tensors(lambda tensor: tensor.to(device), batch)

@@ -1,0 +1,112 @@
+"""A tensor env's rollout under graphs gives the batches of an eager one."""
+
+from collections import Counter
+
+import pytest
+import torch
+from gymnasium.vector import VectorWrapper
+from tensordict.nn import TensorDictModule
+from torch import nn
+
+from collectors import Collector
+from collectors.envs.tensor_pendulum import TensorPendulum
+from collectors.errors import EnvError
+from collectors.graphs import CaptureError
+from tests.collectors.conftest import CAPTURED
+from tests.collectors.tensor_envs import Walk
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(1, 1)
+
+    def forward(self, observation, hidden, is_init):
+        hidden = hidden + self.layer(observation.float()) + is_init
+        return (hidden + torch.randn_like(hidden)).tanh(), hidden
+
+
+class Opaque(Walk):
+    """Does not say that it is capturable."""
+
+
+def batches(env, device, mode, **options):
+    torch.manual_seed(0)
+    module = Remembering().to(device)
+    policy = TensorDictModule(module, ["observation", "hidden", "is_init"], ["action", ("next", "hidden")])
+    options |= {"policy_state": {"hidden": torch.ones(1)}, "info_keys": ["size"], "record_success": True}
+    with Collector(env, policy, frames_per_batch=6, seed=0, cudagraph_policy=mode, **options) as collector:
+        found = []
+        for turn in range(9):
+            found.append(next(collector).to_dict())
+            module.layer.bias.data.add_(0.1)
+            collector.update_policy_weights_()
+            if turn == 5:
+                collector.reset()
+        return found, collector.graphs
+
+
+@CAPTURED
+@pytest.mark.parametrize("kind", [Walk, Opaque])
+@pytest.mark.parametrize(
+    ("autoreset", "options"),
+    [
+        ("SameStep", {}),
+        ("NextStep", {}),
+        ("Disabled", {"max_frames_per_traj": 2, "reset_at_each_iter": True}),
+    ],
+)
+def test_graphs_change_no_batch(device, mode, kind, autoreset, options):
+    expected, _ = batches(kind(2, device, autoreset), device, "off", **options)
+    found, graphs = batches(kind(2, device, autoreset), device, mode, **options)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    assert graphs.startswith("captured as")
+    assert graphs.endswith("each a whole rollout") == (kind is Walk)
+
+
+@CAPTURED
+def test_a_replay_calls_no_python_of_the_pendulum_and_starts_new_episodes(device, mode, monkeypatch):
+    calls, step = Counter(), TensorPendulum.step
+    monkeypatch.setattr(TensorPendulum, "step", lambda *args: calls.update("x") or step(*args))
+    env, policy = TensorPendulum(64, device, max_episode_steps=2), nn.Linear(3, 1).to(device)
+    with Collector(env, policy, frames_per_batch=128, seed=0, cudagraph_policy=mode) as collector:
+        cos, sin, speed = torch.cat([next(collector)["observation"][:, 0] for _ in range(7)]).T
+    assert calls["x"] == 5 * 2  # four eager rollouts, and the capture
+    assert len(speed.unique()) == 7 * 64
+    for uniform in (speed, sin.atan2(cos) / torch.pi):
+        assert uniform.abs().max() <= 1
+        assert (uniform.mean().item(), uniform.var().item()) == pytest.approx((0, 1 / 3), abs=0.1)
+
+
+def test_a_wrapper_must_opt_in_too():
+    class Wrapper(VectorWrapper):
+        pass
+
+    assert not batches(Wrapper(Walk(2)), "cpu", "check")[1].endswith("whole rollout")
+
+
+def test_an_env_that_keeps_python_state_is_found_out():
+    class Counting(Walk):
+        capturable, steps = True, 0
+
+        def step(self, actions):
+            self.steps += 1
+            return super().step(actions)
+
+    with pytest.raises(CaptureError, match=r"it changes env\.steps in Python"):
+        batches(Counting(2), "cpu", "check")
+
+
+@CAPTURED
+def test_results_are_still_checked_in_a_replay(device, mode):
+    class Drifting(Walk):
+        capturable = True
+
+        def step(self, actions):
+            observation, reward, terminated, *rest = super().step(actions)
+            return observation, reward, terminated + 2 * (self.clock.add_(1) == 17), *rest
+
+    env = Drifting(2, device)
+    env.clock = torch.zeros((), device=device)
+    with pytest.raises(EnvError, match="step 17"):
+        batches(env, device, mode)
