@@ -17,6 +17,7 @@ ON_ANY_MACHINE = [
     "overlap_returns",
     "footprint",
     "tensor_env",
+    "many_envs",
     "env_checks",
     "replay",
     "estimators",

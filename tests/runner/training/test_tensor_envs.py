@@ -15,6 +15,7 @@ from runner.algorithms.blocks.descent import Descent
 from runner.config.agent import build_agent
 from runner.config.launch import Launch
 from runner.config.schema import check_config
+from runner.storage.checkpoints import read_state, tensors_in
 from runner.training.device_totals import DeviceTotals
 from runner.training.trainer import Trainer
 from runner.training.update_count import warn_of_tiny_minibatches
@@ -83,7 +84,8 @@ def test_graphs_change_no_weight(algo, device, mode, tmp_path):
     overrides = f"device={device}", "total_frames=42", "eval.episodes=2", "collector.overlap=true"
     eager, captured = (on_walk(tmp_path / x, algo, device, *overrides, f"graphs={x}") for x in ("off", mode))
     close = {"rtol": 0, "atol": 0} if device == "cpu" else {}
-    torch.testing.assert_close(captured.policy.state_dict(), eager.policy.state_dict(), **close)
+    states = [read_state(max(run.folder.glob("checkpoints/frames-*"))) for run in (captured, eager)]
+    torch.testing.assert_close(*(list(tensors_in(state["algorithm"])) for state in states), **close)
     assert captured.summary["graphs/acting"].endswith("each a whole rollout")
     assert (captured.summary["eval/return_mean"], captured.summary["eval/success_rate"]) == (4.5, 0.5)
 
