@@ -11,7 +11,7 @@ algo:
   reward_scale: 0.1
   initial_alpha: 0.1
 
-total_frames: 2_457_600
+total_frames: 819_200
 collector:
   num_envs: 4096
   frames_per_batch: 16384

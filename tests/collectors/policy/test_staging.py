@@ -130,7 +130,8 @@ def test_the_policy_of_a_tensor_env_is_captured_too(device, mode):
         for graphs in ("off", mode)
     )
     with eager, captured:
-        assert_same(next(eager), next(captured))
+        for _ in range(6):
+            assert_same(next(eager), next(captured))
         assert captured.graphs.startswith("captured as 1 ")
 
 
