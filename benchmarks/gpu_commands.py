@@ -20,8 +20,8 @@ GROUPS, OVERLAP = "collector=multisync collector.num_workers=2", "collector.over
 TASKS = {
     "SAC, HalfCheetah": (SAC, 1_200),
     "PPO, 4,096 tensor Pendulums": (
-        "env=tensor_pendulum collector.frames_per_batch=131072 algo.minibatch_size=32768 "
-        "total_frames=13107200",
+        "env=tensor_pendulum collector.num_envs=4096 collector.frames_per_batch=131072 "
+        "algo.epochs=4 algo.minibatch_size=32768 total_frames=13107200",
         10_000_000,
     ),
     "PPO, Pong, 8 envs": (PONG, 5_500),

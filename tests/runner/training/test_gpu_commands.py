@@ -24,7 +24,7 @@ def test_it_is_a_valid_command(command, line):
 def test_it_trains_as_cuda_graphs(train, line):
     batch = re.search(r"frames_per_batch=(\d+)", line)
     frames = 6 * int(batch[1]) if batch else 12_288  # enough for any preset to warm up and capture
-    frames = 16 * 65_536 if "tensor_pendulum" in line else frames
+    frames = 262_144 if "tensor_pendulum" in line else frames
     run = train(*line.split(), f"total_frames={frames}", "eval.episodes=1", "eval.max_steps=50")
     assert run.status == 0, run.err
     assert re.fullmatch(r"captured as \d+ CUDA graphs?", run.summary["graphs/update"]), run.err

@@ -116,7 +116,7 @@ def test_replay_is_resumed_wherever_the_run_now_keeps_it(train, resume):
     [
         ("", None),
         ("algo=sac", None),
-        ("algo.minibatch_size=64", "4,096 optimiser steps on minibatches of 64"),
+        ("algo.minibatch_size=64", "2,048 optimiser steps on minibatches of 64"),
         ("algo=sac algo.updates_per_frame=1", "try algo.updates_per_frame=0.002"),
     ],
 )
