@@ -10,7 +10,7 @@ GPU_PARTS := gpu-collectors gpu-learner gpu-runs gpu-commands gpu-parts
 CUDA_TESTS = scripts/on-loopback $(PY) -m pytest -m cuda -rfE --tb=short \
 	$$(grep -rlE --include='test_*.py' 'mark\.cuda|second_device' $(1))
 
-.PHONY: run test lint benchmarks gpu gpu-found $(GPU_PARTS)
+.PHONY: run test lint benchmarks test-mjlab benchmark-mjlab gpu gpu-found $(GPU_PARTS)
 
 run: .venv/base.stamp
 	$(BIN)/python -m runner $(ARGS)
@@ -26,6 +26,12 @@ lint: .venv/dev.stamp
 
 benchmarks: .venv/dev.stamp
 	$(CONTAINED) -m benchmarks $(ARGS)
+
+test-mjlab: .venv-mjlab/mjlab.stamp
+	scripts/on-loopback .venv-mjlab/bin/python -m pytest --quiet tests/runner/training/test_mjlab.py $(ARGS)
+
+benchmark-mjlab: .venv-mjlab/mjlab.stamp
+	scripts/on-loopback .venv-mjlab/bin/python -m benchmarks mjlab $(ARGS)
 
 gpu: gpu-found
 	$(MAKE) --keep-going --jobs=1 $(GPU_PARTS)
@@ -52,6 +58,14 @@ $(BIN)/python:
 # Torch goes in first and alone, so that pip settles on its build before anything else asks for one.
 .venv/torch.stamp: constraints.txt | $(BIN)/python
 	$(INSTALL) $(shell grep '^torch==' constraints.txt)
+	touch $@
+
+# mjlab's pins differ from constraints.txt, of which it takes only torch.
+.venv-mjlab/mjlab.stamp: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-mjlab
+	.venv-mjlab/bin/pip install --quiet $(shell grep '^torch==' constraints.txt)
+	.venv-mjlab/bin/pip install --quiet $(shell grep '^torch==' constraints.txt) mjlab==1.6.1 \
+		psutil pytest pytest-timeout --editable '.[mjlab]'
 	touch $@
 
 .venv/base.stamp: .venv/torch.stamp pyproject.toml

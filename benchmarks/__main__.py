@@ -29,7 +29,7 @@ ON_ANY_MACHINE = [
     "release",
     "launches",
 ]
-NAMES = [*ON_ANY_MACHINE, "gpu_commands", "gpu_parts"]
+NAMES = [*ON_ANY_MACHINE, "gpu_commands", "gpu_parts", "mjlab"]
 
 
 def measure(name: str, record: bool) -> None:
@@ -50,7 +50,9 @@ def measure(name: str, record: bool) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; by default all but the GPU's")
+    parser.add_argument(
+        "names", nargs="*", help=f"any of {', '.join(NAMES)}; by default those that run anywhere"
+    )
     parser.add_argument("--print-only", action="store_true", help="leave the docs as they are")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):

@@ -189,6 +189,10 @@ class BaseCollector:
         raise_any_failure(answers)
         return answers
 
+    def take_env_log(self) -> dict[str, tuple[float, int]]:
+        """The sum and the count of each entry of a simulator's `extras["log"]` since the last call."""
+        return self._supervisor.env_log.take()
+
     def stats(self) -> dict[str, float]:
         return asdict(self._counters)
 

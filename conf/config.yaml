@@ -45,10 +45,12 @@ collector:
   resources: {}  # Ray: what each actor reserves
 
 env:
-  backend: separate  # separate, sync, async, native, envpool or ale
+  backend: separate  # separate, sync, async, native, envpool, ale, jax or rsl_rl
   autoreset: same_step  # for the sync and async backends: same_step, next_step or disabled
   kwargs: {}
   wrappers: []  # each is {_target_: a.Wrapper, its_argument: value}
+  action_bound: null  # for unbounded actions, which SAC and TD3 cannot take: they end at this and its negative
+  stagger: false  # rsl_rl: training's first episodes start at random ages, so that time-outs are spread out
   image_stacks: true  # a uint8 [frames, height, width, channels] observation goes to a CNN; false: to an MLP
   info_keys: []  # entries of `info` to record; their means are logged
 

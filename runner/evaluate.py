@@ -1,6 +1,7 @@
 """`python -m runner.evaluate RUN_DIR`: the return of a trained policy, and on request a video of it."""
 
 import argparse
+import contextlib
 import os
 import sys
 import zlib
@@ -32,13 +33,22 @@ def _evaluate(args: argparse.Namespace) -> int:
     read_config(args.run_dir)  # a wrong folder is refused before torch is imported
     if args.video and sys.platform == "linux" and "DISPLAY" not in os.environ:
         os.environ.setdefault("MUJOCO_GL", "egl")  # read when MuJoCo is imported
-    from runner.evaluation.evaluator import statistics
     from runner.evaluation.loading import load_run
+
+    with contextlib.closing(
+        load_run(args.run_dir, args.checkpoint, args.device, None, args.overrides)
+    ) as run:
+        return _report(run, args)
+
+
+def _report(run: Any, args: argparse.Namespace) -> int:
+    from runner.evaluation.evaluator import statistics
     from runner.evaluation.video import record_video
     from runner.tracking.weights_and_biases import send_evaluation
 
-    run = load_run(args.run_dir, args.checkpoint, args.device, overrides=args.overrides)
     evaluator = run.evaluator(args.episodes, args.seed)
+    if run.simulator:
+        run.simulator.open_to_score(evaluator.episodes, evaluator.seed, args.video)
     scores = evaluator.scores(run.algorithm)
     assert scores is not None
     (returns, lengths, _), changes = scores.T, " ".join(args.overrides)

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
+from gymnasium import Space, Wrapper, spaces
+from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space
 
 from collectors.batches.arrays import Array, Arrays
 from collectors.batches.layout import FLOAT32
+from collectors.errors import SetupError
 
 UNBOUNDED = 1e30  # some envs give the largest float for a bound that they do not have
 
@@ -28,6 +31,26 @@ def float32_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     inner_high = np.nextafter(high, down, out=high.copy(), where=high > space.high)
     holds_one = inner_low <= inner_high
     return np.where(holds_one, inner_low, low), np.where(holds_one, inner_high, high)
+
+
+def with_action_bound(env: Any, bound: float) -> Any:
+    """A wrapper, for one env or a vector env: the open sides of its actions end at -bound and bound."""
+    name = "single_action_space" if isinstance(env, VectorEnv) else "action_space"
+    space = getattr(env, name)
+    if not isinstance(space, spaces.Box) or (np.abs([space.low, space.high]) < UNBOUNDED).all():
+        raise SetupError(f"action_bound={bound:g} is for unbounded actions, not for {space}; leave it out")
+    low = np.where(space.low > -UNBOUNDED, space.low, -bound)
+    high = np.where(space.high < UNBOUNDED, space.high, bound)
+    if (low > high).any():
+        raise SetupError(f"action_bound={bound:g} leaves no action of {space}; use a larger one")
+    bounded = spaces.Box(low.astype(space.dtype), high.astype(space.dtype), dtype=space.dtype.type)
+    if not isinstance(env, VectorEnv):
+        env = Wrapper(env)
+        env.action_space = bounded
+        return env
+    env = VectorWrapper(env)
+    env.single_action_space, env.action_space = bounded, batch_space(bounded, env.num_envs)
+    return env
 
 
 def to_env_dtype(space: Space, arrays: Arrays) -> Callable[[Array], Array]:

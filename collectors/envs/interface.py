@@ -9,6 +9,7 @@ import numpy as np
 
 from collectors.batches.arrays import Array, Arrays
 from collectors.batches.layout import FLOAT32, Key
+from collectors.envs.env_log import EnvLog
 from collectors.envs.spaces import FlatSpace
 
 Ends = tuple[Array, Array]  # terminated and truncated, each [envs]
@@ -46,6 +47,9 @@ class Envs(Protocol):
 
     def restore_checks(self, noted: Any) -> None:
         """After that graph has run, with what `take_checks` gave."""
+
+    def take_log(self) -> EnvLog | None:
+        """What a simulator has logged since the last call."""
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]: ...
 

@@ -17,8 +17,9 @@ class OneOfVector(gym.Env):
     """For a backend that has no single envs. One that cannot render shows the newest observed frame."""
 
     def __init__(
-        self, make: Callable[[int | None], VectorEnv], render_mode: str | None, renders: bool
+        self, make: Callable[[int | None], VectorEnv], render_mode: str | None, renders: bool, reopens: bool
     ) -> None:
+        self._reopens = reopens
         self._make, self._renders, self.render_mode = make, renders, render_mode
         self._build(None)
         self.observation_space = self._vector.single_observation_space
@@ -36,7 +37,7 @@ class OneOfVector(gym.Env):
         return self._observation
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if seed is not None:  # EnvPool takes a seed only when it is built
+        if seed is not None and self._reopens:  # EnvPool takes a seed only when it is built
             self.close()
             self._build(seed)
         return self._unbatch(self._envs.reset([seed])), {}

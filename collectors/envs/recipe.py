@@ -17,6 +17,8 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from collectors.envs.foreign import adopted, refuse_foreign
+from collectors.envs.jax import JaxEnv
+from collectors.envs.rsl_rl import RslRlEnv, SharedSimulator, close_simulator
 from collectors.envs.vector import require_whole_batches
 from collectors.envs.vector_results import CheckedEnv
 from collectors.errors import MissingPackageError, SetupError
@@ -32,8 +34,9 @@ EnvSeeds = Sequence[int | None]
 class EnvRecipe:
     """Unlike a function, a recipe can build a vector env of whatever size a worker needs.
 
-    `wrappers` apply to each env, or to the vector env under `native`, `envpool` and `ale`, which have no
-    single envs. `autoreset` is for `sync` and `async`.
+    `wrappers` apply to each env, or to the vector env under the backends that have no single envs.
+    `autoreset` is for `sync` and `async`. Under `rsl_rl`, `id` is `module:factory`, and with `shared` the
+    factory is called only once, in this process.
     """
 
     id: str
@@ -42,6 +45,7 @@ class EnvRecipe:
     wrappers: Sequence[Callable[[Any], Any]] = ()
     autoreset: str = "same_step"
     spec: EnvSpec | None = field(default=None, repr=False)
+    shared: SharedSimulator | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         require_one_of("backend", self.backend, ("separate", *_VECTOR_BACKENDS))
@@ -55,7 +59,8 @@ class EnvRecipe:
             if self.id not in import_extra("envpool", "envpool").list_all_envs():
                 raise SetupError(f"EnvPool has no env {self.id!r}; envpool.list_all_envs() lists its ids")
             return self
-        return self if self.spec else replace(self, spec=_look_up(self.id))
+        look_up = _look_up_factory if self.backend == "rsl_rl" else _look_up
+        return self if self.spec else replace(self, spec=look_up(self.id))
 
     def spaces(self) -> tuple[gym.Space, gym.Space]:
         """The observation and action spaces of one env."""
@@ -81,7 +86,8 @@ class EnvRecipe:
             return self._wrap(recipe._checked(gym.make, spec, disable_env_checker=True))
         from collectors.envs.one_of_vector import OneOfVector
 
-        return OneOfVector(lambda seed: recipe.make_vector([seed]), kwargs.get("render_mode"), renders)
+        mode, reopens = kwargs.get("render_mode"), self.backend != "rsl_rl"
+        return OneOfVector(lambda seed: recipe.make_vector([seed]), mode, renders, reopens)
 
     def make_vector(self, seeds: EnvSeeds, first: int = 0) -> VectorEnv:
         """A vector env with one env for each of `seeds`. Messages number them from `first`."""
@@ -112,7 +118,12 @@ class EnvRecipe:
         except TypeError as error:
             if "unexpected keyword argument 'num_envs'" in str(error):
                 raise SetupError(
-                    f"{self.id} must take num_envs under the native backend, and build that many: {error}"
+                    f"{self.id} must take num_envs under the {self.backend} backend, and build that many: "
+                    f"{error}"
+                ) from None
+            if self.backend == "rsl_rl" and error.__traceback__ and not error.__traceback__.tb_next:
+                raise SetupError(
+                    f"{self.id} cannot be called with num_envs and the kwargs {dict(self.kwargs)}: {error}"
                 ) from None
             if not any(repr(name) in str(error) for name in self.kwargs):
                 raise
@@ -148,6 +159,17 @@ def _look_up(env_id: str) -> EnvSpec:
     entries = {entry: getattr(spec, entry) for entry in ("entry_point", "vector_entry_point")}
     loaded: Any = {k: load_env_creator(v) for k, v in entries.items() if str(v).startswith("__main__:")}
     return replace(spec, **loaded) if loaded else spec
+
+
+def _look_up_factory(env_id: str) -> EnvSpec:
+    module, _, name = env_id.rpartition(":")
+    found = _import_user_module(module, env_id) if module and not module.startswith(".") else None
+    if not callable(factory := getattr(found, name, None)):
+        raise SetupError(
+            f"env {env_id!r} names no class or function; under the rsl_rl backend, give module:factory, "
+            "where factory(num_envs=...) returns the simulator"
+        )
+    return EnvSpec("factory", vector_entry_point=factory)
 
 
 def _import_user_module(module: str, env_id: str) -> ModuleType:
@@ -199,10 +221,34 @@ def _bare_vector(recipe: EnvRecipe, spec: EnvSpec, count: int, **defaults: Any) 
     return recipe._checked(gym.make_vec, spec, count, "vector_entry_point", **defaults)
 
 
-def _native(recipe: EnvRecipe, seeds: EnvSeeds, first: int) -> VectorEnv:
+def _own_vector(recipe: EnvRecipe, count: int) -> VectorEnv:
     if recipe.spec is None or recipe.spec.vector_entry_point is None:
         raise SetupError(f"{recipe.id} has no native vector env; use the backend separate, sync or async")
-    return recipe._wrap(_bare_vector(recipe, recipe.spec, len(seeds)))
+    return _bare_vector(recipe, recipe.spec, count)
+
+
+def _native(recipe: EnvRecipe, seeds: EnvSeeds, first: int) -> VectorEnv:
+    return recipe._wrap(_own_vector(recipe, len(seeds)))
+
+
+def _jax(recipe: EnvRecipe, seeds: EnvSeeds, first: int) -> VectorEnv:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the learner's GPU
+    import_extra("jax", "jax")
+    return recipe._wrap(JaxEnv(_own_vector(recipe, len(seeds))))
+
+
+def _rsl_rl(recipe: EnvRecipe, seeds: EnvSeeds, first: int) -> VectorEnv:
+    assert recipe.spec is not None
+    factory: Any = recipe.spec.vector_entry_point
+    open_it = partial(recipe._checked, factory, num_envs=len(seeds))
+    if recipe.shared:
+        return recipe._wrap(RslRlEnv(recipe.shared.get(open_it), recipe.id, closes_it=False))
+    simulator = open_it()
+    try:
+        return recipe._wrap(RslRlEnv(simulator, recipe.id))
+    except BaseException:
+        close_simulator(simulator)
+        raise
 
 
 def _ale(recipe: EnvRecipe, seeds: EnvSeeds, first: int) -> VectorEnv:
@@ -261,4 +307,6 @@ _VECTOR_BACKENDS: dict[str, Callable[[EnvRecipe, EnvSeeds, int], VectorEnv]] = {
     "native": _native,
     "envpool": _envpool,
     "ale": _ale,
+    "jax": _jax,
+    "rsl_rl": _rsl_rl,
 }

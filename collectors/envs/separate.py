@@ -159,6 +159,9 @@ class SeparateEnvs:
     def restore_checks(self, noted: None) -> None:
         """No graph holds these envs."""
 
+    def take_log(self) -> None:
+        """Only a simulator has one."""
+
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         found = [env.get_wrapper_attr(name) for env in self._envs]
         return [value(*args, **kwargs) if callable(value) else value for value in found]

@@ -12,9 +12,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from collectors.batches.arrays import Array, Arrays, DeviceArrays, HostArrays
 from collectors.batches.layout import ACTION, BOOL, FLOAT32, OBSERVATION, Key
 from collectors.envs.actions import to_env_dtype
+from collectors.envs.env_log import EnvLog
 from collectors.envs.foreign import comes_from
 from collectors.envs.interface import Ends, name_of, no_attribute
 from collectors.envs.results import REWARD, TERMINATED, TRUNCATED
+from collectors.envs.rsl_rl import RslRlEnv
 from collectors.envs.spaces import FlatSpace
 from collectors.envs.vector_results import VectorChecks
 from collectors.errors import SetupError
@@ -244,6 +246,9 @@ class VectorEnvs:
     def restore_checks(self, noted: Any) -> None:
         self._checks.restore(*noted)
 
+    def take_log(self) -> EnvLog | None:
+        return self._core.take_log() if isinstance(self._core, RslRlEnv) else None
+
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         owner = self._owner(name)
         if owner is None:
@@ -263,8 +268,10 @@ class VectorEnvs:
         # Ask first, since an AsyncVectorEnv's processes end at any exception.
         if self._holds_envs and all(self._core.call("has_wrapper_attr", name)):
             return None
-        if not self._holds_envs and hasattr(self._core, name):
-            return self._core
+        simulator = self._core.layers if isinstance(self._core, RslRlEnv) else []
+        for layer in () if self._holds_envs else (*simulator, self._core):
+            if hasattr(layer, name):
+                return layer
         layer = self._env
         while isinstance(layer, VectorWrapper):
             if hasattr(layer, name):

@@ -12,6 +12,7 @@ import torch
 
 from collectors.batches.frames import FrameMemory, no_frames
 from collectors.batches.layout import BatchLayout, Field, Key
+from collectors.envs.env_log import EnvLog
 from collectors.envs.source import EnvSource
 from collectors.errors import EnvError, PolicyError, SetupError, WorkerError
 from collectors.policy.actor import PolicySpec
@@ -91,6 +92,7 @@ class RolloutReport(NamedTuple):
     bytes_copied: int
     acting_bytes_copied: int
     graphs: str | None  # whether its acting is captured
+    env_log: EnvLog | None = None
 
 
 class WorkerFailure(NamedTuple):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from collectors.batches.pools import Slot
+from collectors.envs.env_log import EnvLog
 from collectors.errors import WorkerError
 from collectors.runtime.counters import Counters
 from collectors.runtime.seeding import Seeds
@@ -29,6 +30,7 @@ class WorkerSupervisor:
         self.fills_replay = backend.in_process or backend.maps_slots  # workers write into it themselves
         self.pids: list[int] = []
         self.graphs: str | None = None
+        self.env_log = EnvLog()
         self._restarts_left = self._max_restarts = max_restarts
         self._attributes: dict[str, Any] = {}
         self._requests = [0] * backend.size
@@ -100,6 +102,8 @@ class WorkerSupervisor:
         self.counters.batch_bytes_copied += report.bytes_copied
         self.counters.acting_bytes_copied += report.acting_bytes_copied
         self.graphs = report.graphs or self.graphs
+        if report.env_log:
+            self.env_log.merge(report.env_log)
 
     @property
     def unused_episode(self) -> int:

@@ -134,7 +134,8 @@ class RolloutWorker:
         crossed, graphs = actor.report() if isinstance(actor, PolicyActor) else (0, None)
         graphs = str(captured) if captured else graphs
         policy_seconds = 0.0 if rollout_spec.served else policy_seconds
-        return RolloutReport(monotonic(), env_seconds, policy_seconds, copied, crossed, graphs)
+        env_log = self._loop.envs.take_log()
+        return RolloutReport(monotonic(), env_seconds, policy_seconds, copied, crossed, graphs, env_log)
 
     def restart(self, first_episode: int, seeds: Seeds | None, source: EnvSource | None = None) -> None:
         """Begin new episodes: with `seeds`, on new random streams, and with a `source`, in new envs too."""

@@ -20,6 +20,8 @@ algo:
   initial_std: 1.0
   recurrent: null
   recurrent_size: 64
+  actor_observations: null
+  critic_observations: null
   network:
     _target_: null
 

@@ -21,6 +21,8 @@ algo:
   recurrent: null
   recurrent_size: 64
   baseline: true
+  actor_observations: null
+  critic_observations: null
   network:
     _target_: null
 

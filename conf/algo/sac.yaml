@@ -18,6 +18,8 @@ algo:
   clip_reward: false
   hidden: [256, 256]
   activation: relu
+  actor_observations: null
+  critic_observations: null
   network:
     _target_: null
   replay:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.observations import ObservationSettings
 from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Transitions
 from runner.algorithms.blocks.target import Target
 from runner.algorithms.blocks.temperature import Temperature, TemperatureSettings
@@ -18,7 +19,7 @@ from runner.networks.towers import Architecture, Critics
 
 
 @dataclass(frozen=True)
-class CQLSettings(OffPolicySettings, TemperatureSettings):
+class CQLSettings(OffPolicySettings, TemperatureSettings, ObservationSettings):
     conservative_weight: float = rules.at_least(0)
     sampled_actions: int = rules.at_least(1)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.observations import ObservationSettings
 from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Transitions
 from runner.algorithms.blocks.target import Target
 from runner.networks.distributions import Gaussian
@@ -18,7 +19,7 @@ from runner.networks.towers import Architecture, Critics, Tower
 
 
 @dataclass(frozen=True)
-class IQLSettings(OffPolicySettings):
+class IQLSettings(OffPolicySettings, ObservationSettings):
     expectile: float = rules.rule("a number between 0 and 1", lambda expectile: 0 < expectile < 1)
     inverse_temperature: float = rules.at_least(0)
     max_weight: float = rules.positive()
@@ -34,7 +35,8 @@ class IQL(OffPolicy):
         # The policy is the mean of this Gaussian, whose standard deviation matters only to the loss.
         self.policy = DeterministicPolicy(plan, scale, self.settings.normalize_observations, 0.0).to(device)
         self.gaussian = Gaussian(gym.spaces.Box(-1.0, 1.0, (scale.size,)), initial_std=1.0).to(device)
-        self.critics, self.value = Critics(plan, scale.size, 2).to(device), Tower(plan, 1).to(device)
+        self.critics = Critics(plan, scale.size, 2).to(device)
+        self.value = Tower(plan.for_critic(), 1).to(device)
         self.target = Target(self.critics)
         parts = self.policy, self.gaussian, self.critics, self.value
         self.descend = self.descent(self.loss, [weight for part in parts for weight in part.parameters()])

@@ -34,6 +34,7 @@ class PPOSettings(OnPolicySettings):
     target_kl: float | None = rules.with_default(rules.positive(optional=True), None)
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         rules.allow_own(cls, "target_kl")
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from collectors.errors import InputError
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.observations import ObservationSettings
 from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Pace, Transitions
 from runner.algorithms.blocks.target import Target
 from runner.algorithms.blocks.temperature import Temperature, TemperatureSettings
@@ -18,7 +19,7 @@ from runner.networks.towers import Architecture, Critics
 
 
 @dataclass(frozen=True)
-class REDQSettings(OffPolicySettings, Pace, TemperatureSettings):
+class REDQSettings(OffPolicySettings, Pace, TemperatureSettings, ObservationSettings):
     critics: int = rules.at_least(1)
     target_critics: int = rules.at_least(1)
     policy_delay: int = rules.at_least(1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.observations import ObservationSettings
 from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Pace, Transitions
 from runner.algorithms.blocks.target import Target
 from runner.algorithms.blocks.temperature import Temperature, TemperatureSettings
@@ -16,7 +17,7 @@ from runner.networks.towers import Architecture, Critics
 
 
 @dataclass(frozen=True)
-class SACSettings(OffPolicySettings, Pace, TemperatureSettings):
+class SACSettings(OffPolicySettings, Pace, TemperatureSettings, ObservationSettings):
     pass
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.observations import ObservationSettings
 from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Pace, Transitions
 from runner.algorithms.blocks.target import Target
 from runner.networks.replay_policies import ActionScale, DeterministicPolicy
@@ -16,7 +17,7 @@ from runner.networks.towers import Architecture, Critics
 
 
 @dataclass(frozen=True)
-class TD3Settings(OffPolicySettings, Pace):
+class TD3Settings(OffPolicySettings, Pace, ObservationSettings):
     exploration_noise: float = rules.at_least(0)
     target_noise: float = rules.at_least(0)
     target_noise_clip: float = rules.at_least(0)

@@ -14,6 +14,7 @@ from runner.algorithms.interface import Algorithm, Setup
 from runner.config.env import Env, EnvFactory, evaluation_env
 from runner.config.saved import ORIGINAL_VALUES
 from runner.config.schema import Config
+from runner.config.simulator import Simulator
 from runner.config.typed import convert
 from runner.config.wrapper_statistics import OBSERVATIONS
 from runner.networks.encoders import without_image_stacks
@@ -29,6 +30,11 @@ class Agent:
     evaluation_env: Env
     setup: Setup
     algorithm: Algorithm
+    simulator: Simulator | None
+
+    def close(self) -> None:
+        if self.simulator:
+            self.simulator.close()
 
     def load_statistics(self, checkpoint: Mapping[str, Any]) -> None:
         """Those of the env's wrappers. Envs that are built from here on get them."""
@@ -41,8 +47,30 @@ class Agent:
             )
 
 
-def build_agent(config: Config, factory: EnvFactory | None = None, scratch_dir: Path | None = None) -> Agent:
-    device, env = learner_device(config.device), Env.inspected(config.env, factory)
+def build_agent(
+    config: Config,
+    factory: EnvFactory | None = None,
+    scratch_dir: Path | None = None,
+    checkpoint: Mapping[str, Any] | None = None,
+) -> Agent:
+    """`checkpoint` is for loading, and spares opening a simulator. The caller closes the result."""
+    device = learner_device(config.device)
+    if config.env.backend != "rsl_rl":
+        env = Env.inspected(config.env, factory)
+        scored = evaluation_env(config, env, factory)
+        return Agent(config, env, scored, *_learner(config, env, device, scratch_dir), None)
+    simulator = Simulator(config, factory, checkpoint and checkpoint.get("simulator"))
+    try:
+        learner = _learner(config, simulator.env, device, scratch_dir)
+    except BaseException:
+        simulator.close()
+        raise
+    return Agent(config, simulator.env, simulator.evaluation_env, *learner, simulator)
+
+
+def _learner(
+    config: Config, env: Env, device: torch.device, scratch_dir: Path | None
+) -> tuple[Setup, Algorithm]:
     observation_space, action_space = env.observation_space, env.action_space
     setup = Setup(
         observation_space if config.env.image_stacks else without_image_stacks(observation_space),
@@ -57,7 +85,7 @@ def build_agent(config: Config, factory: EnvFactory | None = None, scratch_dir: 
         num_envs=config.collector.total_envs,
         batch_device=canonical(env.device) if env.device and config.collector.kind == "single" else None,
     )
-    return Agent(config, env, evaluation_env(config, env, factory), setup, _build_algorithm(config, setup))
+    return setup, _build_algorithm(config, setup)
 
 
 def learner_device(name: str) -> torch.device:

@@ -1,6 +1,7 @@
 """The env that a config describes: for training, and as evaluation is to see it."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable
 from typing import Any, Self
@@ -11,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from collectors import EnvRecipe
 from collectors.batches.layout import ACTION, OBSERVATION
+from collectors.envs.actions import with_action_bound
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError, InputTypeError
 from runner.config.saved import is_python_env
@@ -31,6 +33,7 @@ TASK_KEYS = (
     "eval.max_steps",
     "collector.max_frames_per_traj",
 )
+OWN_VECTORS = ("native", "jax")  # backends whose envs may be on a device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Env:
     @classmethod
     def inspected(cls, config: EnvConfig, factory: EnvFactory | None) -> Self:
         """Builds the env, looks at it, and closes it."""
-        recipe, inspector = _recipe(config, factory), _Inspector(resets=config.backend == "native")
+        recipe, inspector = recipe_of(config, factory), _Inspector(resets=config.backend in OWN_VECTORS)
         trial = dataclasses.replace(recipe, wrappers=(*recipe.wrappers, inspector))
         try:
             spaces = trial.spaces()
@@ -55,7 +58,7 @@ class Env:
             raise InputTypeError(
                 f"{error} A function that builds a vector env needs env.backend=native."
             ) from None
-        if factory is not None and config.backend != "native":
+        if factory is not None and config.backend not in OWN_VECTORS:
             first = inspector.core
             trial.spaces()
             if inspector.core is first:  # it would train and score without a word, and wrongly
@@ -96,7 +99,7 @@ def name_of_env(env: EnvFactory) -> str:
     return f"<{getattr(getattr(env, 'func', env), '__name__', type(env).__name__).strip('<>')}>"
 
 
-def _recipe(config: EnvConfig, factory: EnvFactory | None) -> EnvRecipe:
+def recipe_of(config: EnvConfig, factory: EnvFactory | None) -> EnvRecipe:
     spec = None
     if factory is not None:
         name_of_env(factory)
@@ -107,12 +110,14 @@ def _recipe(config: EnvConfig, factory: EnvFactory | None) -> EnvRecipe:
             'as env= of train("resume=RUN_DIR"), load_policy or evaluate_policy'
         )
     wrappers = tuple(wrapper.partial(takes_one=True) for wrapper in config.wrappers)
+    if config.action_bound is not None:
+        wrappers += (functools.partial(with_action_bound, bound=config.action_bound),)
     return EnvRecipe(config.id, config.backend, config.kwargs, wrappers, config.autoreset, spec)
 
 
 def evaluation_env(config: Config, training: Env, factory: EnvFactory | None) -> Env:
     """`eval.env` laid over `env`. Its wrappers have training's statistics, and leave them as they are."""
-    wanted = _evaluation_config(config, training.is_atari)
+    wanted = evaluation_config(config, training.is_atari)
     factory = None if config.eval.env.id else factory
     env = training
     if wanted != config.env:
@@ -121,19 +126,19 @@ def evaluation_env(config: Config, training: Env, factory: EnvFactory | None) ->
                 env = Env.inspected(wanted, factory)
         except InputError as error:
             raise InputError(f"eval.env: {error}") from None
-        _require_same_spaces(env, training)
+        require_same_spaces(env, training)
         if (OBSERVATIONS in env.statistics.names) != (OBSERVATIONS in training.statistics.names):
             raise InputError(
                 "only one of env and eval.env has NormalizeObservation, so evaluation would not see "
                 "observations as training does; put it in both env.wrappers and eval.env.wrappers"
             )
-    recipe = _recipe(wanted, factory)
+    recipe = recipe_of(wanted, factory)
     if env.statistics.names:
         recipe = dataclasses.replace(recipe, wrappers=(*recipe.wrappers, training.statistics.frozen))
     return dataclasses.replace(env, recipe=recipe)
 
 
-def _evaluation_config(config: Config, is_atari: bool) -> EnvConfig:
+def evaluation_config(config: Config, is_atari: bool) -> EnvConfig:
     def unaided(arguments: Any) -> dict[str, Any]:
         return {name: False if is_atari and name in ATARI_AIDS else x for name, x in arguments.items()}
 
@@ -147,7 +152,7 @@ def _evaluation_config(config: Config, is_atari: bool) -> EnvConfig:
     )
 
 
-def _require_same_spaces(env: Env, training: Env) -> None:
+def require_same_spaces(env: Env, training: Env) -> None:
     """Bounds of observations may differ, as a larger maze's do."""
     shapes = [FlatSpace(each.observation_space, OBSERVATION).fields for each in (env, training)]
     actions = [FlatSpace(each.action_space, ACTION).spaces for each in (env, training)]
@@ -165,7 +170,7 @@ def max_evaluation_steps(config: Config) -> int:
 
 def describe_task(config: Config, is_atari: bool) -> str:
     """Two scores can be compared if this is the same for both."""
-    env = _evaluation_config(config, is_atari)
+    env = evaluation_config(config, is_atari)
     wrappers = [(wrapper.name, wrapper.arguments) for wrapper in env.wrappers]
     task = (
         env.id,

@@ -18,7 +18,15 @@ BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 FILE_NAME = "config.yaml"
 # A checkpoint means something else, or nothing, once one of these has changed. Its random state would
 # overrule a new seed.
-FIXED_KEYS = ("env.id", "algo._target_", "algo.network", "algo.activation", "seed")
+FIXED_KEYS = (
+    "env.id",
+    "algo._target_",
+    "algo.network",
+    "algo.activation",
+    "algo.actor_observations",
+    "algo.critic_observations",
+    "seed",
+)
 # For each key that is newer than the first release, the value that gives a run without it its behaviour.
 ORIGINAL_VALUES: dict[str, Any] = {
     "graphs": "auto",  # a graph changes no result
@@ -27,8 +35,12 @@ ORIGINAL_VALUES: dict[str, Any] = {
     "collector.batch_from": "one_worker",
     "collector.overlap": False,
     "env.image_stacks": False,
+    "env.action_bound": None,
+    "env.stagger": False,
     "algo.target_kl": None,
     "algo.replay.on_device": False,
+    "algo.actor_observations": None,
+    "algo.critic_observations": None,
     "eval.num_envs": None,
     "eval.deterministic": True,
     "eval.target_return": None,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from collectors.errors import InputError
-from collectors.runtime.checks import MAX_ENVS, MAX_WORKERS, require_count
+from collectors.runtime.checks import MAX_ENVS, MAX_WORKERS, require, require_count
 from runner.config.typed import Bounds, ImportTarget, convert
 from runner.config.workers import AUTO, count_workers
 
@@ -70,6 +70,14 @@ class EnvConfig:
     wrappers: tuple[ImportTarget, ...]
     image_stacks: bool
     info_keys: tuple[str, ...]
+    action_bound: float | None = None
+    stagger: bool = False
+
+    def __post_init__(self) -> None:
+        if self.stagger and self.backend != "rsl_rl":
+            raise InputError(f"env.stagger=true needs env.backend=rsl_rl, not {self.backend}; leave it out")
+        bound = self.action_bound
+        require("env.action_bound", bound, bound is None or 0 < bound < 1e30, "a number above 0, or null")
 
 
 @dataclass(frozen=True)

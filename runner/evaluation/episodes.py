@@ -29,7 +29,10 @@ def success_rate(flags: np.ndarray) -> float:
 
 
 class EpisodeTracker:
-    def __init__(self, num_envs: int) -> None:
+    def __init__(self, num_envs: int, staggered: bool = False) -> None:
+        """If `staggered`, the episode that follows a reset of all the envs is partial, and is left out."""
+        self._staggered = staggered
+        self._newest, self._partial = np.full((2, num_envs), -2 * num_envs)  # ids of each env's episodes
         self.running = np.zeros((num_envs, 2))  # each env's return and length so far
 
     def add_batch(self, batch: TensorDict, envs: np.ndarray) -> np.ndarray:
@@ -37,7 +40,16 @@ class EpisodeTracker:
         after, mask = batch.get("next"), real_steps(batch)
         done = per_step(after.get("done")) if mask is None else per_step(after.get("done")) & mask
         ended = self.add(envs, per_step(after.get("reward")), per_step(batch.get("is_init")), done, mask)
-        return np.column_stack([ended, per_step(after.get("success"))[done]])
+        ended = np.column_stack([ended, per_step(after.get("success"))[done]])
+        return ended[self._whole(batch, envs)[done]] if self._staggered else ended
+
+    def _whole(self, batch: TensorDict, envs: np.ndarray) -> np.ndarray:
+        """An env's ids go up by the number of envs, and by more at a reset, which comes between batches."""
+        ids = per_step(batch.get(("collector", "traj_ids")))
+        was_reset = ids[:, 0] - self._newest[envs] > len(self._newest)
+        self._partial[envs] = np.where(was_reset, ids[:, 0], self._partial[envs])
+        self._newest[envs] = ids[:, -1]
+        return ids != self._partial[envs, None]
 
     def add(
         self,

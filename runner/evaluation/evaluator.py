@@ -15,6 +15,7 @@ from collectors.runtime.seeding import Seeds
 from runner.algorithms.interface import Algorithm
 from runner.config.agent import Agent
 from runner.config.env import max_evaluation_steps
+from runner.config.simulator import Simulator
 from runner.evaluation.episodes import scored_steps, success_rate
 from runner.evaluation.scorecard import Scorecard
 from runner.storage import random_state
@@ -48,6 +49,7 @@ class Evaluator:
     ends_when_stuck: bool = False
     worker: Mapping[str, Any] | None = None  # options of the process that the envs are kept in, if any
     retries: int = 1
+    simulator: Simulator | None = None  # all of whose envs step, however few are scored
     _alone: bool = field(default=False, init=False)  # found out: the env allows one instance
     _needs_room: bool = field(default=False, init=False)  # and training's counts
 
@@ -55,7 +57,7 @@ class Evaluator:
     def of(cls, agent: Agent, device: torch.device | None = None, supervised: bool = False) -> Self:
         config, env = agent.config, agent.evaluation_env
         worker: dict[str, Any] | None = None
-        if supervised:
+        if supervised and not agent.simulator:
             options = {"timeout": config.collector.timeout, "start_method": config.collector.start_method}
             worker = {name: value for name, value in options.items() if value is not None}
             worker["weights"] = "central" if env.device is None else "snapshot"
@@ -70,12 +72,17 @@ class Evaluator:
             env.is_atari and config.eval.deterministic,
             worker,
             1 + min(config.collector.max_restarts, MOST_RETRIES),
+            agent.simulator,
         )
 
     def scores(
         self, algorithm: Algorithm, stop: Stop = lambda: False, training_closed: EnvsClosed | None = None
     ) -> np.ndarray | None:
         """The `[episodes, 3]` returns, lengths and success flags; None if `stop` cut it short."""
+        if self.simulator:
+            self.simulator.open_to_score(self.episodes, self.seed)
+            with training_closed() if self.simulator.trains and training_closed else nullcontext():
+                return self._on_simulator(algorithm, self.simulator.num_envs, stop)
         learned = self._alone, self._needs_room
         while True:
             try:
@@ -94,6 +101,14 @@ class Evaluator:
             room = ", with training's closed and then built anew" * self._needs_room
             log.warning("The env would not open again, so evaluation has one open at a time%s.", room)
         return scores
+
+    def _on_simulator(self, algorithm: Algorithm, count: int, stop: Stop) -> np.ndarray | None:
+        """The scored envs are spread out, as neighbours tend to share a terrain."""
+        quotas, width = [0] * count, min(self.num_envs or count, count, self.episodes)
+        for place in range(width):
+            quotas[place * count // width] = len(range(place, self.episodes, width))
+        cards = self._with_retries(algorithm, quotas, 0, stop)
+        return None if cards is None else np.array([score for card in cards for score in card.scores])
 
     def _rounds(self, algorithm: Algorithm, stop: Stop) -> np.ndarray | None:
         scores: list[tuple[float, int, float]] = []
@@ -145,7 +160,7 @@ class Evaluator:
                 **({} if self.worker is None else {"num_workers": 1, **self.worker}),
             )
         except (Exception, SystemExit) as error:
-            if _would_repeat(error):
+            if _would_repeat(error) or self.simulator:
                 raise
             raise _CannotOpen(error) from None
 

@@ -1,5 +1,6 @@
 """A trained policy, loaded from its run folder for use in other code."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -26,6 +27,7 @@ from runner.config.saved import read_config
 from runner.config.schema import MAX_EPISODES, check_config
 from runner.evaluation.evaluator import Evaluator, statistics
 from runner.evaluation.overrides import overridden
+from runner.networks.nested import only_space
 from runner.storage import random_state
 from runner.storage.checkpoints import BEST, Checkpoints, read_state
 
@@ -63,7 +65,7 @@ def load_run(
     config = check_config(saved | {"device": device, "compile": "off", "graphs": "off"})
     path, state = _choose(Checkpoints(folder), os.fspath(checkpoint))
     with random_state.kept():
-        agent = build_agent(config, env)
+        agent = build_agent(config, env, checkpoint=state)
     try:
         agent.algorithm.load_state_dict(state["algorithm"])
     except (ValueError, RuntimeError, KeyError) as error:
@@ -99,8 +101,11 @@ class TrainedPolicy:
 
     def __init__(self, agent: Agent, deterministic: bool = True) -> None:
         algorithm, setup = agent.algorithm, agent.setup
-        self.module, self._device, self._recipe = algorithm.policy, setup.device, agent.evaluation_env.recipe
-        self._observations = FlatSpace(setup.observation_space, OBSERVATION)
+        self.module, self._device = algorithm.policy, setup.device
+        self._recipe = dataclasses.replace(agent.evaluation_env.recipe, shared=None)
+        space = only_space(setup.observation_space, getattr(self.module, "observation_entries", None))
+        self._entries = list(space.keys()) if isinstance(space, gym.spaces.Dict) else []
+        self._observations = FlatSpace(space, OBSERVATION)
         self._actions = FlatSpace(setup.action_space, ACTION)
         self._initial_state = {as_key(key): x[None] for key, x in (algorithm.policy_state or {}).items()}
         self._interaction = InteractionType.DETERMINISTIC if deterministic else InteractionType.RANDOM
@@ -120,12 +125,15 @@ class TrainedPolicy:
 
     def __call__(self, observation: Any) -> Any:
         inputs, flat = dict(self._carried), self._observations
+        if lacking := [name for name in self._entries if name not in getattr(observation, "keys", tuple)()]:
+            raise InputError(f"the observation lacks {lacking[0]!r}; give a dict with {self._entries}")
         for (key, (shape, dtype)), leaf in zip(flat.fields.items(), flat.split(observation), strict=True):
             if np.shape(leaf) != shape:
                 raise InputError(
                     f"the observation has shape {np.shape(leaf)}, but the policy takes one of shape {shape}; "
                     "for a batch, call policy.module"
                 )
+            leaf = leaf.numpy(force=True) if isinstance(leaf, torch.Tensor) else leaf
             inputs[key] = torch.from_numpy(np.array(leaf, dtype)[None])
         with torch.no_grad(), set_interaction_type(self._interaction):
             outputs = self._act({key: tensor.to(self._device, copy=True) for key, tensor in inputs.items()})
@@ -171,7 +179,7 @@ def evaluate_policy(
     overrides: Sequence[str] = (),
 ) -> dict[str, float]:
     """The `eval/*` metrics of a run's policy, as `python -m runner.evaluate` scores it."""
-    run = load_run(run_dir, checkpoint, device, env, overrides)
-    scores = run.evaluator(episodes, seed).scores(run.algorithm)
+    with contextlib.closing(load_run(run_dir, checkpoint, device, env, overrides)) as run:
+        scores = run.evaluator(episodes, seed).scores(run.algorithm)
     assert scores is not None
     return statistics(scores, run.has_success)

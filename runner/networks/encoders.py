@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from collectors.envs import spaces
 from collectors.errors import InputError, InputTypeError
-from runner.networks.nested import Observation, subspaces
+from runner.networks.nested import Entries, Observation, only, only_space, subspaces
 from runner.storage.migrations import FlatBox
 
 EncoderFactory = Callable[[gym.Space], nn.Module]
@@ -134,8 +134,24 @@ class Custom(nn.Module):
                 layer.training = True
 
 
-def build_encoder(space: gym.Space, custom: EncoderFactory | None = None) -> tuple[nn.Module, int]:
-    """An encoder for `space`, and the number of features that it gives."""
+class Selected(nn.Module):
+    """Shows an encoder some entries of a Dict observation, and hides the rest."""
+
+    def __init__(self, encoder: nn.Module, entries: Entries) -> None:
+        super().__init__()
+        self.encoder, self.entries = encoder, entries
+
+    def forward(self, observation: Observation) -> Tensor:
+        return self.encoder(only(observation, self.entries))
+
+
+def build_encoder(
+    space: gym.Space, custom: EncoderFactory | None = None, entries: Entries = None
+) -> tuple[nn.Module, int]:
+    """An encoder for `space`, or for those of its `entries`, and the number of features that it gives."""
+    if entries is not None:
+        inner, size = build_encoder(only_space(space, entries), custom)
+        return Selected(inner, entries), size
     if custom is not None:
         encoder = Custom(custom(space))
         return encoder, _feature_count(encoder, space)

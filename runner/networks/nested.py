@@ -11,11 +11,21 @@ from torch import Tensor
 from collectors.envs import spaces
 
 Observation = Any  # a tensor, or a mapping from names to observations
+Entries = tuple[str, ...] | None  # those of a Dict observation that a network sees; None for all
 
 
 def subspaces(space: gym.Space) -> dict[str, gym.Space] | None:
     """The parts of a Dict or Tuple space, under their names in a batch; None for any other space."""
     return {str(name): part for name, part in spaces.subspaces(space).items()} or None
+
+
+def only_space(space: gym.Space, entries: Entries) -> gym.Space:
+    parts = subspaces(space) or {}
+    return space if entries is None else gym.spaces.Dict([(name, parts[name]) for name in entries])
+
+
+def only(observation: Observation, entries: Entries) -> Observation:
+    return observation if entries is None else {name: observation[name] for name in entries}
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:

@@ -56,7 +56,7 @@ class Unchanged(nn.Module):
 
 
 class PerPart(nn.Module):
-    """A normaliser for each part of a Dict or Tuple observation."""
+    """A normaliser for each part of a Dict or Tuple observation. Acting gives it only the actor's parts."""
 
     def __init__(self, spaces: dict[str, gym.Space]) -> None:
         super().__init__()
@@ -68,7 +68,8 @@ class PerPart(nn.Module):
             part.observe(observation[name], mask)  # type: ignore[operator]
 
     def forward(self, observation: Observation) -> Observation:
-        return {name: part(observation[name]) for name, part in zip(self.names, self.parts, strict=True)}
+        parts = zip(self.names, self.parts, strict=True)
+        return {name: part(observation[name]) for name, part in parts if name in observation}
 
 
 def build_normalizer(

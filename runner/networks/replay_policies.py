@@ -14,7 +14,7 @@ from collectors.envs.actions import UNBOUNDED, float32_bounds
 from collectors.errors import InputError
 from runner.networks.distributions import HALF_LOG_2PI
 from runner.networks.exploration import exploring
-from runner.networks.nested import Observation
+from runner.networks.nested import Observation, only
 from runner.networks.normalizers import build_normalizer
 from runner.networks.towers import Architecture, QValues, Tower
 
@@ -37,7 +37,7 @@ class ActionScale(nn.Module):
         if not (np.abs([space.low, space.high]) < UNBOUNDED).all():
             raise InputError(
                 f"{algorithm} needs bounded actions, but the env's action space is {space}; "
-                "give it finite bounds, or use algo=ppo"
+                "state a bound, as in env.action_bound=1, or use algo=ppo"
             )
         self.size, self.shape = math.prod(space.shape), space.shape
         low, high = float32_bounds(space)
@@ -59,12 +59,13 @@ class DeterministicPolicy(nn.Module):
     def __init__(self, plan: Architecture, scale: ActionScale, normalize: bool, noise_std: float) -> None:
         super().__init__()
         self.in_keys, self.out_keys = ["observation"], ["action"]
+        self.observation_entries = plan.actor_entries
         self.normalizer = build_normalizer(plan.observation_space, normalize, plan.network)
         self.actor, self.scale = Tower(plan, scale.size), scale
         self.noise_std = noise_std
 
     def forward(self, observation: Observation) -> Tensor:
-        action = self.actor(self.normalizer(observation)).tanh()
+        action = self.actor(self.normalizer(only(observation, self.observation_entries))).tanh()
         if exploring():
             action = action.add(torch.randn_like(action), alpha=self.noise_std)
         return self.scale.to_env(action)
@@ -79,6 +80,7 @@ class SquashedGaussianPolicy(nn.Module):
     def __init__(self, plan: Architecture, scale: ActionScale, normalize: bool) -> None:
         super().__init__()
         self.in_keys, self.out_keys = ["observation"], ["action"]
+        self.observation_entries = plan.actor_entries
         self.normalizer = build_normalizer(plan.observation_space, normalize, plan.network)
         self.actor, self.scale = Tower(plan, 2 * scale.size), scale
 
@@ -87,7 +89,7 @@ class SquashedGaussianPolicy(nn.Module):
         return output[:, :size], output[:, size:].clamp(*LOG_STD_RANGE)
 
     def forward(self, observation: Observation) -> Tensor:
-        mean, log_std = self.gaussian(self.normalizer(observation))
+        mean, log_std = self.gaussian(self.normalizer(only(observation, self.observation_entries)))
         unsquashed = torch.addcmul(mean, log_std.exp(), torch.randn_like(mean)) if exploring() else mean
         return self.scale.to_env(unsquashed.tanh())
 

@@ -13,7 +13,7 @@ from runner.networks.encoders import EncoderFactory, build_encoder
 from runner.networks.exploration import exploring
 from runner.networks.memory import Memory
 from runner.networks.mlp import MLP
-from runner.networks.nested import Observation
+from runner.networks.nested import Entries, Observation, only
 from runner.networks.normalizers import build_normalizer
 
 
@@ -35,12 +35,14 @@ class StochasticPolicy(nn.Module):
         normalize: bool,
         recurrent: str | None,
         recurrent_size: int,
+        entries: Entries = None,
     ) -> None:
         super().__init__()
         self.in_keys: list[Any] = ["observation"]
         self.out_keys: list[Any] = ["action", "sample", "distribution"]
+        self.observation_entries = entries
         self.normalizer = build_normalizer(space, normalize, network)
-        self.encoder, self.feature_count = build_encoder(space, network)
+        self.encoder, self.feature_count = build_encoder(space, network, entries)
         self.memory = Memory(recurrent, self.feature_count, recurrent_size) if recurrent else None
         if self.memory is not None:
             self.feature_count = recurrent_size
@@ -50,7 +52,7 @@ class StochasticPolicy(nn.Module):
         self.distribution = distribution
 
     def forward(self, observation: Observation, hidden: Tensor | None = None) -> tuple[Tensor, ...]:
-        features = self.encoder(self.normalizer(observation))
+        features = self.encoder(self.normalizer(only(observation, self.observation_entries)))
         if self.memory is None:
             return self._act(features)
         hidden = self.memory(features, hidden)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import gymnasium as gym
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from runner.networks.encoders import EncoderFactory, build_encoder
 from runner.networks.mlp import MLP
-from runner.networks.nested import Observation
+from runner.networks.nested import Entries, Observation
 
 
 @dataclass(frozen=True)
@@ -20,14 +20,20 @@ class Architecture:
     hidden: Sequence[int]
     activation: str
     network: EncoderFactory | None
+    actor_entries: Entries = None
+    critic_entries: Entries = None
+
+    def for_critic(self) -> Architecture:
+        """For a `Tower` that is a value function."""
+        return replace(self, actor_entries=self.critic_entries)
 
 
 class Tower(nn.Module):
-    """From observations to `[batch, outputs]`."""
+    """From the actor's observations to `[batch, outputs]`."""
 
     def __init__(self, plan: Architecture, outputs: int) -> None:
         super().__init__()
-        self.encoder, features = build_encoder(plan.observation_space, plan.network)
+        self.encoder, features = build_encoder(plan.observation_space, plan.network, plan.actor_entries)
         self.mlp = MLP(features, plan.hidden, outputs, plan.activation)
 
     def forward(self, observation: Observation) -> Tensor:
@@ -49,12 +55,29 @@ class QValues(nn.Module):
         return value + advantage - advantage.mean(1, keepdim=True)
 
 
+class SeparateCritic(nn.Module):
+    """An on-policy value function that sees other entries than the actor, so it has an encoder of its own.
+
+    It also gets the `memory_size` outputs of a recurrent actor, whose actions depend on them.
+    """
+
+    def __init__(self, plan: Architecture, memory_size: int) -> None:
+        super().__init__()
+        self.encoder, features = build_encoder(plan.observation_space, plan.network, plan.critic_entries)
+        self.mlp = MLP(features + memory_size, plan.hidden, 1, plan.activation, output_gain=1.0)
+        self.recurrent = memory_size > 0
+
+    def forward(self, observation: Observation, actor_features: Tensor) -> Tensor:
+        features = self.encoder(observation)
+        return self.mlp(torch.cat([features, actor_features], dim=1) if self.recurrent else features)
+
+
 class Critics(nn.Module):
     """An ensemble of Q(observation, action) on one encoder, which gives `[members, batch]`."""
 
     def __init__(self, plan: Architecture, action_size: int, members: int) -> None:
         super().__init__()
-        self.encoder, features = build_encoder(plan.observation_space, plan.network)
+        self.encoder, features = build_encoder(plan.observation_space, plan.network, plan.critic_entries)
         self.mlp = MLP(features + action_size, plan.hidden, 1, plan.activation, members=members)
 
     def forward(self, observation: Observation, action: Tensor, members: Tensor | None = None) -> Tensor:

@@ -88,6 +88,7 @@ def build_trainer(
     torch.set_num_threads(config.threads or 1)  # on a small network, more only wait for each other
     with learners.as_current():
         agent = build_agent(config, env, scratch)
+    resources.callback(agent.close)
     algorithm, setup = agent.algorithm, agent.setup
     if _has_images(setup.observation_space):
         torch.set_num_threads(config.threads or threads)
@@ -263,7 +264,9 @@ def _collector_source(
             config.record, *spaces, config.env.id, run.start_frames, _recording_id(run.folder), cut=False
         )
         resources.callback(recorder.close)
-    source = CollectorSource(config.collector.total_envs, config.env.info_keys, recorder, learners)
+    source = CollectorSource(
+        config.collector.total_envs, config.env.info_keys, recorder, learners, config.env.stagger
+    )
     name, own_options = COLLECTORS[config.collector.kind]
     options = {key: getattr(config.collector, key) for key in SHARED_OPTIONS + own_options}
     options |= lag_options(config.collector, algorithm, setup.device)

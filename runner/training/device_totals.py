@@ -14,8 +14,10 @@ LAG, FLAGGED = "train/policy_lag", "episodes with is_success"
 class DeviceTotals:
     """For batches that hold every env, in order, and in which only the first step can cut an episode."""
 
-    def __init__(self, info_keys: Sequence[str]) -> None:
-        self._info_keys = info_keys
+    def __init__(self, info_keys: Sequence[str], staggered: bool = False) -> None:
+        """If `staggered`, the episode that follows a reset of all the envs is partial, and is left out."""
+        self._info_keys, self._staggered = info_keys, staggered
+        self._ids: tuple[Tensor, Tensor] | None = None  # of each env's newest and its last partial episode
         self._names = [RETURN, LENGTH, SUCCESS, FLAGGED, LAG, *(f"train/info/{key}" for key in info_keys)]
         self._running: Tensor | None = None  # [2, envs]: each env's return and length so far
         self._unread: list[Tensor] = []
@@ -29,9 +31,10 @@ class DeviceTotals:
         done, reward = after.get("done").reshape(shape), after.get("reward").reshape(shape)
         real = origin.get("mask", None)
         real = torch.ones_like(done) if real is None else real
-        done, zero = done & real, reward.new_zeros(())
+        counted = real & self._whole(origin.get("traj_ids")) if self._staggered else real
+        done, zero = done & counted, reward.new_zeros(())
         # Chosen and never multiplied by a flag, so that an infinite reward spoils no other episode.
-        steps = torch.stack([torch.where(real, reward, zero), real.float()])
+        steps = torch.stack([torch.where(counted, reward, zero), counted.float()])
         ends = done.sum(1, keepdim=True)
         is_open, has_ended = done.cumsum(1) - done.long() == ends, ends[:, 0] > 0
         running = torch.zeros_like(steps[..., 0]) if self._running is None else self._running
@@ -49,6 +52,14 @@ class DeviceTotals:
             totals.append(torch.where(present, values, zero).sum())
             counts.append(present.sum())
         self._unread.append(torch.stack([x.float() for x in (*totals, *counts)]))
+
+    def _whole(self, ids: Tensor) -> Tensor:
+        """An env's ids go up by the number of envs, and by more at a reset, which comes between batches."""
+        partial = ids[:, 0].clone()
+        if self._ids is not None:
+            partial = torch.where(partial - self._ids[0] > len(ids), partial, self._ids[1])
+        self._ids = ids[:, -1].clone(), partial
+        return ids != partial[:, None]
 
     def take(self) -> dict[str, tuple[float, int]]:
         """Each metric's sum and count since the last call. This is where the host waits."""

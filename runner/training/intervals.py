@@ -26,10 +26,11 @@ class Interval:
 class Intervals:
     """Rows and evaluations go by frames, never by the clock, so that a seed gives the same history twice."""
 
-    def __init__(self, config: Config, start: int) -> None:
+    def __init__(self, config: Config, start: int, least_between_evaluations: int = 0) -> None:
         total, eval_every = config.total_frames, config.eval.every_frames
         self.log = Interval(config.log_every_frames or min(max(total // 100, 1), 20_000), start)
-        self.evaluate = Interval(max(total // 10, 10_000) if eval_every is None else eval_every, start)
+        by_default = max(total // 10, 10_000, least_between_evaluations)
+        self.evaluate = Interval(by_default if eval_every is None else eval_every, start)
         self._save = Interval(config.checkpoint.every_frames or 0, start)
         self._by_clock = config.checkpoint.every_frames is None
         self._save_time = time.monotonic() + SECONDS_PER_CHECKPOINT

@@ -31,15 +31,20 @@ class CollectorSource:
     waits_for: torch.device | None = None  # the update's device, if the next rollout must wait for it
 
     def __init__(
-        self, num_envs: int, info_keys: tuple[str, ...], recorder: DatasetWriter | None, learners: Learners
+        self,
+        num_envs: int,
+        info_keys: tuple[str, ...],
+        recorder: DatasetWriter | None,
+        learners: Learners,
+        staggered: bool = False,
     ) -> None:
         self._learners = learners
         self._others: list[dict[str, float]] = []  # the other learners' counters, as of the last row
         self.policy_version, self._has_success = 0, False
         self._num_envs, self._info_keys, self._recorder = num_envs, info_keys, recorder
         self._unseen_info = set(info_keys)
-        self._tracker = EpisodeTracker(num_envs)
-        self._on_device = DeviceTotals(info_keys)
+        self._tracker = EpisodeTracker(num_envs, staggered)
+        self._on_device = DeviceTotals(info_keys, staggered)
         self._sums: dict[str, float] = defaultdict(float)
         self._counts: dict[str, int] = defaultdict(int)
 
@@ -111,6 +116,9 @@ class CollectorSource:
     def metrics(self) -> dict[str, float]:
         """What has happened since the last call, on every rank."""
         self._read_device()
+        for name, (total, count) in self.collector.take_env_log().items():
+            self._sums[f"env/{name.lstrip('/')}"] += total
+            self._counts[f"env/{name.lstrip('/')}"] += count
         self._take_in_other_ranks()
         row = {name: total / self._counts[name] for name, total in self._sums.items()}
         if RETURN in row:

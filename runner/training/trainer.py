@@ -69,7 +69,11 @@ class Trainer:
         self._run.rank, self._run.world_size = learners.rank, learners.count
         goal = state.get("stopped_short_of"), state.get("target_return")
         self._run.stopping = goal == (total, config.eval.target_return)
-        self._intervals, self._watch = Intervals(config, self.frames), Stopwatch(state.get("seconds", {}))
+        gap = agent.simulator.frames_between_evaluations if agent.simulator else 0
+        self._intervals, self._watch = (
+            Intervals(config, self.frames, gap),
+            Stopwatch(state.get("seconds", {})),
+        )
         self._rate_since = self.frames, self._watch.training
         self._seconds_to_last_update = self._watch.training
 
@@ -338,6 +342,7 @@ class Trainer:
             "unwritten_rows": self.loggers.unwritten_rows,
             "algorithm": learned,
             "wrapper_statistics": portable(wrappers.values),
+            "simulator": self.agent.simulator and self.agent.simulator.state_dict(),
             "experience": self._source.state_dict(),
             "random": random_state.capture(),
             "seconds": self._watch.seconds,

@@ -23,6 +23,7 @@ from runner.algorithms.blocks.additions import Additions
 from runner.algorithms.blocks.capture import graphs_for
 from runner.algorithms.blocks.descent import Descent, Loss, Metrics
 from runner.algorithms.blocks.metrics import RunningMeans
+from runner.algorithms.blocks.observations import chosen_entries
 from runner.algorithms.blocks.schedules import SCHEDULES, progress
 from runner.algorithms.blocks.sizes import require_fit
 from runner.algorithms.blocks.state import seeded
@@ -150,10 +151,9 @@ class OffPolicy:
         self.updates_per_frame = 1 if self.offline else settings.updates_per_frame
         self.frames = self.updates = 0  # the frames that have had their updates, and those updates
         self.descents: list[Descent] = []
+        space, layers = setup.observation_space, (settings.hidden, settings.activation, settings.network)
         with seeded(setup.seed):
-            self.build(
-                Architecture(setup.observation_space, settings.hidden, settings.activation, settings.network)
-            )
+            self.build(Architecture(space, *layers, *chosen_entries(settings, space)))
         self.why_host_replay = "it holds a dataset" if self.offline else why_on_host(setup, settings)
         self.replay = build_replay(setup, settings, on_host=bool(self.why_host_replay))
         self.prioritized = settings.replay.sampler == "prioritized"

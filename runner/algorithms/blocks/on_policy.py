@@ -20,6 +20,7 @@ from runner.algorithms.blocks.descent import OPTIMIZERS, Descent, Loss, Metrics
 from runner.algorithms.blocks.estimators import ESTIMATORS, Estimate, Trajectories, vtrace
 from runner.algorithms.blocks.lag_limit import LagLimit
 from runner.algorithms.blocks.metrics import copied
+from runner.algorithms.blocks.observations import ObservationSettings, chosen_entries
 from runner.algorithms.blocks.reward_scaler import RewardScaler
 from runner.algorithms.blocks.schedules import SCHEDULES, progress
 from runner.algorithms.blocks.sizes import require_fit
@@ -28,14 +29,15 @@ from runner.algorithms.interface import Clock, Setup
 from runner.learners import current_learners
 from runner.networks.distributions import Gaussian, build_distribution
 from runner.networks.mlp import ACTIVATIONS, MLP
-from runner.networks.nested import Observation, map_tensors, merge_time
+from runner.networks.nested import Entries, Observation, map_tensors, merge_time
 from runner.networks.stochastic_policy import StochasticPolicy
+from runner.networks.towers import Architecture, SeparateCritic
 
 MAX_IMPORTANCE = 2.0
 
 
 @dataclass(frozen=True)
-class OnPolicySettings:
+class OnPolicySettings(ObservationSettings):
     lr: float = rules.positive()
     lr_schedule: str = rules.one_of(SCHEDULES)
     optimizer: str = rules.one_of(OPTIMIZERS)
@@ -93,6 +95,7 @@ class OnPolicy:
     def __init__(self, setup: Setup, settings: Any) -> None:
         self.setup, self.settings = setup, settings
         require_fit(settings, setup.device, samples=False)
+        actor_entries, critic_entries = chosen_entries(settings, setup.observation_space)
         with seeded(setup.seed):
             self.policy = StochasticPolicy(
                 setup.observation_space,
@@ -103,10 +106,9 @@ class OnPolicy:
                 normalize=settings.normalize_observations,
                 recurrent=settings.recurrent,
                 recurrent_size=settings.recurrent_size,
+                entries=actor_entries,
             ).to(setup.device)
-            self.critic = MLP(
-                self.policy.feature_count, settings.hidden, 1, settings.activation, output_gain=1.0
-            ).to(setup.device)
+            self.critic: Any = self.__build_critic(actor_entries, critic_entries).to(setup.device)
         memory = self.policy.memory
         self.policy_state = None if memory is None else {"hidden": torch.zeros(memory.state_size)}
         self.scale_reward = (
@@ -125,6 +127,19 @@ class OnPolicy:
             epsilon=1e-5,
             norm_metric="train/grad_norm",
         )
+
+    def __build_critic(self, actor_entries: Entries, critic_entries: Entries) -> MLP | SeparateCritic:
+        settings, features = self.settings, self.policy.feature_count
+        if actor_entries == critic_entries:
+            return MLP(features, settings.hidden, 1, settings.activation, output_gain=1.0)
+        layers = settings.hidden, settings.activation, settings.network
+        plan = Architecture(self.setup.observation_space, *layers, actor_entries, critic_entries)
+        return SeparateCritic(plan, 0 if self.policy.memory is None else features)
+
+    def __value(self, observation: Observation, features: Tensor) -> Tensor:
+        if isinstance(self.critic, SeparateCritic):
+            return self.critic(observation, features)
+        return self.critic(features)
 
     def learn(self, batch: Experience, progress: Any, skip: Tensor) -> Metrics:
         """`progress` goes from 0 to 1. It is a float, or for a capturable class a tensor."""
@@ -175,7 +190,7 @@ class OnPolicy:
             features = memory.output(memory.unroll(self.policy.encoder(batch.observation), state, is_init))
         parameters = self.policy.distribution_for(features)
         log_prob = self.policy.distribution.log_prob(parameters, batch.sample)
-        return batch, log_prob, parameters, self.critic(features).squeeze(1)
+        return batch, log_prob, parameters, self.__value(batch.observation, features).squeeze(1)
 
     def objective(
         self, batch: Experience, gain: Tensor, parameters: Tensor, value: Tensor
@@ -197,8 +212,8 @@ class OnPolicy:
 
         raw = merge_time(batch["observation"])
         observation = policy.normalizer(raw)
-        features = policy.encoder(observation)
-        next_features = policy.encoder(policy.normalizer(merge_time(after["observation"])))
+        next_observation = policy.normalizer(merge_time(after["observation"]))
+        features, next_features = policy.encoder(observation), policy.encoder(next_observation)
         # Only now, so that the batch is learned from as the policy saw it.
         policy.normalizer.observe(raw, None if mask is None else mask.flatten())
         if policy.memory is not None:
@@ -214,7 +229,8 @@ class OnPolicy:
         done = after["done"].reshape(shape)
         # A restarted worker's episodes end with no flag: only the next step's `is_init` tells.
         done = done | torch.cat([is_init[:, 1:], done[:, -1:]], dim=1)
-        value, next_value = self.critic(features).reshape(shape), self.critic(next_features).reshape(shape)
+        value = self.__value(observation, features).reshape(shape)
+        next_value = self.__value(next_observation, next_features).reshape(shape)
         steps = Trajectories(reward, value, next_value, after["terminated"].reshape(shape), done)
 
         # The importance weight is 1 unless older weights chose the action (Hilton et al., 2022).

@@ -1,0 +1,7 @@
+# Any task that mjlab has registered. It needs the mjlab extra, in an environment of its own.
+id: collectors.envs.mjlab:make
+backend: rsl_rl
+stagger: true
+kwargs:
+  task: Mjlab-Cartpole-Balance
+  device: auto  # the simulator's

@@ -1,0 +1,150 @@
+"""The one simulator that a process opens for a run: for its spaces, training, evaluation and video."""
+
+import dataclasses
+import functools
+import inspect
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from gymnasium.vector import VectorEnv
+
+from collectors import EnvRecipe
+from collectors.envs.rsl_rl import SharedSimulator, staggered
+from collectors.errors import InputError
+from runner.config.env import Env, EnvFactory, evaluation_config, recipe_of, require_same_spaces
+from runner.config.saved import is_python_env
+from runner.config.schema import Config
+from runner.config.wrapper_statistics import WrapperStatistics
+from runner.learners import current_learners
+from runner.storage import random_state
+from runner.storage.spaces import restored_space, stored_space
+
+log = logging.getLogger(__name__)
+
+EPISODES_PER_EVALUATION = 10  # by default, training is interrupted once in this many full-length episodes
+
+
+class Simulator:
+    """For a new run it opens at once. With a checkpoint's `stored` spaces, only once something steps it.
+
+    Workers each open their own, and this one is then evaluation's alone.
+    """
+
+    def __init__(self, config: Config, factory: EnvFactory | None, stored: Mapping[str, Any] | None) -> None:
+        self._config, self._shared = config, SharedSimulator()
+        self.trains = not stored and config.collector.kind == "single" and config.dataset is None
+        self.frames_between_evaluations = 0
+        if stored:
+            factory = factory or (functools.partial(_lost, config) if is_python_env(config.env.id) else None)
+            spaces = restored_space(stored["observation_space"]), restored_space(stored["action_space"])
+            self.env = Env(recipe_of(config.env, factory), *spaces, None, False, WrapperStatistics())
+        else:
+            self._require_one_task()
+            try:
+                self.env = self._inspected(recipe_of(config.env, factory))
+            except BaseException:
+                self.close()
+                raise
+        recipe = recipe_of(evaluation_config(config, False), None if config.eval.env.id else factory)
+        recipe = dataclasses.replace(recipe, wrappers=(*recipe.wrappers, _SameSpaces(self.env)))
+        self.evaluation_env = dataclasses.replace(self.env, recipe=self._on_shared(recipe))
+
+    @property
+    def num_envs(self) -> int:
+        return int(self._shared.opened.num_envs)
+
+    def open_to_score(self, episodes: int, seed: int, video: bool = False) -> None:
+        """Unless it is open. A simulator is told to render when it opens, so a `video` must ask first."""
+        if self._shared.opened is not None:
+            return
+        recipe = self.evaluation_env.recipe.resolved()
+        factory: Any = recipe.spec and recipe.spec.vector_entry_point
+        if video and "render_mode" in inspect.signature(factory).parameters:
+            recipe = dataclasses.replace(recipe, kwargs={**recipe.kwargs, "render_mode": "rgb_array"})
+        self._open(recipe, episodes, seed).close()
+
+    def _count_envs(self, episodes: int) -> int:
+        config = self._config
+        if self.trains:
+            return config.collector.total_envs
+        return config.eval.num_envs or max(1, min(episodes, config.collector.total_envs))
+
+    def state_dict(self) -> dict[str, Any]:
+        env = self.env
+        return {name: stored_space(getattr(env, name)) for name in ("observation_space", "action_space")}
+
+    def close(self) -> None:
+        self._shared.close()
+
+    def _on_shared(self, recipe: EnvRecipe) -> EnvRecipe:
+        return dataclasses.replace(recipe, shared=self._shared)
+
+    def _require_one_task(self) -> None:
+        over = self._config.eval.env
+        if over.id or over.kwargs:
+            raise InputError(
+                "eval.env.id and eval.env.kwargs would need a second simulator; leave them out, and score "
+                "the finished run with python -m runner.evaluate RUN_DIR env.kwargs.NAME=VALUE"
+            )
+
+    def _open(self, recipe: EnvRecipe, episodes: int, seed: int) -> Any:
+        with random_state.kept():  # it may draw masses and terrains as it opens
+            random_state.seed_all(seed % 2**32)
+            return self._on_shared(recipe).make_vector([None] * self._count_envs(episodes))
+
+    def _inspected(self, recipe: EnvRecipe) -> Env:
+        config = self._config
+        if config.env.stagger:
+            recipe = dataclasses.replace(recipe, wrappers=(staggered, *recipe.wrappers))
+        vector = self._open(recipe, config.eval.episodes, current_learners().seed(config.seed))
+        spaces = vector.single_observation_space, vector.single_action_space
+        vector.close()
+        self._warn_of_privileges(list(getattr(spaces[0], "spaces", ())))
+        if self.trains:
+            self._space_evaluations()
+            recipe = self._on_shared(recipe)
+        return Env(recipe, *spaces, vector.unwrapped.device, False, WrapperStatistics())
+
+    def _warn_of_privileges(self, groups: list[str]) -> None:
+        if len(groups) > 1 and self._config.algo.arguments.get("actor_observations", True) is None:
+            log.warning(
+                "The actor sees every observation group (%s), privileged or not; choose with "
+                "algo.actor_observations and algo.critic_observations.",
+                ", ".join(groups),
+            )
+
+    def _space_evaluations(self) -> None:
+        config = self._config
+        limit = getattr(self._shared.opened, "max_episode_length", None)
+        steps = 0 if limit is None else min(torch.as_tensor(limit).max().item(), config.total_frames)
+        frames = int(steps) * config.collector.total_envs * current_learners().count
+        every = config.eval.every_frames
+        self.frames_between_evaluations = EPISODES_PER_EVALUATION * frames
+        if config.eval.episodes and every and every < min(frames, config.total_frames):
+            log.warning(
+                "Each evaluation restarts training's episodes, and with eval.every_frames=%d none can reach "
+                "its time limit; use %d or more, or 0.",
+                every,
+                frames,
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class _SameSpaces:
+    """A wrapper that changes nothing."""
+
+    trained: Env
+
+    def __call__(self, env: VectorEnv) -> VectorEnv:
+        found = dataclasses.replace(
+            self.trained, observation_space=env.single_observation_space, action_space=env.single_action_space
+        )
+        require_same_spaces(found, self.trained)
+        return env
+
+
+def _lost(config: Config, **_: Any) -> None:
+    """Stands for a factory that was a Python object. The policy loads without it, and this names it."""
+    recipe_of(config.env, None)
