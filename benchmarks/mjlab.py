@@ -1,4 +1,4 @@
-"""PPO on mjlab's Cartpole versus rsl_rl, with mjlab's own settings. It needs mjlab's environment."""
+"""PPO on mjlab's Cartpole versus rsl_rl, with the preset's settings. It needs mjlab's environment."""
 
 import json
 import subprocess
@@ -10,18 +10,22 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 HEAD = (
     "| Seed | Return | rsl_rl's | Wall time | rsl_rl's | Ratio | CPU time | rsl_rl's | Ratio | Target |\n"
     "|--:|--:|--:|--:|--:|--:|--:|--:|--:|---|"
 )
-TASK, SEEDS, ENVS, BATCHES, EPISODES, SOLVED = "Mjlab-Cartpole-Balance", (1, 2, 3), 256, 93, 16, 49
+TASK, SEEDS, EPISODES, SOLVED = "Mjlab-Cartpole-Balance", (1, 2, 3), 16, 49
+PRESET = yaml.safe_load((Path(__file__).parents[1] / "conf/preset/ppo_mjlab.yaml").read_text())
+ENVS, BATCH = PRESET["collector"]["num_envs"], PRESET["collector"]["frames_per_batch"]
 
 
 def ours(seed: int, folder: str) -> Callable[[], float]:
     import runner
 
-    runner.train("env=mjlab", "device=cpu", "env.kwargs.device=cpu", "logger=none", "eval.episodes=0",
-                 f"seed={seed}", f"total_frames={BATCHES * ENVS * 32}", folder=folder)  # fmt: skip
+    on_cpu = "device=cpu", "env.kwargs.device=cpu"
+    runner.train("env=mjlab", *on_cpu, "logger=none", "eval.episodes=0", f"seed={seed}", folder=folder)
     return lambda: runner.evaluate_policy(folder, episodes=EPISODES)["eval/return_mean"]
 
 
@@ -33,9 +37,15 @@ def rsl_rl(seed: int, folder: str) -> Callable[[], float]:
     from collectors.envs.mjlab import make
 
     torch.manual_seed(seed)
-    settings = asdict(load_rl_cfg(TASK)) | {"logger": "tensorboard"}
+    # The rest of the preset is mjlab's own settings, but for the reward scaling, which rsl_rl lacks.
+    algo = PRESET["algo"]
+    settings = asdict(load_rl_cfg(TASK)) | {"logger": "tensorboard", "num_steps_per_env": BATCH // ENVS}
+    settings["algorithm"] |= {"gamma": algo["gamma"], "num_mini_batches": BATCH // algo["minibatch_size"]}
+    settings["actor"]["distribution_cfg"]["init_std"] = algo["initial_std"]
+    for network in ("actor", "critic"):
+        settings[network]["obs_normalization"] = algo["normalize_observations"]
     trainer = MjlabOnPolicyRunner(make(ENVS, TASK, "cpu"), settings, folder, "cpu")
-    trainer.learn(BATCHES, init_at_random_ep_len=True)
+    trainer.learn(PRESET["total_frames"] // BATCH, init_at_random_ep_len=True)
 
     @torch.no_grad()
     def score() -> float:
