@@ -1,20 +1,21 @@
 # @package _global_
-# mjlab's own settings for its Cartpole tasks.
+# For mjlab's Cartpole. With mjlab's own settings, some seeds settle for spinning the pole.
 algo:
   lr: 1.0e-3
   lr_schedule: adaptive
   max_grad_norm: 1.0
+  gamma: 0.95
   epochs: 5
-  minibatch_size: 2048
+  minibatch_size: 1024
   value_coef: 1.0
   entropy_coef: 0.01
-  normalize_observations: false
-  normalize_rewards: false
+  normalize_observations: true
   activation: elu
+  initial_std: 0.5
   actor_observations: [actor]
   critic_observations: [critic]
 
-total_frames: 761_856
+total_frames: 393_216
 collector:
   num_envs: 256
   frames_per_batch: 8192
