@@ -20,6 +20,7 @@ FILE_NAME = "config.yaml"
 # overrule a new seed.
 FIXED_KEYS = (
     "env.id",
+    "env.action_bound",
     "algo._target_",
     "algo.network",
     "algo.activation",

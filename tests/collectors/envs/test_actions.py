@@ -8,6 +8,8 @@ from gymnasium.spaces import Box
 from gymnasium.vector import SyncVectorEnv
 
 from collectors import Collector
+from collectors.envs.actions import with_action_bound
+from collectors.errors import SetupError
 from runner.networks.distributions import Gaussian
 from runner.networks.replay_policies import ActionScale
 
@@ -72,3 +74,12 @@ def test_a_saturated_policy_acts_inside_the_space(space):
         np.testing.assert_allclose(
             action[0], np.clip([space.low[0], space.high[0]], -3.402823e38, 3.402823e38), 1e-6
         )
+
+
+def test_a_stated_bound_closes_only_the_open_sides():
+    env = gym.make("Pendulum-v1")
+    with pytest.raises(SetupError, match="action_bound=3 is for unbounded actions"):
+        with_action_bound(env, 3)
+    env.action_space = gym.spaces.Box(np.float32([-np.inf, 0, -9]), np.float32([np.inf, np.inf, 9]))
+    bounded = with_action_bound(env, 3).action_space
+    assert (bounded.low.tolist(), bounded.high.tolist()) == ([-3, 0, -9], [3, 3, 9])
