@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -206,10 +207,11 @@ class RolloutLoop:
             ) from None
 
     def _record_success(self, row: Array) -> None:
-        try:  # noqa: SIM105, as this is the hot loop
+        try:
             row[:] = self.envs.info("is_success", _UNKNOWN)
         except (TypeError, ValueError, RuntimeError):
-            pass  # nobody asked for it by name, so an entry that is not one flag must stop nothing
+            # Nobody asked for it by name, so it must stop nothing.
+            warnings.warn("info['is_success'] is not one flag per env, so it is ignored", stacklevel=1)
 
     def _record_state(
         self, states: list[tuple[Array, Array]], state: list[Array], starting: Array, t: int

@@ -28,6 +28,8 @@ _warned: set[tuple[str, str]] = set()  # evaluation builds its envs again and ag
 class Rule:
     """What one array must be, for one env. `limits` are those of a choice: any other value has no meaning."""
 
+    takes_counts = False
+
     def __init__(self, what: str, wanted: str, shape: Any, dtype: np.dtype, limits: Any = None) -> None:
         self.what, self.wanted, self.shape, self.dtype, self.limits = what, wanted, shape, dtype, limits
         self._choices = range(limits[0], limits[1] + 1) if limits and not shape else None
@@ -55,7 +57,9 @@ class Rule:
 
     def is_safe(self, dtype: np.dtype) -> bool:
         """Whether any numbers of `dtype` fit."""
-        return self._any_number or (dtype == self.dtype and self.limits is None)
+        if self.limits is not None:
+            return False
+        return self._any_number or dtype == self.dtype or (self.takes_counts and dtype.kind in "iu")
 
     def wrong_values(self, array: np.ndarray) -> np.ndarray | None:
         """True where a value would change on being stored, or is no choice. None if that cannot be."""
@@ -66,13 +70,17 @@ class Rule:
         return wrong if self.limits is None else wrong | (array < self.limits[0]) | (array > self.limits[1])
 
 
+class FlagRule(Rule):
+    takes_counts = True  # as when an env adds up its reasons for ending
+
+
 def _misfits(space: Space) -> str:
     return f"which does not fit {space}; correct it or the observation_space"
 
 
 REWARD = Rule("reward", "which is not a number; return one number per env", (), FLOAT32)
 TERMINATED, TRUNCATED = (
-    Rule(f"{name} flag", "which is not a flag; return True or False per env", (), BOOL)
+    FlagRule(f"{name} flag", "which is not a flag; return True or False per env", (), BOOL)
     for name in ("terminated", "truncated")
 )
 
@@ -154,7 +162,7 @@ class ResultChecks:
             reward = float(reward)
         if type(terminated) not in FLAGS or type(truncated) not in FLAGS:
             for rule, flag in ((TERMINATED, terminated), (TRUNCATED, truncated)):
-                if not (flag is None or type(flag) in _INTEGERS or rule.fits(as_array(flag).squeeze())):
+                if not (flag is None or rule.fits(as_array(flag).squeeze())):
                     raise self.misfit("step", rule, flag, index)
         return leaves, reward, bool(terminated), bool(truncated), info
 
@@ -207,4 +215,4 @@ def shown(value: Any) -> str:
         start = cast(Any, value)[(slice(8),) * value.ndim].tolist()
         entries = repr(start) if max(value.shape) <= 8 and len(repr(start)) <= 120 else f"{start!r:.60} ..."
         return f"{entries} ({value.dtype}, shape {tuple(value.shape)})"
-    return f"{value!r:.200}"
+    return " ".join(f"{value!r:.200}".split())  # numpy breaks long reprs into lines

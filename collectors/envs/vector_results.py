@@ -59,6 +59,8 @@ class VectorChecks(ResultChecks):
     def _wrong_on_device(self, rule: Rule, tensor: Any) -> torch.Tensor | None:
         if rule.dtype.kind == "f" or (tensor.dtype is torch.bool and rule.dtype == BOOL):
             return None
+        if rule.takes_counts and not tensor.is_floating_point():
+            return None
         dtype = torch_dtype(rule.dtype)
         wrong = None if tensor.dtype is dtype else tensor.to(dtype) != tensor
         if rule.limits is None:

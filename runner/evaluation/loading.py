@@ -61,6 +61,8 @@ def load_run(
     folder = Path(run_dir).expanduser()
     if isinstance(overrides, str):
         raise InputTypeError(f"overrides must be a list; use overrides=[{overrides!r}]")
+    if env is not None and (named := [x for x in overrides if x.lstrip("+").startswith("env.id=")]):
+        raise InputError(f"{named[0]} and env= each name the env to evaluate on; give only one")
     saved = overridden(read_config(folder), overrides)
     config = check_config(saved | {"device": device, "compile": "off", "graphs": "off"})
     path, state = _choose(Checkpoints(folder), os.fspath(checkpoint))

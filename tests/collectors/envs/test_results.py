@@ -191,6 +191,12 @@ def test_a_late_fault_of_a_vector_env_is_named(make, fault, message):
 
 
 @pytest.mark.parametrize("make", [np.array, torch.tensor])
+def test_a_vector_envs_flag_may_be_a_count(make):
+    batch = collect(Batched(make, terminated=make([2, 0])))
+    assert values(batch[0], "next", "terminated") == [False, False, True] * 2 + [False, False]
+
+
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
 def test_final_obs_of_an_env_that_goes_on_may_hold_anything(make):
     env = Batched(make, spaces.Discrete(9), final=lambda last: make([3, -1]))
     assert values(collect(env)[1], "next", "observation") == [1, 2, 3, 4, 5, 6, 7, 8]

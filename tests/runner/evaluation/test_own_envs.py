@@ -70,6 +70,16 @@ def test_loose_flags_and_a_success_in_an_array_are_read_as_they_are_meant(tmp_pa
     assert result.summary["eval/success_rate"] == result.metrics[-1]["train/success_rate"] == 1
 
 
+@pytest.mark.parametrize("flag", ["yes", {"task": True}])
+def test_a_success_that_is_no_flag_is_warned_of_and_gives_no_rate(tmp_path, flag):
+    class Wordy(Counting):
+        def step(self, action):
+            return *super().step(action)[:4], {"is_success": flag}
+
+    with pytest.warns(UserWarning, match="is_success.* is not one flag"):
+        assert "eval/success_rate" not in trained(tmp_path, Wordy).summary
+
+
 def test_an_episode_that_the_step_limit_ends_has_the_success_of_its_last_step(tmp_path):
     class Holding(Counting):
         def step(self, action):

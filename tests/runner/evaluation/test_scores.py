@@ -2,6 +2,7 @@
 
 import json
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -159,6 +160,8 @@ def test_eval_env_is_laid_over_env_and_an_override_over_both(train, capfd):
     run = train(*IDLE, "+env.kwargs={length: 2, pay: 5}", "+eval.env.kwargs.length=7")
     assert (run.column("train/return_mean")[-1], run.summary["eval/return_mean"]) == (10, 35)
     assert evaluate_policy(run.folder, overrides=["env.kwargs.length=11"])["eval/return_mean"] == 55
+    with pytest.raises(ValueError, match=r"env\.id=Acrobot-v1 and env= each name"):
+        evaluate_policy(run.folder, env=lambda: gym.make("CartPole-v1"), overrides=["env.id=Acrobot-v1"])
     assert evaluate.main([str(run.folder), "--episodes", "3", "env.kwargs.pay=2"]) == 0
     assert "with env.kwargs.pay=2\nreturn 14.00 +/- 0.00 over 3 episodes" in capfd.readouterr().out
     for mistake, cause in (("algo.peak=1", "under env or eval"), ("eval.episods=1", "eval.episodes?")):

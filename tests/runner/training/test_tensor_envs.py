@@ -78,6 +78,18 @@ def test_totals_skip_reset_steps_and_episodes_that_were_cut():
     assert found["train/policy_lag"] == (16, 24)
 
 
+def test_totals_leave_out_the_staggered_episode_that_follows_each_reset():
+    totals = DeviceTotals([], staggered=True)
+    with Collector(Walk(2), frames_per_batch=8, record_success=True) as collector:
+        for _ in range(2):
+            totals.add(next(collector), 0)
+        # In 8 steps, env 0 ends four episodes of 1 + 2, and env 1 two of 1 + 2 + 3.
+        assert totals.take()["train/return_mean"] == (3 * 3 + 1 * 6, 4)
+        collector.reset()
+        totals.add(next(collector), 0)
+    assert totals.take()["train/length_mean"] == (2, 1)
+
+
 @CAPTURED
 @pytest.mark.parametrize("algo", ["ppo", "td3", "dqn"])
 def test_graphs_change_no_weight(algo, device, mode, tmp_path):
