@@ -20,6 +20,7 @@ compile: "off"  # the update: off, default or reduce-overhead
 graphs: auto  # replay the update and acting as CUDA graphs: auto (on a GPU), on, off, or check (a rehearsal, anywhere)
 precision: float32  # or tf32 or bfloat16
 resume: null  # a run folder to resume
+init_from: null  # a run folder or a checkpoint, whose networks and normalisers start this new run
 record: null  # a folder to write the collected transitions to
 dataset: null  # for offline algorithms: a recorded folder, or a local Minari dataset
 callbacks: []  # each is {_target_: my_module.MyCallback, its_argument: value}

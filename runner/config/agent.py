@@ -18,7 +18,7 @@ from runner.config.simulator import Simulator
 from runner.config.typed import convert
 from runner.config.wrapper_statistics import OBSERVATIONS
 from runner.networks.encoders import without_image_stacks
-from runner.storage.checkpoints import restored
+from runner.storage.checkpoints import portable, restored
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,13 @@ class Agent:
     def close(self) -> None:
         if self.simulator:
             self.simulator.close()
+
+    def env_state(self) -> dict[str, Any]:
+        """What a checkpoint holds of the env."""
+        return {
+            "wrapper_statistics": portable(self.env.statistics.values),
+            "simulator": self.simulator and self.simulator.state_dict(),
+        }
 
     def load_statistics(self, checkpoint: Mapping[str, Any]) -> None:
         """Those of the env's wrappers. Envs that are built from here on get them."""

@@ -40,7 +40,7 @@ from runner.storage.run_folder import launch_name
 log = logging.getLogger(__name__)
 
 SINGLETONS: tuple[type, ...] = (GlobalHydra, HydraConfig, JobRuntime, version.VersionBase)
-FREE_TEXT_KEYS = ("name", "record", "dataset", "hydra.run.dir", "hydra.sweep.dir")
+FREE_TEXT_KEYS = ("name", "record", "dataset", "init_from", "hydra.run.dir", "hydra.sweep.dir")
 SWEEP_PLUGINS = {
     "joblib": "joblib_launcher",
     "submitit_local": "submitit_launcher",

@@ -133,10 +133,10 @@ def _resolve(hydra_config: DictConfig) -> tuple[dict[str, Any], str | None]:
             return plain, f"{error.full_key} has no value; set it with {error.full_key}=..."
         return plain, f"{error.full_key} cannot be resolved; correct it: {str(error).splitlines()[0]}"
     # The run may be resumed from another folder. A dataset that is no path is a Minari id.
-    for key in ("record", "dataset"):
+    for key in ("record", "dataset", "init_from"):
         if type(plain.get(key)) in (str, int):
             path = Path(str(plain[key])).expanduser()
-            plain[key] = str(path.resolve()) if key == "record" or path.exists() else plain[key]
+            plain[key] = str(path.resolve()) if key != "dataset" or path.exists() else plain[key]
     return plain, None
 
 

@@ -27,11 +27,13 @@ FIXED_KEYS = (
     "algo.actor_observations",
     "algo.critic_observations",
     "seed",
+    "init_from",
 )
 # For each key that is newer than the first release, the value that gives a run without it its behaviour.
 ORIGINAL_VALUES: dict[str, Any] = {
     "graphs": "auto",  # a graph changes no result
     "callbacks": [],
+    "init_from": None,
     "learner_timeout": 600,
     "collector.batch_from": "one_worker",
     "collector.overlap": False,

@@ -116,6 +116,7 @@ class Config:
     graphs: Literal["auto", "on", "off", "check"]
     precision: Literal["float32", "tf32", "bfloat16"]
     resume: str | None
+    init_from: str | None
     record: str | None
     dataset: str | None
     callbacks: tuple[ImportTarget, ...]

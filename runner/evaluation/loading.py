@@ -65,7 +65,7 @@ def load_run(
         raise InputError(f"{named[0]} and env= each name the env to evaluate on; give only one")
     saved = overridden(read_config(folder), overrides)
     config = check_config(saved | {"device": device, "compile": "off", "graphs": "off"})
-    path, state = _choose(Checkpoints(folder), os.fspath(checkpoint))
+    path, state = _choose(Checkpoints(folder), os.fspath(checkpoint), config.init_from)
     with random_state.kept():
         agent = build_agent(config, env, checkpoint=state)
     try:
@@ -86,9 +86,11 @@ def load_run(
     )
 
 
-def _choose(checkpoints: Checkpoints, choice: str) -> tuple[Path, dict[str, Any]]:
+def _choose(checkpoints: Checkpoints, choice: str, init_from: str | None) -> tuple[Path, dict[str, Any]]:
     if choice == "last" and (newest := checkpoints.load_newest(with_replay=False)):
         return newest
+    if choice == "last" and (initial := checkpoints.load_initial(init_from)):
+        return checkpoints.initial, initial
     for path in (checkpoints.folder / (BEST if choice == "best" else choice), Path(choice)):
         if path.exists():
             return path, read_state(path)

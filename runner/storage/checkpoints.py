@@ -23,6 +23,7 @@ import torch
 
 from collectors.errors import InputError, InputTypeError
 from collectors.runtime.files import write_whole
+from runner.storage.run_folder import INITIAL
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +67,7 @@ def read_state(path: Path) -> dict[str, Any]:
 class Checkpoints:
     def __init__(self, run: Path, keep: int = 0) -> None:
         self.folder, self.keep = run / "checkpoints", keep
+        self.initial = run / INITIAL  # apart from the others, which show that the run has trained
 
     def folder_at(self, frames: int) -> Path:
         return self.folder / f"frames-{frames:012d}"
@@ -139,6 +141,14 @@ class Checkpoints:
             return read_state(self.folder / BEST)
         except DamagedCheckpoint:
             return None
+
+    def save_initial(self, source: str, state: Mapping[str, Any]) -> None:
+        write_whole(self.initial, _stamped({**state, "init_from": source}, {}))
+
+    def load_initial(self, source: str | None) -> dict[str, Any] | None:
+        """The run's copy of what it took from `source`. A start that was refused may have left another's."""
+        state = read_state(self.initial) if source and self.initial.exists() else None
+        return state if state and state.get("init_from") == source else None
 
     def retire_best(self, frames: int) -> Path:
         return (self.folder / BEST).rename(self.folder / f"former-best-{frames:012d}.pt")

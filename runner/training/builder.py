@@ -37,6 +37,7 @@ from runner.tracking.loggers import Loggers
 from runner.tracking.metrics_file import MetricsFile
 from runner.training.acting import acting_graphs
 from runner.training.callbacks import Callbacks
+from runner.training.fine_tuning import initialize
 from runner.training.lag import lag_options
 from runner.training.replay_shares import ReplayShares
 from runner.training.replicas import Replica, SoleCopy
@@ -119,6 +120,8 @@ def build_trainer(
         agent.load_statistics(state)
         history = {key: state[key] for key in ("logged_frames", "unwritten_rows") if key in state}
         run = replace(run, start_frames=state["frames"], **history)
+    elif config.init_from is not None:
+        initialize(agent, checkpoints, learners, restarted=changed is not None)
     if RETURNS in agent.env.statistics.names:
         log.warning("Training returns are in NormalizeReward's units; evaluation's are the env's own.")
 
@@ -273,11 +276,13 @@ def _collector_source(
     options["cudagraph_policy"], source.why_eager = acting_graphs(agent, _policy_devices(agent))
     if agent.env.device is None and not config.collector.overlap:
         source.waits_for = setup.device
+    # A policy that has been trained fills replay itself. Its updates still wait for as many frames.
+    random_frames = algorithm.init_random_frames if config.init_from is None else 0
     source.collector = getattr(collectors, name)(
         agent.env.recipe,
         algorithm.policy,
         policy_state=algorithm.policy_state,
-        init_random_frames=-(-algorithm.init_random_frames // learners.count),
+        init_random_frames=-(-random_frames // learners.count),
         replay_buffer=algorithm.replay,
         num_envs=config.collector.total_envs,
         total_frames=-(-config.total_frames // learners.count),

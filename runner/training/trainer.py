@@ -12,7 +12,7 @@ from runner.config.agent import Agent
 from runner.evaluation.evaluator import Evaluator, Stop, statistics
 from runner.learners import LearnerError, Learners
 from runner.storage import random_state
-from runner.storage.checkpoints import Checkpoints, portable, tensors_in
+from runner.storage.checkpoints import Checkpoints, tensors_in
 from runner.storage.run_folder import FILE_ONLY
 from runner.tracking.loggers import Loggers
 from runner.training.advice import where_time_went
@@ -332,7 +332,6 @@ class Trainer:
         # A last step can ruin the weights although its loss was finite.
         if any(tensor.isnan().any() for tensor in tensors_in(learned)):
             raise diverged("the weights are no longer finite", self.frames)
-        wrappers = self.agent.env.statistics
         if not self._scores.at(self.frames):  # or they stay those that the score was measured with
             with contextlib.suppress(Exception):  # the last ones read will do
                 self._gather_wrapper_statistics()
@@ -341,8 +340,7 @@ class Trainer:
             "logged_frames": self._logged_frames,
             "unwritten_rows": self.loggers.unwritten_rows,
             "algorithm": learned,
-            "wrapper_statistics": portable(wrappers.values),
-            "simulator": self.agent.simulator and self.agent.simulator.state_dict(),
+            **self.agent.env_state(),
             "experience": self._source.state_dict(),
             "random": random_state.capture(),
             "seconds": self._watch.seconds,

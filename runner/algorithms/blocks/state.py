@@ -48,7 +48,7 @@ def save_modules(owner: object) -> dict[str, Any]:
 
 def load_modules(owner: object, saved: Mapping[str, Tensor]) -> None:
     """Copy in place, since a collector or a graph may use the storage. Nothing changes unless all fits."""
-    tensors, saved = _tensors(owner), _upgraded(owner, saved)
+    tensors, saved = _tensors(owner), upgraded(owner, saved)
     check_fit(tensors, saved)
     for name, tensor in tensors.items():
         tensor.copy_(saved[name].to(tensor.device))
@@ -64,7 +64,7 @@ def check_fit(tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> Non
             )
 
 
-def _upgraded(owner: object, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def upgraded(owner: object, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
     state, modules = dict(saved), {}
     for name, module in _modules(owner).items():
         modules.update(module.named_modules(prefix=name, remove_duplicate=False))

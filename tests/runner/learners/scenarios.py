@@ -121,6 +121,7 @@ SCENARIOS = {
         "collector.frames_per_batch=3",
         "hydra.run.dir=offline",
     ),
+    "fine_tuned": lambda: command(*PPO, NORMALIZED, "init_from=ppo", "algo.lr=1e-9", "hydra.run.dir=tuned"),
     "clock0": lambda: fast_clock(0),
     "clock1": lambda: fast_clock(1),
     "stop": lambda: mishap("stop", *PPO),

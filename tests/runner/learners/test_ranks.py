@@ -203,3 +203,13 @@ def test_what_several_learners_cannot_do_is_refused_on_every_rank(ranks, scenari
     for rank in ranks[scenario]:
         assert rank["status"] == 1
         assert message in rank["err"]
+
+
+def test_fine_tuning_starts_from_the_other_runs_networks(ranks):
+    assert [outcome["status"] for outcome in ranks["fine_tuned"]] == [0, 0]
+    old, new = (
+        read_state(max(ranks.run(name).folder.glob("checkpoints/frames-*")))["algorithm"]["tensors"]
+        for name in ("ppo", "tuned")
+    )
+    torch.testing.assert_close(new["critic.linears.0.weight"], old["critic.linears.0.weight"])
+    assert new["policy.normalizer.count"] == 2 * 128

@@ -1,0 +1,111 @@
+"""Gives a new algorithm the networks and normalisers of another's state, and nothing else of it."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from collectors.errors import InputError
+from runner.algorithms.blocks.state import find_parts, upgraded
+from runner.algorithms.blocks.target import Target
+from runner.algorithms.blocks.temperature import Temperature
+from runner.networks.distributions import Gaussian, MultiCategorical
+from runner.networks.encoders import OneHot
+from runner.networks.replay_policies import ActionScale, EpsilonGreedyPolicy, SquashedGaussianPolicy
+
+log = logging.getLogger(__name__)
+
+FROM_SPACES = ActionScale, Gaussian, MultiCategorical, OneHot  # their buffers describe the env
+MOMENT = re.compile(r"(mean|square|steps)(\d+|_.*)?")  # a buffer of a `Descent`
+
+
+@torch.no_grad()
+def transfer(algorithm: Any, state: Mapping[str, Any]) -> None:
+    """A part that both sides have must fit whole, as must the policy. Nothing changes unless all do."""
+    parts: dict[str, Any] = {name: x for name, x in vars(algorithm).items() if isinstance(x, nn.Module)}
+    parts |= {name: x for name, x in find_parts(algorithm).items() if isinstance(x, nn.Module | Tensor)}
+    mine = _without_optimizers(_tensors_of(parts))
+    theirs = _without_optimizers({**upgraded(algorithm, state["tensors"]), **state.get("added", {})})
+    _widen_iqls_actor(algorithm.policy, mine, theirs)
+
+    def part_of(name: str) -> str:
+        return max((part for part in parts if f"{name}.".startswith(f"{part}.")), key=len, default="")
+
+    shared = {"policy"} | (set(map(part_of, mine)) & set(map(part_of, theirs)))
+    names = [name for name in mine | theirs if part_of(name) in shared]
+    for name in names:
+        here, there = (list(side[name].shape) if name in side else "absent" for side in (mine, theirs))
+        if here != there:
+            raise InputError(f"{name} is {there} in that run but {here} in this one")
+
+    from_spaces, from_settings = _not_learned(part for part in parts.values() if isinstance(part, nn.Module))
+    for name in names:
+        if mine[name] not in from_spaces and mine[name] not in from_settings:
+            mine[name].copy_(theirs[name])
+    if moved := [n for n in names if mine[n] in from_spaces and not torch.equal(mine[n].cpu(), theirs[n])]:
+        log.warning("The env's spaces differ from that run's, in %s; this env's hold.", moved[0])
+
+    loaded = {mine[name] for name in names}
+    fresh = {part_of(name) for name, tensor in mine.items() if tensor not in loaded}
+    for name in sorted(fresh):
+        if isinstance(target := parts[name], Target):
+            target.follow(1.0)
+            fresh.remove(name)
+    if fresh:
+        log.warning("That run has no %s, so this one's start untrained.", ", ".join(sorted(fresh)))
+    if unused := sorted({name.partition(".")[0] for name in theirs.keys() - names}):
+        log.info("Left out, as %s has none: %s", type(algorithm).__name__, ", ".join(unused))
+
+
+def _tensors_of(parts: Mapping[str, nn.Module | Tensor]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for name, part in parts.items():
+        tensors |= (
+            {name: part} if isinstance(part, Tensor) else part.state_dict(prefix=f"{name}.", keep_vars=True)
+        )
+    return tensors
+
+
+def _without_optimizers(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """By their names, since the other run's algorithm is not at hand."""
+
+    def is_moment(name: str) -> bool:
+        owner, _, last = name.rpartition(".")
+        return bool(MOMENT.fullmatch(last)) and f"{owner}.steps" in tensors and f"{owner}.square0" in tensors
+
+    return {name: tensor for name, tensor in tensors.items() if not is_moment(name)}
+
+
+def _not_learned(parts: Iterable[nn.Module]) -> tuple[set[Tensor], set[Tensor]]:
+    """The tensors that the new run's spaces decide, and those that its settings do."""
+    from_spaces: set[Tensor] = set()
+    from_settings: set[Tensor] = set()
+    for module in (module for part in parts for module in part.modules()):
+        if isinstance(module, FROM_SPACES):
+            from_spaces.update(module.buffers(recurse=False))
+        elif isinstance(module, EpsilonGreedyPolicy):
+            from_settings.add(module.epsilon)
+        elif isinstance(module, Temperature) and not module.log_alpha.requires_grad:
+            from_settings.add(module.log_alpha)
+    return from_spaces, from_settings
+
+
+def _widen_iqls_actor(policy: nn.Module, mine: Mapping[str, Tensor], theirs: dict[str, Tensor]) -> None:
+    """IQL's actor gives a mean, and has one log std for all states. SAC's last layer gives both."""
+    if not (isinstance(policy, SquashedGaussianPolicy) and "gaussian.log_std" in theirs.keys() - mine.keys()):
+        return
+    last, log_std = (
+        f"policy.actor.mlp.linears.{len(policy.actor.mlp.linears) - 1}",
+        theirs["gaussian.log_std"],
+    )
+    weight = theirs.get(f"{last}.weight")
+    if weight is not None and (2 * len(weight), *weight.shape[1:]) == mine[f"{last}.weight"].shape:
+        theirs[f"{last}.weight"] = torch.cat([weight, torch.zeros_like(weight)])
+        theirs[f"{last}.bias"] = torch.cat([theirs[f"{last}.bias"], log_std])
+        for name in [name for name in theirs if name.startswith("gaussian.")]:
+            del theirs[name]

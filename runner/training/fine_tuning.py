@@ -1,0 +1,110 @@
+"""`init_from`: a new run that starts from another's networks and normalisers, and keeps its own copy."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from collectors.errors import InputError
+from runner.algorithms.blocks.transfer import transfer
+from runner.config import saved
+from runner.config.agent import Agent
+from runner.config.dotted_keys import flatten
+from runner.config.wrapper_statistics import OBSERVATIONS
+from runner.learners import Learners
+from runner.storage.checkpoints import STATE, Checkpoints, read_state, restored
+
+log = logging.getLogger(__name__)
+
+# Settings that decide the shapes of tensors, and so are the likely cause of a mismatch.
+SHAPE_KEYS = (
+    "env.image_stacks",
+    "algo.hidden",
+    "algo.network",
+    "algo.normalize_observations",
+    "algo.recurrent",
+    "algo.dueling",
+    "algo.critics",
+    "algo.actor_observations",
+    "algo.critic_observations",
+)
+# With another value the tensors may fit, but were learned for something else.
+MEANING_KEYS = (
+    "algo.actor_observations",
+    "algo.critic_observations",
+    "algo.reward_scale",
+    "algo.normalize_rewards",
+    "algo.clip_reward",
+)
+
+
+def initialize(agent: Agent, checkpoints: Checkpoints, learners: Learners, restarted: bool) -> None:
+    """For a run that has no checkpoint. One that is `restarted` may have its copy already."""
+    source = str(agent.config.init_from)
+    found: Any = None
+    if not learners.rank:
+        copy = checkpoints.load_initial(source) if restarted else None
+        found = (checkpoints.initial, copy, {}) if copy else _read(Path(source), checkpoints.folder.parent)
+    path, state, differing = learners.from_first(found)
+    log.info("Starting from the networks of %s", path)
+    try:
+        _load(agent, state, differing)
+    except InputError as error:
+        raise InputError(f"cannot start from init_from={source}: {error}") from None
+    if not learners.rank:
+        checkpoints.save_initial(source, _as_checkpoint(agent))
+
+
+def _read(source: Path, run: Path) -> tuple[Path, dict[str, Any], dict[str, Any]]:
+    """The checkpoint's path and content, and its run's value of each setting that differs from `run`'s."""
+    if not source.exists():
+        raise InputError(f"init_from={source} does not exist; name a run folder, or a checkpoint in one")
+    if source.is_file() or (source / STATE).exists():
+        path, state = source, read_state(source)
+        folder = next((x.parent for x in source.parents[:2] if x.name == "checkpoints"), None)
+    else:
+        saved.read_config(folder := source)  # it says what is wrong with any other folder
+        if (newest := Checkpoints(source).load_newest(with_replay=False)) is None:
+            raise InputError(f"init_from={source} has saved no checkpoint; name a run that has")
+        path, state = newest
+    state = {key: state[key] for key in ("algorithm", "wrapper_statistics") if key in state}
+    if folder is None or not (folder / saved.FILE_NAME).exists():
+        return path, state, {}
+    theirs, ours = flatten(saved.read_config(folder)), flatten(saved.read_config(run))
+    return path, state, {key: value for key, value in theirs.items() if ours.get(key, value) != value}
+
+
+def _load(agent: Agent, state: dict[str, Any], differing: dict[str, Any]) -> None:
+    def theirs(*keys: str) -> str:
+        values = (f"{key}={_as_typed(value)}" for key, value in differing.items() if key.startswith(keys))
+        return " ".join(values)
+
+    if "tensors" not in state["algorithm"]:
+        raise InputError(
+            "its algorithm has a state_dict of its own, in which networks cannot be told from optimisers; "
+            "name a run of a subclass of OnPolicy or OffPolicy"
+        )
+    try:
+        transfer(agent.algorithm, state["algorithm"])
+    except InputError as error:
+        settings = theirs(*SHAPE_KEYS, "algo.activation")
+        remedy = f"that run has {settings}" if settings else "use its kind of algorithm, networks and spaces"
+        raise InputError(f"{error}; {remedy}") from None
+    if activation := theirs("algo.activation"):
+        raise InputError(f"its weights were learned for another activation; use {activation}")
+    statistics = restored(state.get("wrapper_statistics", {}))
+    if OBSERVATIONS in statistics and OBSERVATIONS not in agent.env.statistics.names:
+        raise InputError("its env has NormalizeObservation and this one does not; add it to env.wrappers")
+    agent.load_statistics(state)
+    if settings := theirs(*MEANING_KEYS):
+        log.warning("Those networks were learned with %s, which this run does not have.", settings)
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_as_typed, value))}]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _as_checkpoint(agent: Agent) -> dict[str, Any]:
+    """Enough to start again from, and to load a policy."""
+    return {"frames": 0, "evaluation": {}, "algorithm": agent.algorithm.state_dict(), **agent.env_state()}
