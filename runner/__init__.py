@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from runner.evaluation.exporting import export_policy
     from runner.evaluation.loading import evaluate_policy, load_policy
     from runner.training.callbacks import Callback, CallbackError
     from runner.training.train import Result, train
 
-__all__ = ["Callback", "CallbackError", "Result", "evaluate_policy", "load_policy", "train"]
-_HOMES = ("evaluation.loading", "training.callbacks", "training.train")
+__all__ = ["Callback", "CallbackError", "Result", "evaluate_policy", "export_policy", "load_policy", "train"]
+_HOMES = ("evaluation.loading", "training.callbacks", "training.train", "evaluation.exporting")
 
 
 def __getattr__(name: str) -> Any:

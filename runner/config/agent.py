@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from collectors import EnvRecipe
 from collectors.errors import InputTypeError
 from collectors.runtime.devices import canonical, resolve_device
 from runner.algorithms.interface import Algorithm, Setup
@@ -16,9 +17,10 @@ from runner.config.saved import ORIGINAL_VALUES
 from runner.config.schema import Config
 from runner.config.simulator import Simulator
 from runner.config.typed import convert
-from runner.config.wrapper_statistics import OBSERVATIONS
+from runner.config.wrapper_statistics import OBSERVATIONS, WrapperStatistics
 from runner.networks.encoders import without_image_stacks
 from runner.storage.checkpoints import portable, restored
+from runner.storage.spaces import restored_space, stored_space
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,8 @@ class Agent:
         """What a checkpoint holds of the env."""
         return {
             "wrapper_statistics": portable(self.env.statistics.values),
+            "wrapper_epsilon": self.env.statistics.epsilon,
+            "spaces": [stored_space(self.env.observation_space), stored_space(self.env.action_space)],
             "simulator": self.simulator and self.simulator.state_dict(),
         }
 
@@ -73,6 +77,20 @@ def build_agent(
         simulator.close()
         raise
     return Agent(config, simulator.env, simulator.evaluation_env, *learner, simulator)
+
+
+def build_agent_without_env(
+    config: Config, factory: EnvFactory | None, checkpoint: Mapping[str, Any]
+) -> Agent:
+    """One that is never to step an env. An older checkpoint lacks the spaces, and its env is looked at."""
+    if "spaces" not in checkpoint:
+        return build_agent(config, factory, checkpoint=checkpoint)
+    observations, actions = map(restored_space, checkpoint["spaces"])
+    statistics = WrapperStatistics(
+        tuple(checkpoint["wrapper_statistics"]), epsilon=checkpoint["wrapper_epsilon"]
+    )
+    env = Env(EnvRecipe(config.env.id), observations, actions, None, False, statistics)
+    return Agent(config, env, env, *_learner(config, env, learner_device(config.device), None), None)
 
 
 def _learner(

@@ -17,7 +17,12 @@ from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError, InputTypeError
 from runner.config.saved import is_python_env
 from runner.config.schema import Config, EnvConfig
-from runner.config.wrapper_statistics import OBSERVATIONS, WrapperStatistics, normalizers
+from runner.config.wrapper_statistics import (
+    OBSERVATIONS,
+    WrapperStatistics,
+    last_normalizers_epsilon,
+    normalizers,
+)
 from runner.storage import random_state
 
 EnvFactory = Callable[..., Any]
@@ -65,7 +70,7 @@ class Env:
                 raise InputError(
                     "the env function returned the same env twice; it must build a new one at each call"
                 )
-        statistics = WrapperStatistics(inspector.statistics)
+        statistics = WrapperStatistics(inspector.statistics, epsilon=inspector.epsilon)
         if statistics.names:
             recipe = dataclasses.replace(recipe, wrappers=(*recipe.wrappers, statistics))
         origins = [kind.__module__ for kind in type(inspector.core).__mro__]
@@ -83,6 +88,7 @@ class _Inspector:
 
     def __call__(self, env: Any) -> Any:
         self.core, self.statistics = env.unwrapped, tuple(sorted(dict(normalizers(env))))
+        self.epsilon = last_normalizers_epsilon(env) if OBSERVATIONS in self.statistics else None
         if self._resets:
             with random_state.kept():
                 leaf = FlatSpace(env.single_observation_space, OBSERVATION).split(env.reset()[0])[0]

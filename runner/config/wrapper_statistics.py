@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from gymnasium import RewardWrapper
-from gymnasium.vector import SyncVectorEnv, VectorRewardWrapper
+from gymnasium import ActionWrapper, RewardWrapper, Wrapper, wrappers
+from gymnasium.vector import SyncVectorEnv, VectorActionWrapper, VectorRewardWrapper, VectorWrapper
 
 from runner.learners import Learners
 
@@ -24,6 +24,17 @@ def normalizers(env: Any) -> Iterator[tuple[str, Any]]:
         env = env.env
     for part in env.envs if isinstance(env, SyncVectorEnv) else ():
         yield from ((name, wrapper) for name, wrapper in normalizers(part) if name in names)
+
+
+def last_normalizers_epsilon(env: Any) -> float | None:
+    """That of Gymnasium's `NormalizeObservation`, if no wrapper outside it can change an observation."""
+    kinds: tuple[type, ...] = (ActionWrapper, RewardWrapper, VectorActionWrapper, VectorRewardWrapper)
+    for module in (wrappers, wrappers.vector):
+        kinds += (module.NormalizeReward, module.RecordEpisodeStatistics)
+    while isinstance(env, kinds) or type(env) in (Wrapper, VectorWrapper, wrappers.TimeLimit):
+        env = env.env
+    is_last = type(env) in (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation)
+    return float(env.epsilon) if is_last else None
 
 
 def _without_reward_wrappers(env: Any, above: Any) -> None:
@@ -50,6 +61,7 @@ class WrapperStatistics:
 
     names: tuple[str, ...] = ()
     values: dict[str, dict[str, Any]] = field(default_factory=dict)  # the mean, var and count of each
+    epsilon: float | None = None  # see `last_normalizers_epsilon`
 
     def __call__(self, env: Any) -> Any:
         for name, wrapper in normalizers(env):

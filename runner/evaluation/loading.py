@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,7 @@ def load_run(
     device: str,
     env: EnvFactory | None = None,
     overrides: Sequence[str] = (),
+    build: Callable[..., Agent] = build_agent,
 ) -> TrainedRun:
     folder = Path(run_dir).expanduser()
     if isinstance(overrides, str):
@@ -67,7 +68,7 @@ def load_run(
     config = check_config(saved | {"device": device, "compile": "off", "graphs": "off"})
     path, state = _choose(Checkpoints(folder), os.fspath(checkpoint), config.init_from)
     with random_state.kept():
-        agent = build_agent(config, env, checkpoint=state)
+        agent = build(config, env, checkpoint=state)
     try:
         agent.algorithm.load_state_dict(state["algorithm"])
     except (ValueError, RuntimeError, KeyError) as error:

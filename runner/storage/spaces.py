@@ -18,7 +18,7 @@ _ARGUMENTS = {
 
 def stored_space(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = [(name, stored_space(part)) for name, part in subspaces(space).items()]
+        parts = [(str(name), stored_space(part)) for name, part in subspaces(space).items()]
         return {"kind": "Dict" if isinstance(space, spaces.Dict) else "Tuple", "parts": parts}
     kind = next(kind for kind in _ARGUMENTS if isinstance(space, kind))
     arguments = {name: portable(getattr(space, name)) for name in _ARGUMENTS[kind]}

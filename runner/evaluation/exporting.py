@@ -1,0 +1,77 @@
+"""Writes a run's deterministic policy as a `torch.export` program, or as an ONNX model."""
+
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict.nn import InteractionType, set_interaction_type
+from torch.export import Dim, ExportedProgram, ShapesCollection
+
+from collectors.errors import InputError
+from collectors.runtime.files import write_whole
+from collectors.runtime.imports import import_extra
+from runner.config.agent import build_agent_without_env
+from runner.config.env import EnvFactory
+from runner.evaluation.loading import PathLike, load_run
+from runner.evaluation.standalone import StandalonePolicy
+from runner.storage.checkpoints import tensors_in
+
+DESCRIPTION = "policy.json"
+
+
+def export_policy(
+    run_dir: PathLike, output: PathLike, checkpoint: PathLike = "last", *, env: EnvFactory | None = None
+) -> dict[str, Any]:
+    """Writes `output`, a .pt2 or .onnx file, and returns the description that is stored in it.
+
+    `env` is needed only for a checkpoint that lacks its spaces, of a run that `train` was given an `env` for.
+    """
+    path = Path(output).expanduser()
+    if path.suffix not in WRITERS:
+        raise InputError(f"cannot tell the format of {path}; end its name with {' or '.join(WRITERS)}")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name a file")
+    if path.suffix == ".onnx":
+        import_extra("onnxscript", "onnx")
+    run = load_run(run_dir, checkpoint, "cpu", env, build=build_agent_without_env)
+    policy = StandalonePolicy(run).eval().requires_grad_(False)
+    description = {"name": run.config.name, "frames": run.frames, **policy.description()}
+    try:
+        content = WRITERS[path.suffix](_traced(policy), description)
+    except Exception as error:  # torch has many classes for code that it cannot trace, and no common one
+        cause: Any = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) else None
+        line = next(iter(str(cause or error).strip().splitlines()), type(error).__name__)
+        raise InputError(
+            f"cannot export the policy of {run_dir} as {path.suffix}: {line}; a network of your own must "
+            "take any batch size, and neither branch on a tensor's values nor leave torch"
+        ) from error
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, content)
+    return description
+
+
+def _traced(policy: StandalonePolicy) -> ExportedProgram:
+    example, batch = policy.example(), Dim("batch")
+    shapes: Any = ShapesCollection()
+    for tensor in tensors_in(example):
+        shapes[tensor] = {0: batch}
+    with torch.no_grad(), set_interaction_type(InteractionType.DETERMINISTIC):
+        return torch.export.export(policy, example, dynamic_shapes=shapes, strict=False)
+
+
+def _as_pt2(program: ExportedProgram, description: dict[str, Any]) -> bytes:
+    torch.export.save(program, content := io.BytesIO(), extra_files={DESCRIPTION: json.dumps(description)})
+    return content.getvalue()
+
+
+def _as_onnx(program: ExportedProgram, description: dict[str, Any]) -> bytes:
+    inputs, outputs = list(description["inputs"]), list(description["outputs"])
+    onnx: Any = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
+    onnx.rename_axes({onnx.model.graph.inputs[0].shape[0]: "batch"})
+    onnx.model.metadata_props[DESCRIPTION] = json.dumps(description)
+    return onnx.model_proto.SerializeToString()
+
+
+WRITERS = {".pt2": _as_pt2, ".onnx": _as_onnx}

@@ -1,0 +1,111 @@
+"""A trained policy as one module, from batches of the env's observations to the actions that it takes."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from collectors.batches.arrays import DeviceArrays, torch_dtype
+from collectors.batches.layout import ACTION, IS_INIT, OBSERVATION, Key, as_key, successor
+from collectors.envs.actions import to_env_dtype
+from collectors.envs.spaces import FlatSpace
+from collectors.policy.calling import wrap
+from runner.config.agent import Agent
+from runner.config.wrapper_statistics import OBSERVATIONS
+from runner.networks.nested import only_space
+
+log = logging.getLogger(__name__)
+
+EXAMPLE_ROWS = 2  # the tracer would take a size of 1 for a constant
+
+
+class StandalonePolicy(nn.Module):
+    """`action = policy(observation)`, or with state `action, *state = policy(observation, *state)`."""
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        algorithm, setup = agent.algorithm, agent.setup
+        self.policy = algorithm.policy
+        space = only_space(setup.observation_space, getattr(self.policy, "observation_entries", None))
+        self._observations, self._actions = (
+            FlatSpace(space, OBSERVATION),
+            FlatSpace(setup.action_space, ACTION),
+        )
+        self._state = {as_key(key): x.cpu() for key, x in (algorithm.policy_state or {}).items()}
+        call = wrap(self.policy, False, [*self._observations.fields], [*self._state])
+        self._act, self._reads = call.function, call.reads
+        self._to_env = [to_env_dtype(x, DeviceArrays(setup.device)) for x in self._actions.spaces]
+
+        statistics = agent.env.statistics
+        self._outside = statistics.values.get(OBSERVATIONS)
+        self.wrapper = None
+        if self._outside and statistics.epsilon is not None:
+            self.wrapper, self._outside = _NormalizeObservation(self._outside, statistics.epsilon), None
+        elif self._outside:
+            log.warning(
+                "Another wrapper follows the env's NormalizeObservation, so that stays outside the file. "
+                "Apply both; its statistics are in the file's description, under normalize_observation."
+            )
+
+    def forward(self, observation: Any, *state: Tensor) -> Any:
+        leaves = self._observations.split(observation if self.wrapper is None else self.wrapper(observation))
+        outputs = self._act(
+            dict(zip([*self._observations.fields, *self._reads], [*leaves, *state], strict=True))
+        )
+        actions = [
+            to_env(outputs[key]) for key, to_env in zip(self._actions.fields, self._to_env, strict=True)
+        ]
+        action = self._actions.join(actions)
+        return (action, *(outputs[successor(key)] for key in self._state)) if self._state else action
+
+    def example(self) -> tuple[Any, ...]:
+        """Arguments of the right shapes and dtypes."""
+        inputs = [x.expand(EXAMPLE_ROWS, *x.shape).clone() for x in self._inputs().values()]
+        count = len(self._observations.fields)
+        return self._observations.join(inputs[:count]), *inputs[count:]
+
+    def description(self) -> dict[str, Any]:
+        """For JSON. Inputs and outputs are in order, and their shapes lack the batch."""
+        spaces = zip(self._actions.fields, self._actions.spaces, strict=True)
+        outputs = {key: _zeros(space.shape, space.dtype) for key, space in spaces}
+        outputs |= {("_".join(successor(key)),): x for key, x in self._state.items()}
+        description = {"inputs": _described(self._inputs()), "outputs": _described(outputs)}
+        for key, initial in self._state.items():
+            description["inputs"][".".join(key)]["initial"] = initial.tolist()
+        if self._outside:
+            description["normalize_observation"] = {x: self._outside[x].tolist() for x in ("mean", "var")}
+        return description
+
+    def _inputs(self) -> dict[Key, Tensor]:
+        """One row of each."""
+        carried = self._state | {IS_INIT: torch.ones(1, dtype=torch.bool)}
+        observations = {key: _zeros(*field) for key, field in self._observations.fields.items()}
+        return observations | {key: carried[key] for key in self._reads}
+
+
+class _NormalizeObservation(nn.Module):
+    """Gymnasium's wrapper, frozen."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, moments: dict[str, Any], epsilon: float) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(moments["mean"], dtype=torch.float32))
+        self.register_buffer("std", torch.tensor(np.sqrt(moments["var"] + epsilon), dtype=torch.float32))
+
+    def forward(self, observation: Tensor) -> Tensor:
+        return (observation - self.mean) / self.std
+
+
+def _zeros(shape: Any, dtype: Any) -> Tensor:
+    return torch.zeros(shape, dtype=torch_dtype(np.dtype(dtype)))
+
+
+def _described(rows: dict[Key, Tensor]) -> dict[str, Any]:
+    return {
+        ".".join(key): {"dtype": str(row.dtype).removeprefix("torch."), "shape": list(row.shape)}
+        for key, row in rows.items()
+    }

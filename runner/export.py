@@ -1,0 +1,40 @@
+"""`python -m runner.export RUN_DIR --output policy.pt2`: a policy as one file that needs none of our code."""
+
+import argparse
+import logging
+import sys
+from pathlib import Path
+
+from runner.cli.exit_codes import run_command
+from runner.config.saved import read_config
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser("python -m runner.export", description="Export a trained policy.")
+    parser.add_argument("run_dir", type=lambda text: Path(text).expanduser())
+    parser.add_argument("--output", required=True, help="a .pt2 file for torch.export.load, or an .onnx file")
+    parser.add_argument("--checkpoint", default="last", help="last (default), best, or a checkpoint's name")
+    args = parser.parse_args(argv)
+    return run_command(lambda: _export(args))
+
+
+def _export(args: argparse.Namespace) -> int:
+    read_config(args.run_dir)  # a wrong folder is refused before torch is imported
+    from runner.evaluation.exporting import export_policy
+
+    for exporter in (
+        "torch.onnx",
+        "onnxscript",
+        "onnx_ir",
+    ):  # they report every pass, and what torchvision adds
+        logging.getLogger(exporter).setLevel(logging.ERROR)
+    description = export_policy(args.run_dir, args.output, args.checkpoint)
+    print(f"{description['name']} at frame {description['frames']:,} is in {args.output}")
+    for side in ("input", "output"):
+        for name, tensor in description[f"{side}s"].items():
+            print(f"{side:6} {name}: {tensor['dtype']} [{', '.join(map(str, ['batch', *tensor['shape']]))}]")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,167 @@
+"""Exported files, run by deployed.py in one process that cannot import our packages."""
+
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
+from torch.utils._pytree import tree_map
+
+import runner
+from collectors.errors import InputError, MissingPackageError
+from runner import export
+
+FIXTURES = Path(__file__).parents[1] / "fixtures/format-1"
+STEPS, ROWS = 3, 17
+TINY = ("logger=none", "device=cpu", "algo.hidden=[8]", "eval.episodes=0", "total_frames=32")
+TINY += ("collector.num_envs=2", "collector.frames_per_batch=32")
+REPLAY = ("algo.minibatch_size=8", "algo.replay.capacity=100", "algo.init_random_frames=30")
+NORMALIZE = "{_target_:gymnasium.wrappers.NormalizeObservation,epsilon:50.0}"
+VECTOR = Box(90, 110, (3,))
+ROBOT = Dict(
+    camera=Box(0, 255, (8, 10, 3), np.uint8), joints=Tuple([Discrete(3, start=2), VECTOR]), secret=VECTOR
+)
+NARROW = Box(np.array([0.1, -3.0]), np.array([0.3, 0.7]), dtype=np.float64)  # no bound but -3 is a float32
+
+
+class Noise(gym.Env):
+    opened = 0
+
+    def __init__(self, observations, actions):
+        self.observation_space, self.action_space = observations, actions
+        Noise.opened += 1
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), 1.0, False, False, {}
+
+
+class Shaken(runner.Callback):
+    """A policy that has hardly trained gives one action everywhere, and never reaches a bound."""
+
+    def on_start(self, run):
+        for parameter in run.algorithm.policy.parameters():
+            parameter.data.normal_(std=1.5 / parameter.shape[-1] ** 0.5)
+
+
+class Branching(torch.nn.Flatten):
+    def __init__(self, space):
+        super().__init__()
+
+    def forward(self, observation):
+        return observation if observation.sum() > 0 else -observation
+
+
+def trained(folder, observations, actions, *overrides):
+    result = runner.train(
+        *TINY, *overrides, env=lambda: Noise(observations, actions), folder=folder, callbacks=[Shaken()]
+    )
+    return result.folder, runner.load_policy(folder, env=lambda: Noise(observations, actions))
+
+
+def stored(name):
+    return FIXTURES / name, runner.load_policy(FIXTURES / name)
+
+
+PRIVILEGED = (
+    "algo.recurrent=lstm",
+    "algo.actor_observations=[camera,joints]",
+    "algo.normalize_observations=true",
+)
+CASES = {
+    "robot": lambda folder: trained(folder, ROBOT, NARROW, "algo=ppo", "algo.epochs=1", *PRIVILEGED),
+    "wrapped": lambda folder: trained(
+        folder, VECTOR, NARROW, "algo=sac", *REPLAY, f"env.wrappers=[{NORMALIZE}]"
+    ),
+    "switches": lambda folder: trained(folder, VECTOR, MultiBinary(3), "algo=a2c", "algo.recurrent=gru"),
+    "td3-dict": lambda folder: stored("td3-dict"),
+}
+FILES = ["robot.onnx", *(f"{name}.pt2" for name in CASES)]
+
+
+def episodes(name, policy):
+    """`[steps][rows, ...]` inputs for the file, and what `load_policy` does in the same episodes."""
+    env, seen, actions = policy.make_env(), [], []
+    for row in range(ROWS):
+        observation, _ = env.reset(seed=row)
+        policy.reset()
+        for _ in range(STEPS):
+            actions.append(policy(observation))
+            if name == "wrapped":
+                observation = np.float32(observation * np.sqrt(env.obs_rms.var + 50) + env.obs_rms.mean)
+            seen.append(
+                {key: observation[key] for key in ("camera", "joints")} if name == "robot" else observation
+            )
+            observation, *_ = env.step(actions[-1])
+    steps = [tree_map(lambda *rows: np.stack(rows), *seen[step::STEPS]) for step in range(STEPS)]
+    return steps, np.stack([np.stack(actions[step::STEPS]) for step in range(STEPS)])
+
+
+@pytest.fixture(scope="module")
+def deployed(tmp_path_factory):
+    folder, expected = tmp_path_factory.mktemp("export"), {}
+    for name, make in CASES.items():
+        run, policy = make(folder / name)
+        steps, expected[name] = episodes(name, policy)
+        (folder / f"{name}.inputs").write_bytes(pickle.dumps((steps, (1, ROWS))))
+        opened = Noise.opened
+        for file in (file for file in FILES if Path(file).stem == name):
+            assert export.main([str(run), "--output", str(folder / file)]) == 0
+        assert Noise.opened == opened
+    subprocess.run(
+        [sys.executable, "-I", Path(__file__).with_name("deployed.py"), folder], cwd=folder, check=True
+    )
+    return folder, expected
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_a_file_acts_as_load_policy_does_at_any_batch_size(deployed, file):
+    folder, expected = deployed[0], deployed[1][Path(file).stem]
+    one, many = pickle.loads((folder / f"{file}.actions").read_bytes())
+    assert len(np.unique(expected.reshape(STEPS * ROWS, -1), axis=0)) > 1
+    np.testing.assert_allclose(many, expected, atol=1e-4, strict=True)
+    np.testing.assert_allclose(one, expected[:, :1], atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize("file", ["robot.pt2", "robot.onnx"])
+def test_actions_reach_a_float64_bound_and_never_pass_it(deployed, file):
+    _, actions = pickle.loads((deployed[0] / f"{file}.actions").read_bytes())
+    assert ((actions >= NARROW.low) & (actions <= NARROW.high)).all()
+    assert actions.max() == pytest.approx(0.7)
+
+
+def test_a_normaliser_beneath_another_wrapper_stays_outside_with_its_statistics(tmp_path, caplog):
+    stack = "{_target_:gymnasium.wrappers.FrameStackObservation,stack_size:2}"
+    run, _ = trained(tmp_path / "run", VECTOR, Discrete(2), "algo=a2c", f"env.wrappers=[{NORMALIZE},{stack}]")
+    description = runner.export_policy(run, tmp_path / "new/policy.pt2")
+    assert description["inputs"] == {"observation": {"dtype": "float32", "shape": [2, 3]}}
+    assert description["normalize_observation"]["mean"] == pytest.approx([100] * 3, abs=5)
+    assert "stays outside the file" in caplog.text
+
+
+def test_a_network_that_cannot_be_traced_is_refused_and_leaves_no_file(tmp_path):
+    run, _ = trained(
+        tmp_path / "run", VECTOR, Discrete(2), "algo=a2c", f"algo.network._target_={__name__}.Branching"
+    )
+    with pytest.raises(InputError, match=r"data-dependent.*neither branch on a tensor's values"):
+        runner.export_policy(run, tmp_path / "policy.pt2")
+    assert not list(tmp_path.glob("*.pt2*"))
+
+
+def test_mistakes_are_named(tmp_path, monkeypatch):
+    run = FIXTURES / "ppo"
+    with pytest.raises(InputError, match=r"policy.pt; end its name with .pt2 or .onnx"):
+        runner.export_policy(run, tmp_path / "policy.pt")
+    with pytest.raises(InputError, match="no checkpoint 'worst'"):
+        runner.export_policy(run, tmp_path / "policy.pt2", "worst")
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(MissingPackageError, match="onnx extra"):
+        runner.export_policy(run, tmp_path / "policy.onnx")
