@@ -103,7 +103,7 @@ def _learner(
         device,
         total_frames=config.total_frames,
         seed=config.seed,
-        compile=config.compile,
+        compile="off" if config.compile == "auto" else config.compile,  # auto needs the built algorithm
         precision=config.precision,
         scratch_dir=scratch_dir,
         graphs=config.graphs,

@@ -112,7 +112,7 @@ class Config:
     device: str
     policy_device: str | tuple[str, ...] | None
     threads: Annotated[int, Bounds(1, 1024)] | None
-    compile: Literal["off", "default", "reduce-overhead"]
+    compile: Literal["auto", "off", "default", "reduce-overhead"]
     graphs: Literal["auto", "on", "off", "check"]
     precision: Literal["float32", "tf32", "bfloat16"]
     resume: str | None

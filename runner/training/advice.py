@@ -80,7 +80,8 @@ def _for_updating(agent: Agent, seconds: float) -> str | None:
         return "graphs=auto"
     if on_gpu and config.precision == "float32":
         return "precision=tf32"
-    if config.compile == "off" and seconds >= WORTH_COMPILING and hasattr(agent.algorithm, "update_graphs"):
+    undecided = config.compile == "off" or (on_gpu and config.compile == "auto")
+    if undecided and seconds >= WORTH_COMPILING and hasattr(agent.algorithm, "update_graphs"):
         return "compile=default"
     if config.algo.arguments.get("epochs", 1) != 1:
         return "fewer algo.epochs, which changes what is learned"

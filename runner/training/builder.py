@@ -37,6 +37,7 @@ from runner.tracking.loggers import Loggers
 from runner.tracking.metrics_file import MetricsFile
 from runner.training.acting import acting_graphs
 from runner.training.callbacks import Callbacks
+from runner.training.compiling import compile_if_it_gains
 from runner.training.fine_tuning import initialize
 from runner.training.lag import lag_options
 from runner.training.replay_shares import ReplayShares
@@ -122,6 +123,7 @@ def build_trainer(
         run = replace(run, start_frames=state["frames"], **history)
     elif config.init_from is not None:
         initialize(agent, checkpoints, learners, restarted=changed is not None)
+    compile_if_it_gains(agent, run.start_frames)
     if RETURNS in agent.env.statistics.names:
         log.warning("Training returns are in NormalizeReward's units; evaluation's are the env's own.")
 

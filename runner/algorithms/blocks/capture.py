@@ -20,11 +20,17 @@ def opts_in(thing: object) -> bool:
     return vars(type(thing)).get("capturable") is True
 
 
-def graphs_for(algorithm: Any) -> Graphs:
+def modules_of(algorithm: Any) -> dict[str, object]:
+    """By their dotted paths, with the algorithm itself as `self`."""
     owners: dict[str, object] = {"self": algorithm}
     for name, part in find_parts(algorithm).items():
         if isinstance(part, nn.Module):
             owners |= dict(part.named_modules(prefix=f"self.{name}"))
+    return owners
+
+
+def graphs_for(algorithm: Any) -> Graphs:
+    owners = modules_of(algorithm)
     foreign = {name: owner for name, owner in owners.items() if not _is_known_module(owner)}
     setup = algorithm.setup
     graphs = Graphs("the update", setup.graphs, setup.device, functools.partial(python_state, foreign))

@@ -57,6 +57,7 @@ class Descent(nn.Module):
         self.device_type, self.autocast = setup.device.type, setup.precision == "bfloat16"
         self._tf32 = setup.precision == "tf32" and self.device_type == "cuda"
         self._compiled_gradients = None if setup.compile == "off" else _compiled(_gradients)
+        self._on_compile_failure: Callable[[Exception], None] | None = None
         self._has_stepped = False
         # An algorithm sets these two, to look after the parameters that a subclass has added.
         self.backward: Callable[[Descent, Tensor], None] = _backward
@@ -80,6 +81,13 @@ class Descent(nn.Module):
         self.means.append(self._zeros(f"mean{name}", parameter))
         self.squares.append(self._zeros(f"square{name}", parameter))
         self._counts.append(self._zeros(f"steps{name}", self.steps))
+
+    def compile_loss(self, on_failure: Callable[[Exception], None]) -> None:
+        """If only the compiled loss raises, the step is taken eagerly, and `on_failure` gets the error."""
+        self._compiled_gradients, self._on_compile_failure = _compiled(_gradients), on_failure
+
+    def run_eagerly(self) -> None:
+        self._compiled_gradients = None
 
     @property
     def lr(self) -> float:
@@ -110,12 +118,23 @@ class Descent(nn.Module):
 
     def _fill_grad(self, inputs: Sequence[Any]) -> Metrics:
         """The first step is never compiled, nor one that reaches a parameter which has no optimiser yet."""
-        if self._compiled_gradients and self._has_stepped:
+        if not (self._compiled_gradients and self._has_stepped):
+            return self._fill_grad_eagerly(inputs)
+        try:
             gradients, metrics = self._compiled_gradients(self, inputs)
-            if all(gradient is None for gradient in gradients[len(self.trained) :]):
-                for parameter, gradient in zip(self.trained, gradients, strict=False):
-                    parameter.grad = gradient
-                return metrics
+        except Exception as error:
+            if self._on_compile_failure is None:
+                raise
+            metrics = self._fill_grad_eagerly(inputs)
+            self._on_compile_failure(error)
+            return metrics
+        if any(gradient is not None for gradient in gradients[len(self.trained) :]):
+            return self._fill_grad_eagerly(inputs)
+        for parameter, gradient in zip(self.trained, gradients, strict=False):
+            parameter.grad = gradient
+        return metrics
+
+    def _fill_grad_eagerly(self, inputs: Sequence[Any]) -> Metrics:
         loss, metrics = _compute_loss(self, inputs)
         self.backward(self, loss)
         self._has_stepped = True
@@ -196,8 +215,9 @@ def _gradients(descent: Descent, inputs: Sequence[Any]) -> tuple[Sequence[Tensor
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # The compiler keeps only a few graphs for each code object, so each optimiser gets a copy of the code.
     compiled = torch.compile(FunctionType(function.__code__.replace(), globals()), dynamic=False)
-    # This switch has no public name. With the backward pass compiled apart, SAC is slower than it is eager.
-    return torch._dynamo.config.patch(trace_autograd_ops=True)(compiled)
+    # These switches have no public names. With the backward pass compiled apart, SAC is slower than it is
+    # eager; and by default, a hook that is added after compiling would never be called.
+    return torch._dynamo.config.patch(trace_autograd_ops=True, skip_nnmodule_hook_guards=False)(compiled)
 
 
 @contextmanager

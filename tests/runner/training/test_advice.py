@@ -31,7 +31,7 @@ WORKERS = "collector=multisync"
         ([WORKERS], 8, {"collect": 1}, "; try collector.overlap=true"),
         ([WORKERS, "collector.overlap=true"], 8, {"collect": 2}, "; try collector.num_workers=auto"),
         ([WORKERS], 2, {"collect": 1, "update": 2}, "; try fewer algo.epochs, which changes what is learned"),
-        ([], 8, {"update": 600}, "100% updating; try compile=default"),
+        (["compile=off"], 8, {"update": 600}, "100% updating; try compile=default"),
         (["algo=a2c"], 8, {}, "100% updating"),
         ([], 8, {"eval": 9}, "; try a larger eval.every_frames"),
         (["eval.every_frames=0"], 8, {"eval": 9}, "; try fewer eval.episodes"),

@@ -87,7 +87,8 @@ def test_a_notebook_shows_a_bar_saves_on_an_interrupt_and_resumes(tmp_path, monk
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     cells = [
         OWN_CLASSES,
-        'train(*SMALL, "logger=none", "total_frames=1e9", "log_every_frames=64", env=Steady, folder="run")',
+        'train(*SMALL, "total_frames=1e9", "log_every_frames=64", "compile=off", "logger=none", '
+        'env=Steady, folder="run")',
         'import json; frames = json.load(open("run/summary.json"))["frames"]\n'
         'train("resume=run", f"total_frames={frames + 128}", env=Steady).summary["eval/return_mean"]',
     ]
