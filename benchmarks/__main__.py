@@ -29,7 +29,7 @@ ON_ANY_MACHINE = [
     "release",
     "launches",
 ]
-NAMES = [*ON_ANY_MACHINE, "gpu_commands", "gpu_parts", "mjlab"]
+NAMES = [*ON_ANY_MACHINE, "gpu_commands", "gpu_parts", "mjlab", "hindsight"]
 
 
 def measure(name: str, record: bool) -> None:

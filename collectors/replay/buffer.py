@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from collectors.batches.layout import Key, nest
+from collectors.batches.layout import INFO, Key, nest
 from collectors.errors import InputError, InputTypeError
 from collectors.replay import archive
 from collectors.replay.layout import FlatBatch, ReplayLayout, to_arrays, to_numpy
@@ -103,6 +103,12 @@ class ReplayBuffer:
     def beta(self, beta: float) -> None:
         self._beta = require_fraction("beta", beta)
 
+    @property
+    def stored_info(self) -> set[str]:
+        """The entries of `info` that its steps have. After `restore`, they are the save's."""
+        columns = self._storage.layout.columns if self._storage else ()
+        return {key[len(INFO)] for key in columns if key[: len(INFO)] == INFO}
+
     def __len__(self) -> int:
         if self._storage is None:
             return 0
@@ -162,11 +168,14 @@ class ReplayBuffer:
             if head == oldest:
                 raise InputError(_EMPTY)
             positions = chooser.draw(shape, oldest, head)
-            arrays = storage.read(positions, self.n_step, self.gamma, self.clip_reward)
+            arrays = self._read(storage, positions)
             if isinstance(chooser, Prioritized):
                 arrays["weight",] = chooser.weights(positions, self._beta)
         arrays["index",] = positions
         return nest(arrays, shape)
+
+    def _read(self, storage: Storage, positions: np.ndarray) -> dict[Key, np.ndarray]:
+        return storage.read(positions, self.n_step, self.gamma, self.clip_reward)
 
     @staticmethod
     def _sample_shape(batch_size: int | Sequence[int]) -> tuple[int, ...]:

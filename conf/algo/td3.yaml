@@ -31,6 +31,8 @@ algo:
     frame_stack: 1
     on_disk: false
     on_device: true  # for an env whose tensors are on the learner's device
+    hindsight: null  # for a goal env: future or final
+    hindsight_fraction: 0.8  # of the samples, which get a goal that their episode achieved
 
 total_frames: 1_000_000
 collector:

@@ -42,6 +42,8 @@ ORIGINAL_VALUES: dict[str, Any] = {
     "env.stagger": False,
     "algo.target_kl": None,
     "algo.replay.on_device": False,
+    "algo.replay.hindsight": None,
+    "algo.replay.hindsight_fraction": 0.8,
     "algo.actor_observations": None,
     "algo.critic_observations": None,
     "eval.num_envs": None,

@@ -39,6 +39,7 @@ from runner.training.acting import acting_graphs
 from runner.training.callbacks import Callbacks
 from runner.training.compiling import compile_if_it_gains
 from runner.training.fine_tuning import initialize
+from runner.training.hindsight import connect_hindsight
 from runner.training.lag import lag_options
 from runner.training.replay_shares import ReplayShares
 from runner.training.replicas import Replica, SoleCopy
@@ -96,6 +97,7 @@ def build_trainer(
         torch.set_num_threads(config.threads or threads)
 
     _check_data_source(config, algorithm)
+    connect_hindsight(agent, resources)
     if (graphs := getattr(algorithm, "update_graphs", None)) is None:
         graphs = Graphs("the update", config.graphs, setup.device)
         graphs.run_eagerly(

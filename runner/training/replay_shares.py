@@ -4,6 +4,7 @@ import logging
 import shutil
 from pathlib import Path
 
+from collectors.errors import InputError
 from collectors.replay import ReplayBuffer
 from collectors.replay.shares import restore_share
 from runner.learners import Learners
@@ -51,6 +52,8 @@ class ReplayShares:
         saves = [folder, *(folder / name for name in names)]
         if names == self._others:
             self._replay.restore(saves[rank])
+            if dropped := self._replay.stored_info - {key[-1] for key in self._replay.extra_keys}:
+                raise InputError(f"its replay holds info's {sorted(dropped)}, which new steps would lack")
             return
         log.info("Replay was saved by %d learner(s), and is dealt out anew to %d.", len(saves), count)
         with self._replay.refilling() as replay:

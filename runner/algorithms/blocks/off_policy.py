@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
 import gymnasium as gym
@@ -15,8 +15,10 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from collectors.graphs import Captured, Graphs
-from collectors.replay import DeviceReplay, ReplayBuffer
+from collectors.replay import DeviceReplay, HindsightReplay, ReplayBuffer
+from collectors.replay.hindsight import STRATEGIES
 from collectors.replay.on_device import MAX_N_STEP
+from collectors.runtime.checks import require
 from collectors.runtime.recorder import forbid_in_graph
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.additions import Additions
@@ -47,6 +49,11 @@ class ReplaySettings:
     frame_stack: int = rules.at_least(1)
     on_disk: bool = rules.flag()
     on_device: bool = rules.with_default(rules.flag(), False)
+    hindsight: str | None = rules.with_default(rules.one_of(STRATEGIES, optional=True), None)
+    hindsight_fraction: float = rules.with_default(rules.fraction(), 0.8)
+
+    def __init_subclass__(cls) -> None:
+        rules.allow_own(cls, "hindsight")
 
     def __post_init__(self) -> None:
         rules.check(self, "algo.replay")
@@ -101,6 +108,11 @@ class Transitions(NamedTuple):
         return loss, {"loss/critic": loss, "train/q_mean": q.detach().mean(), TD_ERROR: error}
 
 
+def hindsight_of(settings: Any) -> str | None:
+    ours = isinstance(settings.replay, ReplaySettings) and not rules.is_own(settings.replay, "hindsight")
+    return settings.replay.hindsight if ours else None
+
+
 def why_on_host(setup: Setup, settings: Any) -> str | None:
     """What keeps a tensor env's replay from being a ring on its device."""
     replay, envs = settings.replay, setup.num_envs or 1
@@ -109,6 +121,7 @@ def why_on_host(setup: Setup, settings: Any) -> str | None:
         "its batches come from workers, or from another device": setup.batch_device != setup.device,
         f"algo.replay.sampler={replay.sampler} keeps its state there": replay.sampler != "uniform",
         f"algo.replay.frame_stack={replay.frame_stack} saves memory only there": replay.frame_stack > 1,
+        "algo.replay.hindsight asks the env for rewards there": bool(hindsight_of(settings)),
         "algo.replay.on_disk=true": replay.on_disk,
         f"algo.n_step={settings.n_step} is over {MAX_N_STEP}": settings.n_step > MAX_N_STEP,
         f"algo.replay.capacity={replay.capacity} is less than a step of the envs": replay.capacity < envs,
@@ -121,7 +134,12 @@ def build_replay(setup: Setup, settings: Any, on_host: bool) -> ReplayBuffer:
     returns = {"n_step": settings.n_step, "gamma": settings.gamma, "clip_reward": settings.clip_reward}
     if not on_host:
         return DeviceReplay(replay.capacity, setup.num_envs or 1, setup.device, **returns)
-    return ReplayBuffer(
+    kind: Callable[..., ReplayBuffer] = ReplayBuffer
+    if strategy := hindsight_of(settings):
+        clash = f"cannot be combined with algo.replay.hindsight={strategy}"
+        require("algo.n_step", settings.n_step, settings.n_step == 1, "1", clash)
+        kind = partial(HindsightReplay, strategy=strategy, fraction=replay.hindsight_fraction)
+    return kind(
         replay.capacity,
         sampler=replay.sampler,
         alpha=replay.alpha,

@@ -1,0 +1,40 @@
+"""Gives hindsight replay an env of the learner's own, to compute the rewards of new goals."""
+
+from contextlib import ExitStack
+
+from collectors.errors import InputError
+from collectors.replay import HindsightReplay
+from collectors.runtime.closing import close_env
+from runner.algorithms.blocks.off_policy import OffPolicy, hindsight_of
+from runner.config.agent import Agent
+from runner.storage import random_state
+
+BACKENDS = ("separate", "sync", "async")  # those that have single envs
+
+
+def connect_hindsight(agent: Agent, resources: ExitStack) -> None:
+    """Only training does this, so loading a policy opens no further env."""
+    algorithm, config = agent.algorithm, agent.config.env
+    name, replay = type(algorithm).__name__, algorithm.replay
+    if not isinstance(replay, HindsightReplay):
+        if isinstance(algorithm, OffPolicy) and (strategy := hindsight_of(algorithm.settings)):
+            raise InputError(
+                f"algo.replay.hindsight={strategy} has no effect, as {name} builds its own replay; "
+                "leave it out, or build a collectors.replay.HindsightReplay"
+            )
+        return
+    given = f"algo.replay.hindsight={replay.strategy}"
+    if algorithm.offline:
+        raise InputError(f"{given} cannot be combined with {name}, which learns from a dataset; leave it out")
+    if config.backend not in BACKENDS:
+        raise InputError(
+            f"{given} cannot be combined with env.backend={config.backend}; use one of {', '.join(BACKENDS)}"
+        )
+    with random_state.kept():
+        env = agent.env.recipe.make()
+        resources.callback(close_env, env, config.id)
+        try:
+            replay.connect(env, config.info_keys)
+        except InputError as error:
+            raise InputError(f"{given} does not fit {config.id}: {error}") from None
+        env.reset(seed=agent.config.seed)  # its functions may use what a reset sets up
