@@ -98,7 +98,7 @@ class Builder:
         storing_device = options.device if options.storing_device is None else options.storing_device
         self.storing_device = None if storing_device is None else resolve_device(storing_device)
         source = EnvSource.of(env, options.num_envs, backend.size, backend.in_process)
-        if source.per_worker is not None:
+        if source.per_worker is not None and not source.has_agents:
             self._batch_size(source.per_worker)
         if policy is not None and not callable(policy):
             raise PolicyError(f"a policy must be a module, a function or None, not {type(policy).__name__}")
@@ -114,7 +114,7 @@ class Builder:
             success_at_every_step=options.record_success == "every_step",
         )
         self._envs = self._open_envs(source)
-        self.num_envs = self._envs[0].envs * backend.size
+        self.num_envs, self.agents = self._envs[0].envs * backend.size, self._envs[0].agents
         outputs = self._place_policy(policy)
         self._make_pool(outputs)
         self.pipeline = self._attach([*outputs, *map(successor, state)])
@@ -154,10 +154,12 @@ class Builder:
             raise InputError(f"policy_device lists {len(names)} devices for {workers} workers; give one each")
         return [None if name is None else self._spec.in_worker(name) for name in names]
 
-    def _batch_size(self, envs_per_worker: int) -> tuple[int, int]:
+    def _batch_size(self, envs_per_worker: int, agents: int = 0) -> tuple[int, int]:
         together = self._spec.together
         envs = envs_per_worker * (self._supervisor.backend.size if together else 1)
         by_name = "num_envs" if together else "envs per worker"
+        if agents:
+            by_name = f"{agents} agents * {by_name}"
         return envs, divide("frames_per_batch", self._options.frames_per_batch, by_name, envs)
 
     def _open_envs(self, source: EnvSource) -> list[WorkerInfo]:
@@ -283,9 +285,10 @@ class Builder:
             **{(*keys.INFO, name): Field(value.shape, value.dtype) for name, value in rules.info.items()},
             **BOOKKEEPING,
             **({keys.MASK: Field((), BOOL)} if first.masked else {}),
+            **dict.fromkeys([keys.TEAM_IS_INIT, keys.TEAM_DONE] if first.agents else [], Field((), BOOL)),
             **({keys.SUCCESS: Field((), keys.FLOAT32)} if options.record_success else {}),
         }
-        self.layout = BatchLayout(fields, *self._batch_size(first.envs))
+        self.layout = BatchLayout(fields, *self._batch_size(first.envs, len(first.agents)))
         in_flight = self._backlog * (1 if self._spec.together else backend.size) + 1
         require_memory(
             self.layout.nbytes * (in_flight + 1),

@@ -35,7 +35,8 @@ class BaseCollector:
     Attributes:
         policy: The policy that acts in this process; where only workers act, the one that they were given.
         weights: The name of the weight strategy in use.
-        num_envs: Envs in all.
+        num_envs: Envs in all, in which each agent of a PettingZoo env counts as one.
+        agents: The names of a PettingZoo env's agents, in the order of their rows; otherwise empty.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class BaseCollector:
             self.shutdown()
             raise
         self._pipeline, self.weights, self.num_envs = built.pipeline, built.strategy_name, built.num_envs
+        self.agents = built.agents
         if built.storing_device is not None:
             self._transfer = Transfer(built.storing_device, self._counters, built.frame_keys)
         self.policy = backend.worker.policy if isinstance(backend, LocalBackend) else built.placed[0].policy

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from time import monotonic
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from collectors.batches import layout as keys
 from collectors.batches.arrays import Array
 from collectors.batches.layout import BOOL, INT64, Key, successor
 from collectors.envs.interface import Ends, Envs
+from collectors.envs.teams import TeamEnvs
 from collectors.errors import SetupError
 from collectors.policy.actor import Act, Actor
 from collectors.policy.probing import field_of
@@ -39,7 +40,7 @@ class Carry(NamedTuple):
     observation: list[Array]
     state: list[Array]
     starting: Array  # envs whose next step is an episode's first, or None
-    resetting: Array  # envs whose next step is only a reset, or None
+    resetting: Array  # envs whose next step is only a reset, or whose agent is absent; or None
 
 
 def time_major(arrays: Mapping[Key, Array]) -> dict[Key, Array]:
@@ -55,6 +56,9 @@ class RolloutLoop:
         """The time of each step is written to `heartbeat[0]`, which is how a hang is told from slow work."""
         self.envs, self._rules, self._total_envs, self._heartbeat = envs, rules, total_envs, heartbeat
         self._first_env = first_env
+        self._teams = envs if isinstance(envs, TeamEnvs) else None
+        if self._teams:  # the cap is on an env's episode, which may begin before an agent's
+            self._teams.episode_cap, self._rules = rules.episode_cap, replace(rules, episode_cap=None)
         self._state_dtypes = [field_of(value, 0).dtype for value in rules.state.values()]
 
     def start(self, first_episode: int, seeds: list[int | None] | None = None) -> None:
@@ -67,7 +71,8 @@ class RolloutLoop:
     def _reset(self, seeds: list[int | None] | None = None) -> None:
         observation = self.envs.reset(seeds)
         starting = ~self.envs.arrays.zeros(self.envs.count, BOOL)
-        self.carry = Carry(observation, self._initial_state, starting, None)
+        lineup = self._teams.lineup() if self._teams else (starting, None)
+        self.carry = Carry(observation, self._initial_state, *lineup)
         self._age[:] = 0
 
     # A tensor env shows its device by its first reset. These two then stay where a graph reads them.
@@ -144,7 +149,7 @@ class RolloutLoop:
 
         observation, state, starting, resetting = carry
         step, cap, spends_step = envs.step, rules.episode_cap, envs.spends_step_on_reset
-        policy_seconds = 0.0
+        policy_seconds, teams = 0.0, self._teams
         for t in range(len(rewards)):
             for index, column in observed:
                 column[t] = observation[index]
@@ -180,6 +185,9 @@ class RolloutLoop:
             elif rules.success_at_every_step and success is not None:
                 self._record_success(success[t])
             starting, resetting = (resetting, ended) if spends_step else (ended, None)
+            if teams is not None:
+                columns[keys.TEAM_IS_INIT][t], columns[keys.TEAM_DONE][t] = teams.episode_flags()
+                starting, resetting = teams.lineup()
         return Carry(observation, state, starting, resetting), policy_seconds
 
     def finish(self, batch: Mapping[Key, Array], carry: Carry) -> None:
@@ -192,6 +200,8 @@ class RolloutLoop:
         if self._rules.reset_at_each_iter:
             cut = ~batch[keys.TERMINATED][:, -1, 0]
             batch[keys.TRUNCATED][:, -1, 0] |= cut & batch[keys.MASK][:, -1] if keys.MASK in batch else cut
+            if self._teams:
+                batch[keys.TEAM_DONE][:, -1] = True
             self._reset()
         batch[keys.DONE][:] = batch[keys.TERMINATED] | batch[keys.TRUNCATED]
         traj_ids = self._traj_ids[:, None] + batch[keys.IS_INIT][..., 0].cumsum(1) * self._total_envs

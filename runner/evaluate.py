@@ -51,7 +51,7 @@ def _report(run: Any, args: argparse.Namespace) -> int:
         run.simulator.open_to_score(evaluator.episodes, evaluator.seed, args.video)
     scores = evaluator.scores(run.algorithm)
     assert scores is not None
-    (returns, lengths, _), changes = scores.T, " ".join(args.overrides)
+    (returns, lengths, _), changes = scores.T[:3], " ".join(args.overrides)
     print(
         f"{run.config.name} at frame {run.frames:,} ({run.checkpoint})" + f", with {changes}" * bool(changes)
     )
@@ -59,7 +59,12 @@ def _report(run: Any, args: argparse.Namespace) -> int:
         f"return {returns.mean():.2f} +/- {returns.std():.2f} over {len(returns)} episodes "
         f"(min {returns.min():.2f}, max {returns.max():.2f}, mean length {lengths.mean():.1f})"
     )
-    if (successes := statistics(scores, run.has_success).get("eval/success_rate")) is not None:
+    figures = statistics(scores, run.has_success, evaluator.agents)
+    if evaluator.agents:
+        own = [(name, figures.get(f"eval/agent_return/{name}")) for name in evaluator.agents]
+        listed = ", ".join(f"{name} {mean:.2f}" for name, mean in own if mean is not None)
+        print(f"team return {figures['eval/team_return_mean']:.2f} ({listed})")
+    if (successes := figures.get("eval/success_rate")) is not None:
         print(f"success rate {successes:.3f}")
     if args.video:
         task = f"-{zlib.crc32(os.fsencode(changes)):08x}" * bool(changes)

@@ -26,6 +26,8 @@ SUCCESS: Key = ("next", "success")
 TRAJ_IDS: Key = ("collector", "traj_ids")
 POLICY_VERSION: Key = ("collector", "policy_version")
 MASK: Key = ("collector", "mask")
+TEAM_IS_INIT: Key = ("collector", "team_is_init")
+TEAM_DONE: Key = ("collector", "team_done")
 
 BOOL, INT64, FLOAT32 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32)
 _CACHE_LINE = 64

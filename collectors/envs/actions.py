@@ -13,7 +13,9 @@ from gymnasium.vector.utils import batch_space
 
 from collectors.batches.arrays import Array, Arrays
 from collectors.batches.layout import FLOAT32
+from collectors.envs.foreign import comes_from
 from collectors.errors import SetupError
+from collectors.runtime.imports import import_extra
 
 UNBOUNDED = 1e30  # some envs give the largest float for a bound that they do not have
 
@@ -34,23 +36,28 @@ def float32_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
 
 
 def with_action_bound(env: Any, bound: float) -> Any:
-    """A wrapper, for one env or a vector env: the open sides of its actions end at -bound and bound."""
-    name = "single_action_space" if isinstance(env, VectorEnv) else "action_space"
-    space = getattr(env, name)
+    """A wrapper, for any kind of env: the open sides of its actions end at -bound and bound."""
+    if comes_from(env, "pettingzoo"):
+        each = {agent: _bounded(env.action_space(agent), bound) for agent in env.possible_agents}
+        env = import_extra("pettingzoo.utils", "pettingzoo").BaseParallelWrapper(env)
+        env.action_space = each.__getitem__
+    elif isinstance(env, VectorEnv):
+        env, bounded = VectorWrapper(env), _bounded(env.single_action_space, bound)
+        env.single_action_space, env.action_space = bounded, batch_space(bounded, env.num_envs)
+    else:
+        env = Wrapper(env)
+        env.action_space = _bounded(env.action_space, bound)
+    return env
+
+
+def _bounded(space: Space, bound: float) -> spaces.Box:
     if not isinstance(space, spaces.Box) or (np.abs([space.low, space.high]) < UNBOUNDED).all():
         raise SetupError(f"action_bound={bound:g} is for unbounded actions, not for {space}; leave it out")
     low = np.where(space.low > -UNBOUNDED, space.low, -bound)
     high = np.where(space.high < UNBOUNDED, space.high, bound)
     if (low > high).any():
         raise SetupError(f"action_bound={bound:g} leaves no action of {space}; use a larger one")
-    bounded = spaces.Box(low.astype(space.dtype), high.astype(space.dtype), dtype=space.dtype.type)
-    if not isinstance(env, VectorEnv):
-        env = Wrapper(env)
-        env.action_space = bounded
-        return env
-    env = VectorWrapper(env)
-    env.single_action_space, env.action_space = bounded, batch_space(bounded, env.num_envs)
-    return env
+    return spaces.Box(low.astype(space.dtype), high.astype(space.dtype), dtype=space.dtype.type)
 
 
 def to_env_dtype(space: Space, arrays: Arrays) -> Callable[[Array], Array]:

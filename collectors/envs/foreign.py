@@ -17,8 +17,8 @@ _REMEDIES = {
     "collectors.envs.tensor_pendulum",
     "stable_baselines3.common.vec_env": "a Stable-Baselines3 VecEnv; give the id or the function that it was "
     "made from, and set num_envs",
-    "pettingzoo.utils.env": "a PettingZoo env; make a vector env of it with "
-    "supersuit.pettingzoo_env_to_vec_env_v1",
+    "pettingzoo.utils.env": "a PettingZoo env; use env.backend=pettingzoo in a run, or give a collector "
+    "EnvRecipe('module:factory', 'pettingzoo')",
     "gym.core": "an env of the old gym package; port it to Gymnasium, or wrap it with shimmy",
 }
 

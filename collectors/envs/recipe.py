@@ -18,6 +18,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from collectors.envs.foreign import adopted, refuse_foreign
 from collectors.envs.jax import JaxEnv
+from collectors.envs.parallel import find_factory, require_parallel, shared_spaces, wrapped
 from collectors.envs.rsl_rl import RslRlEnv, SharedSimulator, close_simulator
 from collectors.envs.vector import require_whole_batches
 from collectors.envs.vector_results import CheckedEnv
@@ -36,7 +37,8 @@ class EnvRecipe:
 
     `wrappers` apply to each env, or to the vector env under the backends that have no single envs.
     `autoreset` is for `sync` and `async`. Under `rsl_rl`, `id` is `module:factory`, and with `shared` the
-    factory is called only once, in this process.
+    factory is called only once, in this process. Under `pettingzoo`, `id` is that too, or one from
+    PettingZoo's registry, and `wrappers` are of parallel envs.
     """
 
     id: str
@@ -48,9 +50,9 @@ class EnvRecipe:
     shared: SharedSimulator | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        require_one_of("backend", self.backend, ("separate", *_VECTOR_BACKENDS))
+        require_one_of("backend", self.backend, ("separate", *_VECTOR_BACKENDS, "pettingzoo"))
         require_one_of("autoreset", self.autoreset.lower(), ("next_step", "same_step", "disabled"))
-        if self.spec:
+        if self.spec and self.backend != "pettingzoo":
             refuse_foreign(self.spec.entry_point)
 
     def resolved(self) -> EnvRecipe:
@@ -59,11 +61,14 @@ class EnvRecipe:
             if self.id not in import_extra("envpool", "envpool").list_all_envs():
                 raise SetupError(f"EnvPool has no env {self.id!r}; envpool.list_all_envs() lists its ids")
             return self
-        look_up = _look_up_factory if self.backend == "rsl_rl" else _look_up
+        look_up = {"rsl_rl": _look_up_factory, "pettingzoo": _look_up_parallel}.get(self.backend, _look_up)
         return self if self.spec else replace(self, spec=look_up(self.id))
 
     def spaces(self) -> tuple[gym.Space, gym.Space]:
-        """The observation and action spaces of one env."""
+        """The observation and action spaces of one env, or of one of its agents."""
+        if self.backend == "pettingzoo":
+            close_env(team := self.make(), self.id)
+            return shared_spaces(team, self.id)
         env: Any = self.make() if self.backend in ("separate", "sync", "async") else self._vector([None], 0)
         close_env(env, self.id)
         if isinstance(env, VectorEnv):
@@ -77,6 +82,8 @@ class EnvRecipe:
         """
         renders = self.backend != "ale"
         recipe = replace(self, kwargs={**self.kwargs, **kwargs}) if renders and kwargs else self
+        if self.backend == "pettingzoo":
+            return recipe._parallel()
         if self.backend in ("separate", "sync", "async"):
             spec = self.resolved().spec
             if spec and _is_mujoco(spec):
@@ -88,6 +95,11 @@ class EnvRecipe:
 
         mode, reopens = kwargs.get("render_mode"), self.backend != "rsl_rl"
         return OneOfVector(lambda seed: recipe.make_vector([seed]), mode, renders, reopens)
+
+    def _parallel(self) -> Any:
+        spec: Any = self.resolved().spec
+        env = require_parallel(self._checked(spec.entry_point), self.id)
+        return reduce(lambda inner, wrapper: wrapped(inner, wrapper, self.id), self.wrappers, env)
 
     def make_vector(self, seeds: EnvSeeds, first: int = 0) -> VectorEnv:
         """A vector env with one env for each of `seeds`. Messages number them from `first`."""
@@ -170,6 +182,10 @@ def _look_up_factory(env_id: str) -> EnvSpec:
             "where factory(num_envs=...) returns the simulator"
         )
     return EnvSpec("factory", vector_entry_point=factory)
+
+
+def _look_up_parallel(env_id: str) -> EnvSpec:
+    return EnvSpec("factory", find_factory(env_id, _import_user_module))
 
 
 def _import_user_module(module: str, env_id: str) -> ModuleType:

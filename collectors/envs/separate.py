@@ -26,7 +26,7 @@ def _unbatcher(space: gym.Space) -> Callable[[np.ndarray], Any]:
     return to_env_dtype(space, HostArrays())  # a copy, which the env may keep or change
 
 
-def _write(leaves: list[np.ndarray], index: int, values: list[Any]) -> None:
+def write_row(leaves: list[np.ndarray], index: int, values: list[Any]) -> None:
     for leaf, value in zip(leaves, values):  # noqa: B905, as `strict` doubles its cost
         leaf[index] = value
 
@@ -39,7 +39,7 @@ class _Row(NamedTuple):
     env: int
 
     def __setitem__(self, _: slice, observation: Any) -> None:
-        _write(self.leaves, self.env, self.checks.observation("step", observation, self.env))
+        write_row(self.leaves, self.env, self.checks.observation("step", observation, self.env))
 
 
 class SeparateEnvs:
@@ -73,7 +73,7 @@ class SeparateEnvs:
     def reset(self, seeds: Sequence[int | None] | None = None) -> list[np.ndarray]:
         observation = self._new_observation()
         for index, (env, seed) in enumerate(zip(self._envs, seeds or [None] * self.count, strict=True)):
-            _write(observation, index, self._checks.reset(env.reset(seed=seed), index))
+            write_row(observation, index, self._checks.reset(env.reset(seed=seed), index))
         self._prepare_rows()
         return observation
 
@@ -118,7 +118,7 @@ class SeparateEnvs:
                 rewards[index] = reward
             else:
                 values, rewards[index], terminated, truncated, infos[index] = checks.transition(result, index)
-                _write(leaves, index, values)
+                write_row(leaves, index, values)
             if terminated or truncated:
                 ends = ends or (np.zeros(self.count, bool), np.zeros(self.count, bool))
                 ends[0][index], ends[1][index] = terminated, truncated
@@ -143,7 +143,7 @@ class SeparateEnvs:
             if self._is_staged:
                 observation[0][index] = values[0]
             else:
-                _write(observation, index, values)
+                write_row(observation, index, values)
         return observation
 
     def check_rollout(self, batch: Mapping[Key, np.ndarray]) -> None:

@@ -12,6 +12,7 @@ from collectors.envs.foreign import adopted, refuse_foreign
 from collectors.envs.interface import Envs
 from collectors.envs.recipe import EnvRecipe
 from collectors.envs.separate import SeparateEnvs
+from collectors.envs.teams import TeamEnvs
 from collectors.envs.vector import VectorEnvs
 from collectors.envs.vector_results import CheckedEnv
 from collectors.errors import InputTypeError, SetupError
@@ -52,9 +53,16 @@ class EnvSource:
     def seeded_when_built(self) -> bool:
         return isinstance(self.env, EnvRecipe) and self.env.backend == "envpool"
 
+    @property
+    def has_agents(self) -> bool:
+        """Then each env takes several rows of a batch, and it shows how many only once it is built."""
+        return isinstance(self.env, EnvRecipe) and self.env.backend == "pettingzoo"
+
     def build(self, worker: int, seeds: Seeds, cuts_episodes: bool) -> Envs:
         env, count = self.env, self.per_worker or 1
         first = worker * count
+        if self.has_agents:
+            return TeamEnvs(_distinct(build_all([env.make] * count)), first, env.id)
         if isinstance(env, EnvRecipe):
             if env.backend != "separate":
                 return VectorEnvs(
@@ -83,11 +91,13 @@ class EnvSource:
                 raise SetupError(
                     f"an env function returned a {type(one).__name__}; it must return a gymnasium.Env"
                 )
-        if len({id(one.unwrapped) for one in built}) < count:
-            raise SetupError(
-                "the env function returned the same env twice; it must build a new one at each call"
-            )
-        return SeparateEnvs(built, first)
+        return SeparateEnvs(_distinct(built), first)
+
+
+def _distinct(envs: list[Any]) -> list[Any]:
+    if len({id(one.unwrapped) for one in envs}) < len(envs):
+        raise SetupError("the env function returned the same env twice; it must build a new one at each call")
+    return envs
 
 
 def _agree(num_envs: int | None, held: int) -> int:

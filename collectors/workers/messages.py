@@ -62,6 +62,7 @@ class WorkerInfo:
     env_device: torch.device | None  # None for an env of numpy arrays
     observation: list[np.ndarray]
     built: BuiltPolicy | None
+    agents: tuple[str, ...]  # of a PettingZoo env, each of which counts among `envs`
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from collectors.batches.pools import slots_in
 from collectors.captured_rollout import CapturedRollout
 from collectors.envs.interface import Envs
 from collectors.envs.source import EnvSource
+from collectors.envs.teams import TeamEnvs
 from collectors.inference.central import InferenceClient
 from collectors.policy.actor import Actor, PolicyActor
 from collectors.policy.copy_rule import build
@@ -65,8 +66,11 @@ class RolloutWorker:
             if worker_spec.worker == 0:
                 weights = {name: tensor.detach().cpu() for name, tensor in weights_of(self.policy).items()}
                 built = replace(built, weights=weights, unsaved_buffers=unsaved_buffers(self.policy))
-        masked, device = envs.spends_step_on_reset, envs.arrays.device
-        return WorkerInfo(os.getpid(), envs.count, self._policy_spec, masked, device, observation, built)
+        agents = envs.agents if isinstance(envs, TeamEnvs) else ()
+        masked, device = envs.spends_step_on_reset or bool(agents), envs.arrays.device
+        return WorkerInfo(
+            os.getpid(), envs.count, self._policy_spec, masked, device, observation, built, agents
+        )
 
     def _take_seeds(self, seeds: Seeds) -> None:
         self._seeds = seeds

@@ -107,7 +107,7 @@ def _learner(
         precision=config.precision,
         scratch_dir=scratch_dir,
         graphs=config.graphs,
-        num_envs=config.collector.total_envs,
+        num_envs=config.collector.total_envs * env.rows,
         batch_device=canonical(env.device) if env.device and config.collector.kind == "single" else None,
     )
     return setup, _build_algorithm(config, setup)

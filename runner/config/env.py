@@ -13,8 +13,10 @@ from gymnasium.envs.registration import EnvSpec
 from collectors import EnvRecipe
 from collectors.batches.layout import ACTION, OBSERVATION
 from collectors.envs.actions import with_action_bound
+from collectors.envs.parallel import agents_of, shared_spaces
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError, InputTypeError
+from collectors.runtime.closing import close_env
 from runner.config.saved import is_python_env
 from runner.config.schema import Config, EnvConfig
 from runner.config.wrapper_statistics import (
@@ -49,11 +51,19 @@ class Env:
     device: torch.device | None  # of a tensor env
     is_atari: bool
     statistics: WrapperStatistics
+    agents: tuple[str, ...] = ()  # of a PettingZoo env
+
+    @property
+    def rows(self) -> int:
+        """How many rows of a batch each copy of the env takes."""
+        return len(self.agents) or 1
 
     @classmethod
     def inspected(cls, config: EnvConfig, factory: EnvFactory | None) -> Self:
         """Builds the env, looks at it, and closes it."""
         recipe, inspector = recipe_of(config, factory), _Inspector(resets=config.backend in OWN_VECTORS)
+        if config.backend == "pettingzoo":
+            return cls._with_agents(recipe, factory)
         trial = dataclasses.replace(recipe, wrappers=(*recipe.wrappers, inspector))
         try:
             spaces = trial.spaces()
@@ -66,10 +76,7 @@ class Env:
         if factory is not None and config.backend not in OWN_VECTORS:
             first = inspector.core
             trial.spaces()
-            if inspector.core is first:  # it would train and score without a word, and wrongly
-                raise InputError(
-                    "the env function returned the same env twice; it must build a new one at each call"
-                )
+            _require_new(inspector.core, first)
         statistics = WrapperStatistics(inspector.statistics, epsilon=inspector.epsilon)
         if statistics.names:
             recipe = dataclasses.replace(recipe, wrappers=(*recipe.wrappers, statistics))
@@ -77,6 +84,20 @@ class Env:
         is_atari = any(name.startswith(("ale_py", "envpool.atari")) for name in origins)
         is_atari |= type(inspector.core).__name__ == "AtariGymnasiumEnvPool"
         return cls(recipe, *spaces, inspector.device, is_atari, statistics)
+
+    @classmethod
+    def _with_agents(cls, recipe: EnvRecipe, factory: EnvFactory | None) -> Self:
+        close_env(env := recipe.make(), recipe.id)
+        if factory is not None:
+            close_env(second := recipe.make(), recipe.id)
+            _require_new(second.unwrapped, env.unwrapped)
+        agents = tuple(map(str, agents_of(env, recipe.id)))
+        return cls(recipe, *shared_spaces(env, recipe.id), None, False, WrapperStatistics(), agents)
+
+
+def _require_new(env: object, earlier: object) -> None:
+    if env is earlier:  # it would train and score without a word, and wrongly
+        raise InputError("the env function returned the same env twice; it must build a new one at each call")
 
 
 class _Inspector:

@@ -1,7 +1,7 @@
 """Scores a policy on envs of its own, over a fixed number of episodes."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -18,6 +18,7 @@ from runner.config.env import max_evaluation_steps
 from runner.config.simulator import Simulator
 from runner.evaluation.episodes import scored_steps, success_rate
 from runner.evaluation.scorecard import Scorecard
+from runner.evaluation.teams import TeamTracker, team_returns
 from runner.storage import random_state
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ class Evaluator:
     worker: Mapping[str, Any] | None = None  # options of the process that the envs are kept in, if any
     retries: int = 1
     simulator: Simulator | None = None  # all of whose envs step, however few are scored
+    agents: tuple[str, ...] = ()  # of a PettingZoo env
     _alone: bool = field(default=False, init=False)  # found out: the env allows one instance
     _needs_room: bool = field(default=False, init=False)  # and training's counts
 
@@ -73,12 +75,16 @@ class Evaluator:
             worker,
             1 + min(config.collector.max_restarts, MOST_RETRIES),
             agent.simulator,
+            env.agents,
         )
 
     def scores(
         self, algorithm: Algorithm, stop: Stop = lambda: False, training_closed: EnvsClosed | None = None
     ) -> np.ndarray | None:
-        """The `[episodes, 3]` returns, lengths and success flags; None if `stop` cut it short."""
+        """The `[episodes, 3]` returns, lengths and success flags; None if `stop` cut it short.
+
+        A further column for each of `agents` has its returns.
+        """
         if self.simulator:
             self.simulator.open_to_score(self.episodes, self.seed)
             with training_closed() if self.simulator.trains and training_closed else nullcontext():
@@ -111,7 +117,7 @@ class Evaluator:
         return None if cards is None else np.array([score for card in cards for score in card.scores])
 
     def _rounds(self, algorithm: Algorithm, stop: Stop) -> np.ndarray | None:
-        scores: list[tuple[float, int, float]] = []
+        scores: list[tuple[float, ...]] = []
         width = 1 if self._alone else self.num_envs or MOST_ENVS
         while left := self.episodes - len(scores):
             episodes = left if self.num_envs else min(width, left)
@@ -133,7 +139,8 @@ class Evaluator:
             try:
                 # An env may draw from the global generators, which are also training's.
                 with random_state.kept(), self._open(algorithm, len(quotas), seed) as collector:
-                    return self._play(collector, [Scorecard(quota, self.max_steps) for quota in quotas], stop)
+                    play = self._play_teams if self.agents else self._play
+                    return play(collector, [Scorecard(quota, self.max_steps) for quota in quotas], stop)
             except (Exception, SystemExit) as error:
                 if stop():
                     break
@@ -153,7 +160,8 @@ class Evaluator:
                 policy_state=algorithm.policy_state,
                 policy_device=self.device,
                 num_envs=num_envs,
-                frames_per_batch=num_envs * STEPS_PER_BATCH,
+                frames_per_batch=num_envs * (len(self.agents) or 1) * STEPS_PER_BATCH,
+                max_frames_per_traj=self.max_steps if self.agents else None,
                 exploration_type="deterministic" if self.deterministic else "random",
                 record_success="every_step",  # the step limit may end an episode at any
                 seed=seed,
@@ -181,6 +189,16 @@ class Evaluator:
                     card.add(steps[env].tolist(), screens[env].numpy() if watched else None)
         return cards
 
+    def _play_teams(self, collector: Any, cards: list[Scorecard], stop: Stop) -> list[Scorecard] | None:
+        tracker, rows = TeamTracker(len(cards), self.agents), np.arange(collector.num_envs)
+        while not all(card.full for card in cards):
+            if stop():
+                return None
+            for env, score in tracker.add_batch(next(collector), rows):
+                if not cards[env].full:
+                    cards[env].scores.append(tuple(score))
+        return cards
+
 
 def _would_repeat(error: BaseException) -> bool:
     return isinstance(error, OnecopyError) and not isinstance(error, WorkerError | EnvError)
@@ -190,15 +208,16 @@ def _last_line(error: BaseException) -> str:
     return str(error).strip().splitlines()[-1] if isinstance(error, WorkerError) else repr(error)
 
 
-def statistics(scores: np.ndarray, has_success: bool = False) -> dict[str, float]:
+def statistics(scores: np.ndarray, has_success: bool = False, agents: Sequence[str] = ()) -> dict[str, float]:
     """`has_success` is for an env that is known to report `is_success`, though it may not have here."""
-    returns, lengths, successes = scores.T
+    returns, lengths, successes = scores.T[:3]
     with np.errstate(invalid="ignore"):
         figures = {
             "eval/return_mean": float(returns.mean()),
             "eval/return_std": float(returns.std()),
             "eval/length_mean": float(lengths.mean()),
         }
+        figures |= {f"eval/{name}": float(x.mean()) for name, x in team_returns(scores, agents).items()}
     if has_success or not np.isnan(successes).all():
         figures["eval/success_rate"] = success_rate(successes)
     return figures

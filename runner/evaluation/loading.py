@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -151,6 +151,33 @@ class TrainedPolicy:
         return self._actions.join(actions)
 
 
+class TeamPolicy(TrainedPolicy):
+    """Maps a dict of observations by agent to a dict of actions. Each agent has a memory of its own."""
+
+    def __init__(self, agent: Agent, deterministic: bool = True) -> None:
+        super().__init__(agent, deterministic)
+        self._example = f"{{{agent.evaluation_env.agents[0]!r}: observation, ...}}"
+
+    def reset(self) -> None:
+        super().reset()
+        self._fresh, self._memories = self._carried, dict[Any, Any]()
+
+    def __call__(self, observation: Any) -> dict[Any, Any]:
+        if not isinstance(observation, Mapping) or any(name in observation for name in self._entries):
+            raise InputTypeError(f"this policy plays several agents; give it {self._example}")
+        actions, memories = {}, {}
+        for agent, own in observation.items():
+            self._carried = self._memories.get(agent, self._fresh)
+            actions[agent] = super().__call__(own)
+            memories[agent] = self._carried
+        self._memories |= memories
+        return actions
+
+
+def policy_of(agent: Agent, deterministic: bool = True) -> TrainedPolicy:
+    return (TeamPolicy if agent.env.agents else TrainedPolicy)(agent, deterministic)
+
+
 def _by_default(interaction: InteractionType, forward: Any, *args: Any, **kwargs: Any) -> Any:
     """An interaction type that the caller has set, as a collector does, still decides."""
     with set_interaction_type(interaction_type() or interaction):
@@ -170,7 +197,7 @@ def load_policy(
     `checkpoint` is "last", "best", or the name or path of one in the run's checkpoints/. A run that `train`
     was given an `env` for needs it again.
     """
-    return TrainedPolicy(load_run(run_dir, checkpoint, device, env), deterministic)
+    return policy_of(load_run(run_dir, checkpoint, device, env), deterministic)
 
 
 def evaluate_policy(
@@ -187,4 +214,4 @@ def evaluate_policy(
     with contextlib.closing(load_run(run_dir, checkpoint, device, env, overrides)) as run:
         scores = run.evaluator(episodes, seed).scores(run.algorithm)
     assert scores is not None
-    return statistics(scores, run.has_success)
+    return statistics(scores, run.has_success, run.evaluation_env.agents)

@@ -14,7 +14,7 @@ class Scorecard:
     """
 
     def __init__(self, quota: int, max_steps: int) -> None:
-        self.scores: list[tuple[float, int, float]] = []
+        self.scores: list[tuple[float, ...]] = []
         self._quota, self._max_steps = quota, max_steps
         self.begin()
 

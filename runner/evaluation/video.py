@@ -1,6 +1,7 @@
 """Records an episode of a trained policy."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from collectors import Collector
 from collectors.errors import InputError
 from collectors.runtime.imports import import_extra
 from collectors.runtime.seeding import Seeds
-from runner.evaluation.loading import TrainedPolicy, TrainedRun
+from runner.evaluation.loading import TrainedPolicy, TrainedRun, policy_of
 
 
 def record_video(run: TrainedRun, path: Path, seed: int, max_steps: int) -> None:
@@ -18,21 +19,32 @@ def record_video(run: TrainedRun, path: Path, seed: int, max_steps: int) -> None
     import_extra("imageio_ffmpeg", "video")
     if run.simulator:
         return _record_simulator(imageio, run, path, seed, max_steps)
-    policy = TrainedPolicy(run, run.config.eval.deterministic)
-    with policy.make_env() as env:
+    policy = policy_of(run, run.config.eval.deterministic)
+    with closing(policy.make_env()) as env:
         if "rgb_array" not in env.metadata.get("render_modes", ["rgb_array"]):
             raise InputError(f"{run.evaluation_env.recipe.id} cannot render to rgb_array; leave out --video")
     path.parent.mkdir(exist_ok=True)
     Seeds(seed).seed_process(0)
-    with policy.make_env(render_mode="rgb_array") as env:
+    with closing(policy.make_env(render_mode="rgb_array")) as env:
         observation, _ = env.reset(seed=seed)
         with imageio.get_writer(path, fps=env.metadata.get("render_fps", 30), macro_block_size=2) as video:
             video.append_data(env.render())
             for _ in range(max_steps):
-                observation, _, terminated, truncated, _ = env.step(policy(observation))
+                observation, ended = (_step_team if run.env.agents else _step)(env, policy, observation)
                 video.append_data(env.render())
-                if terminated or truncated:
+                if ended:
                     break
+
+
+def _step(env: Any, policy: TrainedPolicy, observation: Any) -> tuple[Any, bool]:
+    observation, _, terminated, truncated, _ = env.step(policy(observation))
+    return observation, terminated or truncated
+
+
+def _step_team(env: Any, policy: TrainedPolicy, observations: Any) -> tuple[Any, bool]:
+    actions = policy({agent: observations[agent] for agent in env.agents})
+    observations, _, terminated, truncated, _ = env.step(actions)
+    return observations, all(terminated.get(agent) or truncated.get(agent) for agent in env.agents)
 
 
 def _record_simulator(imageio: Any, run: TrainedRun, path: Path, seed: int, max_steps: int) -> None:

@@ -272,7 +272,12 @@ def _collector_source(
         )
         resources.callback(recorder.close)
     source = CollectorSource(
-        config.collector.total_envs, config.env.info_keys, recorder, learners, config.env.stagger
+        config.collector.total_envs * agent.env.rows,
+        config.env.info_keys,
+        recorder,
+        learners,
+        config.env.stagger,
+        agent.env.agents,
     )
     name, own_options = COLLECTORS[config.collector.kind]
     options = {key: getattr(config.collector, key) for key in SHARED_OPTIONS + own_options}

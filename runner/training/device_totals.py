@@ -43,9 +43,9 @@ class DeviceTotals:
         self._running = torch.where(is_open, steps, zero).sum(2) + torch.where(has_ended, zero, running)
 
         success, episodes = after.get("success"), ends.sum()
-        flagged, lag = done & ~success.isnan(), policy_version - origin.get("policy_version")
+        flagged, lag = done & ~success.isnan(), (policy_version - origin.get("policy_version")) * real
         totals = [ended[0].sum(), ended[1].sum(), (flagged & (success != 0)).sum(), flagged.sum(), lag.sum()]
-        counts = [episodes, episodes, episodes, episodes, torch.full_like(episodes, lag.numel())]
+        counts = [episodes, episodes, episodes, episodes, real.sum()]
         for key in self._info_keys:
             values = after.get("info").get(key)
             present = real & ~values.isnan()

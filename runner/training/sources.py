@@ -14,6 +14,7 @@ from collectors.runtime.devices import synchronize
 from runner.config.wrapper_statistics import WrapperStatistics
 from runner.datasets import DatasetWriter
 from runner.evaluation.episodes import EpisodeTracker, per_step, real_steps
+from runner.evaluation.teams import TeamTracker, team_returns
 from runner.learners import Learners
 from runner.training.device_totals import FLAGGED, LAG, LENGTH, RETURN, SUCCESS, DeviceTotals
 
@@ -37,6 +38,7 @@ class CollectorSource:
         recorder: DatasetWriter | None,
         learners: Learners,
         staggered: bool = False,
+        agents: tuple[str, ...] = (),
     ) -> None:
         self._learners = learners
         self._others: list[dict[str, float]] = []  # the other learners' counters, as of the last row
@@ -44,6 +46,7 @@ class CollectorSource:
         self._num_envs, self._info_keys, self._recorder = num_envs, info_keys, recorder
         self._unseen_info = set(info_keys)
         self._tracker = EpisodeTracker(num_envs, staggered)
+        self._teams = TeamTracker(num_envs // len(agents), agents) if agents else None
         self._on_device = DeviceTotals(info_keys, staggered)
         self._sums: dict[str, float] = defaultdict(float)
         self._counts: dict[str, int] = defaultdict(int)
@@ -80,13 +83,18 @@ class CollectorSource:
     def _totals_on_host(self, batch: TensorDict) -> dict[str, tuple[float, int]]:
         origin = batch.get("collector")
         envs = per_step(origin.get("traj_ids"))[:, 0] % self._num_envs
-        values = {LAG: self.policy_version - per_step(origin.get("policy_version"))}
-        if len(ended := self._tracker.add_batch(batch, envs)):
-            returns, lengths, flags = ended.T
+        lag, real = self.policy_version - per_step(origin.get("policy_version")), real_steps(batch)
+        values = {LAG: lag if real is None else lag[real]}
+        if self._teams is None:
+            ended = self._tracker.add_batch(batch, envs)
+        elif len(ended := np.array([score for _, score in self._teams.add_batch(batch, envs)])):
+            values |= {f"train/{name}": x for name, x in team_returns(ended, self._teams.agents).items()}
+        if len(ended):
+            returns, lengths, flags = ended.T[:3]
             successes, flagged = np.nan_to_num(flags) != 0, ~np.isnan(flags)
             values |= {RETURN: returns, LENGTH: lengths, SUCCESS: successes, FLAGGED: flagged}
         for key in self._info_keys:  # a step whose `info` lacks the key holds NaN
-            entries, real = batch["next", "info", key].numpy(), real_steps(batch)
+            entries = batch["next", "info", key].numpy()
             entries = entries if real is None else entries[real]
             values[f"train/info/{key}"] = entries[~np.isnan(entries)]
         with np.errstate(invalid="ignore"):

@@ -17,7 +17,7 @@ import torch
 from collectors.errors import InputTypeError
 from runner.config.env import EnvFactory, name_of_env
 from runner.config.launch import Launch
-from runner.evaluation.loading import TrainedPolicy, load_policy
+from runner.evaluation.loading import TrainedPolicy, load_policy, policy_of
 from runner.storage import random_state
 from runner.tracking.metrics_file import read_metrics
 from runner.tracking.weights_and_biases import leaving_no_trace
@@ -66,7 +66,7 @@ def train(
             launch, StopRequest(), logging.getLogger("runner"), importlib.import_module, env, [*callbacks]
         )
         summary = job.run()
-    policy = job.trainer and TrainedPolicy(job.trainer.agent)  # a run that had finished has no trainer
+    policy = job.trainer and policy_of(job.trainer.agent)  # a run that had finished has no trainer
     folder = job.folder
     del job
     gc.collect()  # an algorithm refers to itself, and a loop over seeds must not keep each one's replay

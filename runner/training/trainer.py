@@ -246,7 +246,9 @@ class Trainer:
             self._watch.lap("eval")
         if episodes is None:
             return False
-        figures = statistics(episodes, self._scores.has_success or self._source.has_success)
+        figures = statistics(
+            episodes, self._scores.has_success or self._source.has_success, self._evaluator.agents
+        )
         best = self._scores.add(self.frames, figures)
         self._callbacks.call("on_evaluation", self._run, dict(figures))
         if (target := self.agent.config.eval.target_return) is not None and (

@@ -173,6 +173,8 @@ class OnPolicy:
         if isinstance(distribution, Gaussian):
             diagnostics["train/action_std"] = distribution.log_std.detach().exp().mean()
         entropy, stale = (distribution.entropy(acted) * weight).mean(), 1 - fresh.float().mean()
+        if (real := batch.get(("collector", "mask"), None)) is not None:
+            stale = (real & ~fresh).sum() / real.sum().clamp(min=1)
         return {**diagnostics, **metrics, "train/entropy": entropy, "train/stale_fraction": stale}
 
     def fits_one_graph(self, batch: TensorDict) -> bool:
