@@ -44,6 +44,7 @@ def _evaluate(args: argparse.Namespace) -> int:
 def _report(run: Any, args: argparse.Namespace) -> int:
     from runner.evaluation.evaluator import statistics
     from runner.evaluation.video import record_video
+    from runner.tracking.tensor_board import add_evaluation
     from runner.tracking.weights_and_biases import send_evaluation
 
     evaluator = run.evaluator(args.episodes, args.seed)
@@ -73,6 +74,7 @@ def _report(run: Any, args: argparse.Namespace) -> int:
         print(f"video {path}")
         results: dict[str, Any] = {"return_mean": float(returns.mean()), "return_std": float(returns.std())}
         if not changes:  # or it is no score of the run's own task
+            add_evaluation(args.run_dir, run.frames, results | {"video": path})
             send_evaluation(args.run_dir, results | {"video": path})
     return 0
 

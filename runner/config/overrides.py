@@ -9,6 +9,7 @@ from hydra.core.config_store import ConfigStore
 
 from collectors.errors import InputError
 from runner.config.composer import parse, quoted
+from runner.config.logger_list import lasting_settings
 from runner.config.presets import NONE
 from runner.config.saved import is_python_env, read_config
 from runner.config.text import escaped
@@ -25,6 +26,7 @@ def read_overrides(
     # A run folder is taken as typed, since Hydra would read a comma or an equals sign in it as syntax.
     folders = [item.removeprefix("resume=") for item in arguments if item.startswith("resume=")]
     overrides = [str(parse(item).input_line) for item in arguments if not item.startswith("resume=")]
+    overrides = ["logger=none" if item == "logger=[]" else item for item in overrides]
     env = [f"env.id={quoted(env_id)}"] if env_id else []
     if not folders or folders[-1] == "null":
         return config_name, ["env=gym"] * bool(env) + overrides + env
@@ -48,11 +50,18 @@ def _resuming(folder: Path, saved: dict[str, Any], overrides: list[str]) -> list
                 "leave it out, or start a new run"
             )
         if key == "logger":
-            del saved["logger"]  # one logger's settings mean nothing to another
+            kept[:0] = [f"++logger.{name}={_typed(x)}" for name, x in lasting_settings(saved, value).items()]
+            saved["logger"] = {}  # one logger's settings mean nothing to another
         kept.append(override)
     defaults = ["_self_", *({group: None} for group in OPEN_GROUPS), "application"]
     ConfigStore.instance().store(RESUMED, {"defaults": defaults, **escaped(saved)})
     return [*kept, f"resume={quoted(str(folder))}", f"hydra.run.dir={quoted(str(folder))}"]
+
+
+def _typed(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_typed, value))}]"
+    return "null" if value is None else quoted(value) if isinstance(value, str) else str(value)
 
 
 def _folder_in(override: str) -> Path:

@@ -8,11 +8,12 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import IConfigRepository
 from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.default_element import ResultDefault
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from collectors.errors import InputError
 from collectors.runtime.checks import require_one_of
 from runner.config.dotted_keys import flatten
+from runner.config.logger_list import logger_choice, with_loggers_apart
 
 NONE = "none"
 
@@ -37,6 +38,12 @@ class PresetLoader(ConfigLoaderImpl):
     _again: tuple[Preset | None] | None = None
 
     def load_configuration(self, *args: Any, **kwargs: Any) -> DictConfig:
+        config = self._with_preset(*args, **kwargs)
+        with open_dict(choices := config.hydra.runtime.choices):
+            choices["logger"] = self._logger
+        return config
+
+    def _with_preset(self, *args: Any, **kwargs: Any) -> DictConfig:
         config = super().load_configuration(*args, **kwargs)
         choices = config.hydra.runtime.choices
         if not (asked := choices.get("preset")):
@@ -60,13 +67,14 @@ class PresetLoader(ConfigLoaderImpl):
         self, defaults: list[ResultDefault], repo: IConfigRepository
     ) -> DictConfig:
         self._repo, self._files = repo, [str(default.config_path) for default in defaults]
+        self._logger = logger_choice(defaults)
         if self._again:
             defaults = [x for x in defaults if not str(x.config_path).startswith("preset/")]
             if preset := self._again[0]:
                 after = [x.config_path for x in defaults].index(f"algo/{preset.algo}") + 1
                 own = create_defaults_list(repo, f"preset/{preset.name}", [], False, False).defaults
                 defaults = [*defaults[:after], *own, *defaults[after:]]
-        return super()._compose_config_from_defaults_list(defaults, repo)
+        return super()._compose_config_from_defaults_list(with_loggers_apart(defaults), repo)
 
     def _candidates(self, config: DictConfig) -> Iterator[Preset]:
         envs, env = self._lineage("env"), _plain_env(config)

@@ -11,6 +11,7 @@ from runner.config.workers import AUTO, count_workers
 Count = Annotated[int, Bounds(1)]
 Natural = Annotated[int, Bounds(0)]
 MAX_EPISODES = 10_000_000
+OTHER_LOGGERS = "also"  # the key under `logger` that holds the rest of a list
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,14 @@ class Config:
     algo: ImportTarget  # its arguments are checked against the class's own `Settings`
     logger: ImportTarget | None
     choices: dict[str, str | None]  # the option taken from each group
+
+    @property
+    def loggers(self) -> list[ImportTarget]:
+        if self.logger is None:
+            return []
+        own, key = dict(self.logger.arguments), f"logger.{OTHER_LOGGERS}"
+        others = convert(dict[str, ImportTarget | None], own.pop(OTHER_LOGGERS, {}), key)
+        return [replace(self.logger, arguments=own), *filter(None, others.values())]
 
 
 def check_config(plain: dict[str, Any]) -> Config:

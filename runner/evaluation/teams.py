@@ -1,6 +1,7 @@
 """Episodes of an env with several agents. Each lasts until its last agent has finished."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 from tensordict import TensorDict
@@ -30,7 +31,7 @@ class TeamTracker:
         for first in range(0, len(rows), size):
             env = int(rows[first]) // size
             edges = np.unique([0, *np.flatnonzero(starts[first]), starts.shape[1]])
-            for start, stop in zip(edges[:-1], edges[1:], strict=True):
+            for start, stop in pairwise(edges):
                 if starts[first, start]:  # which drops an episode that a worker's restart cut
                     self._running[env] = 0
                 with np.errstate(invalid="ignore"):

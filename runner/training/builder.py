@@ -173,7 +173,7 @@ def build_trainer(
 
 def _loggers(config: Config, run: RunInfo) -> Loggers:
     # The console comes first. The metrics file is opened last, as that cuts it back to the checkpoint.
-    chosen = [config.logger.partial()(run)] if config.logger else []
+    chosen = [build(run) for build in [logger.partial() for logger in config.loggers]]
     return Loggers([Console(run), MetricsFile(run), *chosen])
 
 

@@ -191,7 +191,9 @@ class Job:
             # Whoever watches the sweep should see this job fail, unless its config is too bad for that too.
             with contextlib.suppress(ValueError, TypeError, ImportError):
                 if (config := check_config(self._launch.config)).logger:
-                    self._loggers = Loggers([config.logger.partial()(self._run_info(config))])
+                    self._loggers = Loggers(
+                        [each.partial()(self._run_info(config)) for each in config.loggers]
+                    )
         try:
             if self._owns_record:
                 run_folder.write_summary(self.folder, self._summary)

@@ -1,0 +1,50 @@
+"""`logger=[a,b]`. Left to itself Hydra would merge their files, and only the last class would be built."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from hydra.core.default_element import ResultDefault
+
+from runner.config.schema import OTHER_LOGGERS
+
+FIRST = "wandb"  # so that `logger.project` means the same wherever it stands in the list
+
+
+def _options(defaults: list[ResultDefault]) -> dict[Any, str]:
+    """For each file of the group, the chosen option that it is, or that extends it."""
+    parents = {x.config_path: x.parent for x in defaults if str(x.config_path).startswith("logger/")}
+
+    def chosen(path: str | None) -> str:
+        while parents[path] in parents and parents[path] != path:
+            path = parents[path]
+        return str(path).removeprefix("logger/")
+
+    return {path: chosen(path) for path in parents}
+
+
+def logger_choice(defaults: list[ResultDefault]) -> str | None:
+    """As it is typed. Hydra records no choice for a list."""
+    names = list(dict.fromkeys(_options(defaults).values()))
+    return f"[{','.join(names)}]" if len(names) > 1 else next(iter(names), None)
+
+
+def with_loggers_apart(defaults: list[ResultDefault]) -> list[ResultDefault]:
+    """One logger keeps `logger`, and each other moves to `logger.also.NAME`, with the files it extends."""
+    options = _options(defaults)
+    names = [name for name in options.values() if name != "none"] or ["none"]
+    first = FIRST if FIRST in names else names[0]
+    return [
+        replace(x, package=f"logger.{OTHER_LOGGERS}.{options[x.config_path]}")
+        if x.package == "logger" and options.get(x.config_path, first) != first
+        else x
+        for x in defaults
+    ]
+
+
+def lasting_settings(saved: Mapping[str, Any], choice: str) -> dict[str, Any]:
+    """W&B's, if a resume keeps it and changes only the other loggers. An offline run must stay offline."""
+    both = str(saved["choices"].get("logger")), choice
+    if not all(FIRST in map(str.strip, each.strip("[]").split(",")) for each in both):
+        return {}
+    return {name: value for name, value in saved["logger"].items() if name != OTHER_LOGGERS}

@@ -1,0 +1,152 @@
+"""Writes a run's config, metrics, videos and summary as TensorBoard's events."""
+
+from __future__ import annotations
+
+import io
+import json
+import logging
+import math
+import time
+from collections.abc import Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from collectors.runtime.imports import import_extra
+from runner.config.text import dump_yaml
+from runner.tracking.interface import RunInfo
+from runner.tracking.metrics_file import rows_before_resume
+
+log = logging.getLogger(__name__)
+
+FOLDER = "tensorboard"
+GIF_FPS, GIF_FRAMES, GIF_PIXELS = 15, 450, 320  # a GIF is large, and its checksum is worked out in Python
+
+
+class TensorBoardLogger:
+    """A resumed run writes its history anew from metrics.jsonl, so that no reader sees two attempts."""
+
+    def __init__(self, run: RunInfo) -> None:
+        self._run, self._file = run, _EventFile(run.folder / FOLDER)
+        self._replaces_earlier = True  # only at the first write, since the run may yet be refused
+        self._file.add_text("config", dump_yaml(run.config), 0)
+        rows = rows_before_resume(run)
+        so_far = max((row.get("perf/seconds") or 0.0 for row in rows), default=0.0)
+        for row in rows:
+            ago = so_far - (row.get("perf/seconds") or so_far)
+            self._file.add_row({name: self._as_logged(x) for name, x in row.items()}, time.time() - ago)
+
+    def _as_logged(self, value: Any) -> Any:
+        """metrics.jsonl has null for NaN, and a path for a video."""
+        if isinstance(value, str) and value.endswith((".mp4", ".webm", ".ogg", ".gif")):
+            return self._run.folder / value
+        return math.nan if value is None else value
+
+    def log(self, row: Mapping[str, float | Path]) -> None:
+        self._file.add_row(row, time.time())
+        self._write()
+
+    def close(self, summary: Mapping[str, Any]) -> None:
+        self._file.add_text("summary", json.dumps(dict(summary), indent=2), summary["frames"])
+        self._write()
+
+    def _write(self) -> None:
+        self._file.write()
+        if self._replaces_earlier:
+            for earlier in {*self._file.path.parent.glob("events.out.tfevents.*.onecopy")} - {
+                self._file.path
+            }:
+                earlier.write_bytes(b"")  # a running TensorBoard would never get past a deleted one
+            self._replaces_earlier = False
+
+
+def add_evaluation(folder: Path, frames: int, result: Mapping[str, float | Path]) -> None:
+    """Add a later evaluation, if the run has events. It is a run of its own there, as training may go on."""
+    if not (folder / FOLDER).is_dir():
+        return
+    try:
+        file = _EventFile(folder / FOLDER / "evaluate", restarts=False)
+        file.add_row({"frames": frames} | {f"evaluate/{name}": x for name, x in result.items()}, time.time())
+        file.write()
+    except (OSError, ImportError) as error:
+        log.warning("TensorBoard did not get the evaluation (%s)", error)
+
+
+class _EventFile:
+    """It needs no thread. What a full disk refuses is kept, as a reader would stop at a torn record."""
+
+    def __init__(self, folder: Path, restarts: bool = True) -> None:
+        self._events = import_extra("tensorboard.compat.proto.event_pb2", "tensorboard")
+        self._records = import_extra("tensorboard.summary.writer.record_writer", "tensorboard")
+        self.path = folder / f"events.out.tfevents.{time.time():017.6f}.onecopy"  # read in the order of names
+        self._unwritten = bytearray()
+        self._add(self._event(0, file_version="brain.Event:2"))
+        if restarts:  # has a TensorBoard that is running forget what it read from an earlier file
+            self._add(self._event(0, session_log={"status": "START"}))
+
+    def _event(self, step: int, **content: Any) -> Any:
+        return self._events.Event(**{"wall_time": time.time(), "step": step, **content})
+
+    def _add(self, event: Any) -> None:
+        self._records.RecordWriter(record := io.BytesIO()).write(event.SerializeToString())
+        self._unwritten += record.getvalue()
+
+    def add_text(self, tag: str, text: str, step: int) -> None:
+        self._add(self._event(step, summary={"value": [{"tag": tag, **_text(text)}]}))
+
+    def add_row(self, row: Mapping[str, Any], wall_time: float) -> None:
+        values = [
+            {"tag": _encoded(str(name)), **content}
+            for name, value in row.items()
+            if name != "frames" and (content := _content(value))
+        ]
+        self._add(self._event(int(row["frames"]), wall_time=wall_time, summary={"value": values}))
+
+    def write(self) -> None:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("ab", buffering=0) as file:
+                while self._unwritten:
+                    del self._unwritten[: file.write(self._unwritten)]
+        except OSError as error:
+            raise OSError(f"cannot write in {self.path.parent} ({error.strerror})") from None
+
+
+def _content(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, Path):
+        try:
+            return {"image": _gif(value)}
+        except Exception as error:  # each of imageio's plugins has its own
+            log.warning("TensorBoard did not get the video %s (%s)", value, str(error).partition("\n")[0])
+            return None
+    if isinstance(value, str):
+        return _text(value)
+    return None if value is None else {"simple_value": float(value)}
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
+def _text(text: str) -> dict[str, Any]:
+    """TensorBoard reads it as Markdown, in which indented lines stay as they are."""
+    block = "\n".join(f"    {line}" for line in text.splitlines())
+    return {
+        "metadata": {"plugin_data": {"plugin_name": "text"}},
+        "tensor": {"dtype": "DT_STRING", "string_val": [_encoded(block)]},
+    }
+
+
+def _gif(video: Path) -> dict[str, Any]:
+    """The start of a video, as the only kind that TensorBoard plays."""
+    imageio, pillow = import_extra("imageio", "video"), import_extra("PIL.Image", "video")
+    images = []
+    with imageio.get_reader(video) as reader:
+        fps = reader.get_meta_data().get("fps") or GIF_FPS
+        stride = math.ceil(fps / GIF_FPS)
+        for frame in islice(reader, 0, GIF_FRAMES * stride, stride):
+            images.append(pillow.fromarray(frame))
+            images[-1].thumbnail((GIF_PIXELS, GIF_PIXELS))
+    first, file = images[0], io.BytesIO()
+    first.save(file, "GIF", save_all=True, append_images=images[1:], duration=1000 * stride / fps, loop=0)
+    return {"width": first.width, "height": first.height, "encoded_image_string": file.getvalue()}
