@@ -48,10 +48,7 @@ class SeparateEnvs:
     def __init__(self, envs: Sequence[gym.Env], first: int) -> None:
         """`first` is the collector's index for the first of `envs`."""
         self._envs = list(envs)
-        self.count = len(envs)
-        self.arrays: Arrays = HostArrays()
-        self.observations = FlatSpace(envs[0].observation_space, OBSERVATION)
-        self.actions = FlatSpace(envs[0].action_space, ACTION)
+        self._lay_out(len(envs), envs[0].observation_space, envs[0].action_space)
         for env in envs[1:]:
             if (
                 FlatSpace(env.observation_space, OBSERVATION).fields != self.observations.fields
@@ -62,6 +59,12 @@ class SeparateEnvs:
                     f"{env.observation_space}, {env.action_space}; use one collector for each kind"
                 )
         self._checks = ResultChecks(name_of(envs[0]), self.observations, first)
+
+    def _lay_out(self, count: int, observation_space: gym.Space, action_space: gym.Space) -> None:
+        self.count = count
+        self.arrays: Arrays = HostArrays()
+        self.observations = FlatSpace(observation_space, OBSERVATION)
+        self.actions = FlatSpace(action_space, ACTION)
         self._layouts = [((self.count, *shape), dtype) for shape, dtype in self.observations.fields.values()]
         self._unbatch = [_unbatcher(space) for space in self.actions.spaces]
         self._rewards: list[Any] = [0.0] * self.count

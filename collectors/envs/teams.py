@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -34,9 +33,8 @@ class _AgentChecks(ResultChecks):
 
     def dicts(self, method: str, result: Any) -> Any:
         names = _RETURNED[method]
-        if isinstance(result, tuple | list) and [isinstance(x, Mapping) for x in result] == [True] * len(
-            names
-        ):
+        whole = isinstance(result, tuple | list) and len(result) == len(names)
+        if whole and all(isinstance(part, Mapping) for part in result):
             return result
         raise self.error(
             f"{method}() gave {shown(result)}; return ({', '.join(names)}), each a dict by agent"
@@ -56,18 +54,18 @@ class TeamEnvs(SeparateEnvs):
     sure to be one that a policy can act on. Its action goes nowhere, and its reward is 0.
     """
 
+    _envs: list[Any]
+    _checks: _AgentChecks
+
     def __init__(self, envs: Sequence[Any], first: int, name: str) -> None:
         """`first` is the collector's index for the first of `envs`."""
         self._ids = agents_of(envs[0], name)
         spaces = shared_spaces(envs[0], name)
         if any(agents_of(env, name) != self._ids or shared_spaces(env, name) != spaces for env in envs[1:]):
             raise SetupError(f"the copies of {name} differ in their agents or spaces; build them all alike")
-        seat: Any = SimpleNamespace(observation_space=spaces[0], action_space=spaces[1], unwrapped=None)
-        super().__init__([seat] * (len(envs) * len(self._ids)), first)
+        self._lay_out(len(envs) * len(self._ids), *spaces)
         self._envs, self.agents = list(envs), tuple(map(str, self._ids))
-        self._teams: list[Any] = list(envs)
-        self._agent_checks = _AgentChecks(name, self.observations, first, self.agents)
-        self._checks = self._agent_checks
+        self._checks = _AgentChecks(name, self.observations, first, self.agents)
         self.episode_cap: int | None = None  # of an env's steps
         self._seats = {agent: seat for seat, agent in enumerate(self._ids)}
         self._playing: list[dict[Any, int]] = [{} for _ in envs]  # each env's agents, with their rows
@@ -84,13 +82,13 @@ class TeamEnvs(SeparateEnvs):
 
     def reset(self, seeds: Sequence[int | None] | None = None) -> list[np.ndarray]:
         observation = self._new_observation()
-        for index in range(len(self._teams)):
+        for index in range(len(self._envs)):
             self._begin(index, seeds[index * len(self._ids)] if seeds else None, observation)
         return observation
 
     def _begin(self, index: int, seed: int | None, observation: list[np.ndarray]) -> None:
-        env = self._teams[index]
-        observations, _ = self._agent_checks.dicts("reset", env.reset(seed=seed))
+        env = self._envs[index]
+        observations, _ = self._checks.dicts("reset", env.reset(seed=seed))
         self._playing[index], self._ages[index] = self._rows(index, getattr(env, "agents", ())), 0
         if not self._playing[index]:
             raise self._checks.error("reset() left `agents` empty; list there the agents that act next")
@@ -101,7 +99,7 @@ class TeamEnvs(SeparateEnvs):
         self, method: str, rows: dict[Any, int], observations: Any, observation: list[np.ndarray]
     ) -> None:
         for agent, row in rows.items():
-            first = self._agent_checks.entry(method, "observations", observations, agent, row)
+            first = self._checks.entry(method, "observations", observations, agent, row)
             write_row(observation, row, self._checks.observation(method, first, row))
             self._starting[row] = True
 
@@ -120,14 +118,14 @@ class TeamEnvs(SeparateEnvs):
         self._starting, self._began = np.zeros(self.count, bool), self._ages == 0
         self._ages += 1
         self._checks.step += 1
-        for index, (env, acting) in enumerate(zip(self._teams, self._playing, strict=True)):
+        for index, (env, acting) in enumerate(zip(self._envs, self._playing, strict=True)):
             result = env.step({agent: actions[row] for agent, row in acting.items()})
-            self._take_result(index, self._agent_checks.dicts("step", result), observation, ends)
+            self._take_result(index, self._checks.dicts("step", result), observation, ends)
         self._over = np.array([not playing for playing in self._playing])
         return observation, self._rewards, (ends[0], ends[1]) if ends.any() else None
 
     def _take_result(self, index: int, result: Any, observation: list[np.ndarray], ends: np.ndarray) -> None:
-        checks, acted = self._agent_checks, self._playing[index]
+        checks, acted = self._checks, self._playing[index]
         for agent, row in acted.items():
             named = zip(_RETURNED["step"][:4], result[:4], strict=True)
             own = [checks.entry("step", name, values, agent, row) for name, values in named]
@@ -136,7 +134,7 @@ class TeamEnvs(SeparateEnvs):
             )
             write_row(observation, row, values)
 
-        listed = self._rows(index, self._teams[index].agents)
+        listed = self._rows(index, self._envs[index].agents)
         going = {agent: row for agent, row in acted.items() if not (ends[0, row] or ends[1, row])}
         joining = {agent: row for agent, row in listed.items() if agent not in acted}
         for agent, row in acted.items():
@@ -169,11 +167,11 @@ class TeamEnvs(SeparateEnvs):
         return self._starting & ~absent, absent
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-        found = [getattr(_layers_with(env, name)[0], name) for env in self._teams]
+        found = [getattr(_layers_with(env, name)[0], name) for env in self._envs]
         return [value(*args, **kwargs) if callable(value) else value for value in found]
 
     def set_attr(self, name: str, value: Any) -> None:
-        for env in self._teams:  # a wrapper reads through to the env, but would keep what is written to it
+        for env in self._envs:  # a wrapper reads through to the env, but would keep what is written to it
             setattr(_layers_with(env, name)[-1], name, value)
 
 

@@ -37,7 +37,7 @@ def read_overrides(
 
 def _resuming(folder: Path, saved: dict[str, Any], overrides: list[str]) -> list[str]:
     """The saved config becomes Hydra's primary one, so that overrides apply to it as usual."""
-    kept = []
+    kept: list[str] = []
     for override in overrides:
         key, _, value = override.lstrip("+").partition("=")
         if key == "hydra.run.dir" and _folder_in(override) != folder:
