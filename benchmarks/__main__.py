@@ -28,6 +28,7 @@ ON_ANY_MACHINE = [
     "commands",
     "release",
     "launches",
+    "report",
 ]
 NAMES = [*ON_ANY_MACHINE, "gpu_commands", "gpu_parts", "mjlab", "hindsight"]
 
@@ -43,7 +44,7 @@ def measure(name: str, record: bool) -> None:
         print(result if own_head else page.row(result), flush=True)
         results.append(result)
     if record and own_head:
-        page.fill(page.PAGE, name, "\n".join([own_head, *results]))
+        page.fill(getattr(module, "PAGE", page.PAGE), name, "\n".join([own_head, *results]))
     elif record:
         page.record(name, results)
 

@@ -6,11 +6,28 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from runner.evaluation.exporting import export_policy
     from runner.evaluation.loading import evaluate_policy, load_policy
+    from runner.report.results import load_results
     from runner.training.callbacks import Callback, CallbackError
     from runner.training.train import Result, train
 
-__all__ = ["Callback", "CallbackError", "Result", "evaluate_policy", "export_policy", "load_policy", "train"]
-_HOMES = ("evaluation.loading", "training.callbacks", "training.train", "evaluation.exporting")
+__all__ = [
+    "Callback",
+    "CallbackError",
+    "Result",
+    "evaluate_policy",
+    "export_policy",
+    "load_policy",
+    "load_results",
+    "train",
+]
+# The first needs no torch, and they are imported in this order.
+_HOMES = (
+    "report.results",
+    "evaluation.loading",
+    "training.callbacks",
+    "training.train",
+    "evaluation.exporting",
+)
 
 
 def __getattr__(name: str) -> Any:

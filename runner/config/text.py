@@ -1,6 +1,7 @@
 """YAML with OmegaConf's numbers, such as 1e-3, in which text stays text: `${x}` refers to nothing."""
 
 import re
+from functools import cache
 from typing import Any
 
 import yaml
@@ -9,6 +10,19 @@ from omegaconf._utils import get_omega_conf_dumper, get_yaml_loader
 
 def load_yaml(text: str | bytes) -> Any:
     return yaml.load(text, get_yaml_loader())
+
+
+@cache
+def _libyaml_loader() -> Any:
+    rules = {
+        name: getattr(get_yaml_loader(), name) for name in ("yaml_implicit_resolvers", "yaml_constructors")
+    }
+    return type("Loader", (yaml.CSafeLoader,), rules)
+
+
+def load_yaml_quickly(text: str | bytes) -> Any:
+    """For files that the runner wrote: it is several times as fast, but lets a key be repeated."""
+    return yaml.load(text, _libyaml_loader())
 
 
 def dump_yaml(plain: Any) -> str:

@@ -1,1 +1,1 @@
-"""Compares the runs of a sweep: a ranked table, one HTML file and a W&B Report. Nothing here needs torch."""
+"""Compares the runs of a sweep: tables, one HTML file, a paper's files and a W&B Report. Needs no torch."""

@@ -1,4 +1,4 @@
-"""python -m runner.report SWEEP_DIR [--wandb]"""
+"""python -m runner.report SWEEP_DIR [--metric NAME] [--reference FILE] [--export DIR] [--wandb]"""
 
 from __future__ import annotations
 
@@ -8,45 +8,83 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from collectors.errors import InputError
 from collectors.runtime.imports import import_extra
+from runner.report.aggregate import aggregate
 from runner.report.comparison import compare
+from runner.report.metric import choose_metric
 from runner.report.runs import read_runs
-from runner.report.table import print_comparison
+from runner.report.terminal import print_comparison
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m runner.report",
-        description="Rank the runs of a sweep, and write report.html in its folder.",
-    )
-    parser.add_argument("folder", metavar="SWEEP_DIR", type=Path, help="the folder of a sweep, or of one run")
-    parser.add_argument("--wandb", action="store_true", help="also publish the comparison as a W&B Report")
-    options = parser.parse_args(arguments)
+    options = _parser().parse_args(arguments)
     logging.basicConfig(format="%(message)s")
     try:
-        report(options.folder.expanduser(), options.wandb)
+        report(options)
     except (ValueError, ImportError, OSError) as error:
         sys.exit(f"error: {error}")
 
 
-def report(folder: Path, publish: bool) -> None:
-    comparison = compare(folder.resolve().name, read_runs(folder))
-    try:  # the page comes first, as printing into `| head` ends the process
+def _parser() -> argparse.ArgumentParser:
+    def path(text: str) -> Path:
+        return Path(text).expanduser()
+
+    parser = argparse.ArgumentParser(
+        prog="python -m runner.report",
+        description="Rank the runs of one or more sweeps, and write report.html in the first one's folder.",
+    )
+    parser.add_argument(
+        "folders", metavar="SWEEP_DIR", type=path, nargs="+", help="the folder of a sweep, or of one run"
+    )
+    parser.add_argument("--metric", metavar="NAME", help="rank by this logged metric, and not by the return")
+    parser.add_argument(
+        "--better",
+        choices=("higher", "lower"),
+        help="by default lower for the runner's losses, times and copies, and otherwise higher",
+    )
+    scale = parser.add_mutually_exclusive_group()
+    scale.add_argument(
+        "--reference",
+        metavar="FILE",
+        type=path,
+        help="YAML with the scores that count as 0 and 1 on each task, as in `CartPole-v1: [22, 500]`",
+    )
+    scale.add_argument("--raw-scores", action="store_true", help="compare across tasks without normalising")
+    parser.add_argument(
+        "--export", metavar="DIR", type=path, help="write PDF, SVG, LaTeX and CSV files there"
+    )
+    parser.add_argument("--wandb", action="store_true", help="also publish the comparison as a W&B Report")
+    return parser
+
+
+def report(options: argparse.Namespace) -> None:
+    if options.export and options.export.is_file():
+        raise InputError(f"--export {options.export} is a file; give a folder")
+    runs, page = read_runs(*options.folders), options.folders[0] / "report.html"
+    metric = choose_metric(runs, options.metric, options.better and options.better == "lower")
+    comparison = compare(", ".join(folder.resolve().name for folder in options.folders), runs, metric)
+    across = aggregate(comparison, options.reference, options.raw_scores)
+    try:  # the files come first, as printing into `| head` ends the process
         import_extra("matplotlib", "report")
         import_extra("jinja2", "report")
+        from runner.report.export import export
         from runner.report.page import write_page
 
-        write_page(comparison, folder / "report.html")
+        write_page(comparison, across, page)
+        exported = export(comparison, across, options.export) if options.export else []
     finally:
-        print_comparison(comparison)
-    print(f"\nReport: {folder / 'report.html'}")
+        print_comparison(comparison, across)
+    print(f"\nReport: {page}")
+    if exported:
+        print(f"Exported to {options.export}: {', '.join(exported)}")
 
-    if publish:
+    if options.wandb:
         import_extra("wandb_workspaces", "report")
         from runner.report.outline import outline
         from runner.tracking.weights_and_biases.publishing import publish_report
 
-        print(f"W&B Report: {publish_report(comparison.title, outline(comparison))}")
+        print(f"W&B Report: {publish_report(comparison.title, outline(comparison, across))}")
 
 
 if __name__ == "__main__":

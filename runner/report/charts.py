@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import matplotlib
@@ -13,9 +14,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from runner.report.comparison import Group
+from runner.report.comparison import Group, Ranking
 from runner.report.curves import learning_curve
-from runner.report.runs import EVALUATION, TRAINING
+from runner.report.runs import EVALUATION, TRAINING, describe
+from runner.report.table import printable
 from runner.tracking.units import format_bytes, format_number, format_seconds
 
 # One per rank. More curves than this could not be told apart, so only the best are drawn.
@@ -27,9 +29,13 @@ GREY, INK = "#aab2bf", "#374151"
 PHASES = {"collect": "#1e3a5f", "update": "#5b8fc7", "eval": "#f0b955", "checkpoint": "#c8553d"}
 COLLECTING = {"env": "#1e3a5f", "policy": "#5b8fc7"}
 LONGEST_LABEL = 32
+MOST_BARS = 30
+MOST_TASKS_IN_FULL = 10  # eight charts for each of more tasks are slow to draw, and bury the results
+MISSING_GLYPH = "Glyph .* missing"
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text, which the browser draws
     "svg.hashsalt": "onecopy",  # the same runs give the same file
+    "pdf.fonttype": 42,  # TrueType, as many publishers refuse Type 3
     "text.parse_math": False,  # a $ in a name is a dollar sign
     "font.size": 9,
     "text.color": INK,
@@ -50,63 +56,84 @@ def colour(index: int) -> str:
     return COLOURS[index] if index < len(COLOURS) else GREY
 
 
-def draw_charts(groups: Sequence[Group]) -> dict[str, dict[str, str]]:
-    """Charts by section and caption, without those that have nothing to show."""
+@contextmanager
+def style() -> Iterator[None]:
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()  # the user's own matplotlibrc could turn on TeX
         matplotlib.rcParams.update(STYLE)
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # from matplotlib's font, not the browser's
-        learning = {}
-        for name, metric in (("Training return", TRAINING), ("Evaluation return", EVALUATION)):
-            # A final evaluation alone is no curve, and the table has it.
-            rows = [len(run.metrics.get(metric, ())) for group in groups for run in group.plotted]
-            if metric == TRAINING or max(rows) > 1:
-                learning[f"{name} against frames"] = _curves(groups, metric, "frames")
-                learning[f"{name} against wall time"] = _curves(groups, metric, "seconds")
-        sections = {
-            "Learning": learning,
-            "Speed": {
-                "Throughput": _throughput(groups),
-                "Where the learner's time went": _seconds(groups, PHASES, rest="perf/seconds"),
-            },
-            "Inside the collector": {
-                "Bytes copied per run": _bytes_copied(groups),
-                "Time in envs and in the policy, summed over workers": _seconds(groups, COLLECTING),
-            },
-        }
-        return {
-            section: {caption: _svg(axes) for caption, axes in charts.items() if axes}
-            for section, charts in sections.items()
-        }
+        warnings.filterwarnings("ignore", MISSING_GLYPH)  # from matplotlib's font, not the browser's
+        yield
 
 
-def _curves(groups: Sequence[Group], metric: str, against: Literal["frames", "seconds"]) -> Axes | None:
+def draw_charts(ranking: Ranking, colours: Sequence[str]) -> dict[str, dict[str, str]]:
+    """Charts by section and caption, without those that have nothing to show. Call it under `style()`."""
+    groups = ranking.groups[:MOST_BARS]
+    learning: dict[str, Axes | None] = {}
+    by_return = ranking.metric in (TRAINING, EVALUATION)
+    for metric in (TRAINING, EVALUATION) if by_return else (ranking.metric, TRAINING):
+        if metric == TRAINING or ranking.has_curve(metric):
+            learning |= _learning(groups, colours, metric)
+    sections = {
+        "Learning": learning,
+        "Speed": {
+            "Throughput": _throughput(groups, colours),
+            "Where the learner's time went": _seconds(groups, PHASES, rest="perf/seconds"),
+        },
+        "Inside the collector": {
+            "Bytes copied per run": _bytes_copied(groups),
+            "Time in envs and in the policy, summed over workers": _seconds(groups, COLLECTING),
+        },
+    }
+    return {
+        section: {caption: svg(axes) for caption, axes in charts.items() if axes}
+        for section, charts in sections.items()
+    }
+
+
+def draw_main_charts(ranking: Ranking, colours: Sequence[str]) -> dict[str, dict[str, str]]:
+    """As `draw_charts`, with only the curves of one metric."""
+    learning = _learning(ranking.groups, colours, ranking.curve_metric)
+    return {"Learning": {caption: svg(axes) for caption, axes in learning.items() if axes}}
+
+
+def _learning(groups: Sequence[Group], colours: Sequence[str], metric: str) -> dict[str, Axes | None]:
+    name = metric if describe(metric) == metric else describe(metric).capitalize()
+    return {
+        f"{name} against frames": curves(groups, colours, metric, "frames"),
+        f"{name} against wall time": curves(groups, colours, metric, "seconds"),
+    }
+
+
+def curves(
+    groups: Sequence[Group], colours: Sequence[str], metric: str, against: Literal["frames", "seconds"]
+) -> Axes | None:
     axes = _axes(height=2.9)
     drawn: list[np.ndarray] = []
     for index, group in enumerate(groups[: len(COLOURS)]):
         if (curve := learning_curve(group.plotted, metric, against)) is None:
             continue
         x, middle, low, high = curve
-        (line,) = axes.plot(x, middle, color=colour(index), linewidth=1.6, marker="o" if len(x) == 1 else "")
+        (line,) = axes.plot(x, middle, color=colours[index], linewidth=1.6, marker="o" if len(x) == 1 else "")
         # Strategies that learn exactly alike share one curve, and dashes let each one's colour show.
         if twins := sum(np.array_equal(curve, other) for other in drawn):
             line.set(dashes=(3 / twins, 6 - 3 / twins), zorder=20 + index)
         else:
             line.set(zorder=15 - index)
-            axes.fill_between(x, low, high, color=colour(index), alpha=0.09, linewidth=0)
+            axes.fill_between(x, low, high, color=colours[index], alpha=0.09, linewidth=0)
         drawn.append(curve)
-    axes.set(xlabel=against, ylabel="return", xlim=(0, None))
+    unit = "return" if metric in (TRAINING, EVALUATION) else printable(metric)
+    axes.set(xlabel=against, ylabel=unit, xlim=(0, None))
     if against == "frames":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid()
     return axes if axes.lines else None
 
 
-def _throughput(groups: Sequence[Group]) -> Axes | None:
+def _throughput(groups: Sequence[Group], colours: Sequence[str]) -> Axes | None:
     axes = _bar_axes(groups, "frames/s")
     for index, group in enumerate(groups):
         if speed := group.throughput:
-            axes.barh(index, speed.value, height=0.62, color=colour(index))
+            axes.barh(index, speed.value, height=0.62, color=colours[index])
             axes.plot(
                 [speed.low, speed.high], [index, index], color=INK, linewidth=1.1, solid_capstyle="butt"
             )
@@ -163,10 +190,13 @@ def _stack(axes: Axes, parts: dict[str, np.ndarray], colours: dict[str, str]) ->
 
 
 def _bar_axes(groups: Sequence[Group], unit: str) -> Axes:
-    axes = _axes(height=0.95 + 0.24 * len(groups))
-    labels = [_label(group, rank) for rank, group in enumerate(groups, 1)]
-    axes.set_yticks(range(len(groups)), labels)
-    axes.set(xlabel=unit, ylim=(len(groups) - 0.4, -0.6), xmargin=0.18)
+    return bar_axes([_label(group, rank) for rank, group in enumerate(groups, 1)], unit)
+
+
+def bar_axes(labels: Sequence[str], unit: str) -> Axes:
+    axes = _axes(height=0.95 + 0.24 * len(labels))
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set(xlabel=unit, ylim=(len(labels) - 0.4, -0.6), xmargin=0.18)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")
@@ -176,7 +206,7 @@ def _bar_axes(groups: Sequence[Group], unit: str) -> Axes:
 def _label(group: Group, rank: int) -> str:
     """The rank tells apart labels that were cut short."""
     text = group.label if len(group.label) <= LONGEST_LABEL else group.label[: LONGEST_LABEL - 1] + "…"
-    return f"{text}  #{rank}" if group.score else text
+    return printable(f"{text}  #{rank}" if group.score else text)
 
 
 def _note(axes: Axes, index: int, x: float, text: str) -> None:
@@ -187,7 +217,7 @@ def _axes(height: float) -> Axes:
     return Figure(figsize=(5.6, height), layout="constrained").add_subplot()
 
 
-def _svg(axes: Axes) -> str:
+def svg(axes: Axes) -> str:
     text = io.StringIO()
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     axes.figure.savefig(text, format="svg", metadata=no_metadata)  # type: ignore[union-attr]

@@ -9,14 +9,23 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
+from runner.report.metric import Metric
 from runner.report.runs import EVALUATION, TRAINING, StoredRun
 from runner.report.statistics import ConfidenceInterval, estimate
 from runner.report.tasks import task_of, title
 
 GroupKey = TypeVar("GroupKey", bound=Hashable)
+Item = TypeVar("Item")
 
 # Runs that differ only in these top-level keys repeat one experiment.
 NOT_COMPARED = {"seed", "name", "resume", "logger", "hydra"}
+
+
+def label_of(key: str, value: str | None) -> str:
+    """A group's option explains itself ("multisync"); other values need their key ("lr=0.001")."""
+    if value and "." not in key and value.isidentifier() and value not in ("true", "false", "null"):
+        return value
+    return f"no {key}" if value is None else f"{key.removeprefix('algo.')}={value}"
 
 
 @dataclass(frozen=True)
@@ -25,19 +34,12 @@ class Group:
 
     values: dict[str, str | None]  # of the keys that varied
     runs: list[StoredRun]
-    metric: str  # the return that ranks them
+    metric: str  # that ranks them
 
     @property
     def label(self) -> str:
-        parts = [self.label_of(key) for key, value in self.values.items() if value is not None]
+        parts = [label_of(key, value) for key, value in self.values.items() if value is not None]
         return " · ".join(parts) or (self.runs[0].name if len(self.runs) == 1 else "defaults")
-
-    def label_of(self, key: str) -> str:
-        """A group's option explains itself ("multisync"); other values need their key ("lr=0.001")."""
-        value = self.values[key]
-        if value and "." not in key and value.isidentifier() and value not in ("true", "false", "null"):
-            return value
-        return f"no {key}" if value is None else f"{key.removeprefix('algo.')}={value}"
 
     @property
     def finished(self) -> list[StoredRun]:
@@ -72,12 +74,27 @@ class Group:
 class Ranking:
     """The groups that share a task, best first. Returns from different ones cannot be compared."""
 
-    env: str
+    env: str  # the task's title
+    env_id: str
+    runs: list[StoredRun]  # with those of groups that failed altogether
     keys: list[str]  # that varied among these groups
     groups: list[Group]
     metric: str
+    lower_is_better: bool
     # The other settings that differ between the groups: for each key and value, the groups that have it.
     differences: dict[str, dict[str | None, list[Group]]]
+
+    @property
+    def scores(self) -> list[float]:
+        return [score for group in self.groups for score in group.scores]
+
+    def has_curve(self, metric: str) -> bool:
+        """A final evaluation alone is no curve."""
+        return any(len(run.metrics.get(metric, ())) > 1 for group in self.groups for run in group.plotted)
+
+    @property
+    def curve_metric(self) -> str:
+        return self.metric if self.has_curve(self.metric) else TRAINING
 
 
 @dataclass(frozen=True)
@@ -97,17 +114,24 @@ class Comparison:
     fixed: dict[str, str]  # what was chosen on the command line for every job
     rankings: list[Ranking]
     problems: list[Problem]
+    metric: Metric
+    lost_tasks: list[str]  # whose every job failed
+
+    @property
+    def ranked_by(self) -> str:
+        evaluated = any(ranking.metric == EVALUATION for ranking in self.rankings)
+        return self.metric.name or (EVALUATION if evaluated else TRAINING)
 
 
-def compare(heading: str, runs: list[StoredRun]) -> Comparison:
+def compare(heading: str, runs: list[StoredRun], metric: Metric | None = None) -> Comparison:
+    metric = metric or Metric()
     varied = what_varied(runs)
     # A job that was refused before its config was written names no env, and is listed only as a problem.
-    by_task = _split(runs, task_of)
+    by_task = split(runs, lambda run: task_of(run, metric.name))
     shown = [task for task, members in by_task.items() if any(map(_is_shown, members))]
-    rankings = [_rank(title(task, shown), by_task[task], varied) for task in shown]
-    stopped = _split(
-        [run for run in runs if run.status != "finished"], lambda run: (run.status, _reason(run))
-    )
+    rankings = [_rank(title(task, shown), dict(task)["id"], by_task[task], varied, metric) for task in shown]
+    named = [task for task, members in by_task.items() if any(run.settings for run in members)]
+    stopped = split([run for run in runs if run.status != "finished"], lambda run: (run.status, _reason(run)))
     for group in (group for ranking in rankings for group in ranking.groups):
         for run in group.finished:
             if reason := run.why_no_score(group.metric):
@@ -124,6 +148,8 @@ def compare(heading: str, runs: list[StoredRun]) -> Comparison:
         fixed,
         sorted(rankings, key=lambda ranking: ranking.env),
         [Problem(*why, [run.name for run in members]) for why, members in sorted(stopped.items())],
+        metric,
+        [title(task, named) for task in named if task not in shown],
     )
 
 
@@ -141,27 +167,32 @@ def what_varied(runs: Sequence[StoredRun]) -> list[str]:
     # A sweep over `logger=` asks what logging costs, though the logger's settings are only bookkeeping.
     varied = [key for key in typed if (key == "logger" or _is_compared(key)) and _differs(key, runs)]
     configured = [run for run in runs if run.settings]
-    others = _settings_of(configured) - derived
+    others = settings_of(configured) - derived
     for key in sorted(others, key=lambda key: (key.count("."), key)):
-        groups = _split(configured, lambda run: tuple(map(run.setting, varied)))
+        groups = split(configured, lambda run: tuple(map(run.setting, varied)))
         if any(_differs(key, members) for members in groups.values()):
             varied.append(key)
     return varied
 
 
-def _rank(env: str, runs: list[StoredRun], varied: list[str]) -> Ranking:
+def _rank(env: str, env_id: str, runs: list[StoredRun], varied: list[str], chosen: Metric) -> Ranking:
     keys = [key for key in varied if _differs(key, runs)]
-    metric = EVALUATION if any(run.evaluates for run in runs) else TRAINING
+    metric = chosen.name or (EVALUATION if any(run.evaluates for run in runs) else TRAINING)
     groups = [
-        Group(dict(zip(keys, map(_rounded, values), strict=True)), members, metric)
-        for values, members in _split(runs, lambda run: tuple(map(run.setting, keys))).items()
+        Group(dict(zip(keys, map(rounded, values), strict=True)), members, metric)
+        for values, members in split(runs, lambda run: tuple(map(run.setting, keys))).items()
     ]
     groups = [group for group in groups if any(map(_is_shown, group.runs))]
     # Easy tasks end in ties at the highest return, and then the faster group is the better one.
     groups.sort(
-        key=lambda group: (-group.score.value if group.score else math.inf, group.train_seconds or math.inf)
+        key=lambda group: (
+            -chosen.sign * group.score.value if group.score else math.inf,
+            group.train_seconds or math.inf,
+        )
     )
-    return Ranking(env, keys, groups, metric, _differences(groups, keys))
+    return Ranking(
+        env, env_id, runs, keys, groups, metric, chosen.lower_is_better, _differences(groups, keys)
+    )
 
 
 def _is_shown(run: StoredRun) -> bool:
@@ -173,19 +204,19 @@ def _differences(groups: list[Group], columns: list[str]) -> dict[str, dict[str 
     examples = [(group, run) for group in groups for run in [x for x in group.runs if x.settings][:1]]
     differences: dict[str, dict[str | None, list[Group]]] = {}
     runs = [run for _, run in examples]
-    for key in sorted(_settings_of(runs) - {*columns} - {key for run in runs for key in run.per_run}):
+    for key in sorted(settings_of(runs) - {*columns} - {key for run in runs for key in run.per_run}):
         if _differs(key, runs):
             for group, run in examples:
-                differences.setdefault(key, {}).setdefault(_rounded(run.setting(key)), []).append(group)
+                differences.setdefault(key, {}).setdefault(rounded(run.setting(key)), []).append(group)
     return differences
 
 
-def _settings_of(runs: Sequence[StoredRun]) -> set[str]:
+def settings_of(runs: Sequence[StoredRun]) -> set[str]:
     """A preset counts through what it sets. The first release named one even where there was none."""
     return set(filter(_is_compared, {key for run in runs for key in run.settings})) - {"preset"}
 
 
-def _rounded(value: str | None) -> str | None:
+def rounded(value: str | None) -> str | None:
     """A sweeper's samples have seventeen digits, and a table has no room for them."""
     return f"{float(value):.5g}" if value and re.fullmatch(r"-?\d+\.\d{11,}(e[-+]\d+)?", value) else value
 
@@ -204,10 +235,10 @@ def _differs(key: str, runs: Sequence[StoredRun]) -> bool:
     return len({run.setting(key) for run in runs if run.settings or key in run.overrides}) > 1
 
 
-def _split(runs: Iterable[StoredRun], by: Callable[[StoredRun], GroupKey]) -> dict[GroupKey, list[StoredRun]]:
-    parts: dict[GroupKey, list[StoredRun]] = {}
-    for run in runs:
-        parts.setdefault(by(run), []).append(run)
+def split(items: Iterable[Item], by: Callable[[Item], GroupKey]) -> dict[GroupKey, list[Item]]:
+    parts: dict[GroupKey, list[Item]] = {}
+    for item in items:
+        parts.setdefault(by(item), []).append(item)
     return parts
 
 

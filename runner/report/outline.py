@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from runner.report import table
+from runner.report import aggregate_tables, table
+from runner.report.aggregate import Aggregate
 from runner.report.comparison import Comparison
 from runner.tracking.weights_and_biases.publishing import Section
 
 
-def outline(comparison: Comparison) -> list[Section]:
+def outline(comparison: Comparison, aggregate: Aggregate) -> list[Section]:
     sections = []
     for ranking in comparison.rankings:
         lines, run_sets = [], {}
@@ -19,6 +20,9 @@ def outline(comparison: Comparison) -> list[Section]:
             run_sets[f"{rank}. {group.label}"] = [run.folder for run in group.plotted]
         lines += [f"{key}: {line}" for key, line in table.differences(ranking).items()]
         sections.append(Section(ranking.env, table.how_ranked(ranking), lines, run_sets))
+    for part in aggregate_tables.sections(aggregate):
+        lines = [", ".join(map(": ".join, zip(part.headings, row, strict=True))) for row in part.rows]
+        sections.append(Section(part.title, " ".join(part.notes), lines, {}))
     if comparison.problems:
         lines = [f"{name} ({one.status}): {one.reason}" for one in comparison.problems for name in one.names]
         sections.append(Section("Jobs without a score", f"Jobs: {table.job_counts(comparison)}.", lines, {}))

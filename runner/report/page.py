@@ -7,11 +7,12 @@ from pathlib import Path
 import jinja2
 
 from collectors.runtime.files import write_whole
-from runner.report import charts, table
+from runner.report import aggregate_tables, charts, figures, table
+from runner.report.aggregate import Aggregate
 from runner.report.comparison import Comparison
 
 
-def write_page(comparison: Comparison, path: Path) -> None:
+def write_page(comparison: Comparison, aggregate: Aggregate, path: Path) -> None:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("runner.report", "."),
         autoescape=True,
@@ -19,5 +20,19 @@ def write_page(comparison: Comparison, path: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = templates.get_template("page.html.jinja").render(comparison=comparison, charts=charts, table=table)
+    sections = aggregate_tables.sections(aggregate)
+    with charts.style():
+        beside = {
+            aggregate_tables.STANDINGS: figures.standings,
+            aggregate_tables.IMPROVEMENTS: figures.improvements,
+        }
+        drawn = {x.title: beside[x.title](aggregate) for x in sections if x.title in beside}
+        page = templates.get_template("page.html.jinja").render(
+            comparison=comparison,
+            aggregate=aggregate,
+            sections=[(x, charts.svg(axes) if (axes := drawn.get(x.title)) else None) for x in sections],
+            charts=charts,
+            method_colours=figures.method_colours,
+            table=table,
+        )
     write_whole(path, page)

@@ -16,12 +16,16 @@ import yaml
 from collectors.errors import InputError
 from runner.config.dotted_keys import flatten
 from runner.config.saved import ORIGINAL_VALUES
-from runner.config.text import load_yaml
+from runner.config.text import load_yaml_quickly
 from runner.tracking.metrics_file import read_metrics
 
 SIGNS_OF_A_RUN = ("config.yaml", "metrics.jsonl", "summary.json", ".hydra")
 EVALUATION, TRAINING = "eval/return_mean", "train/return_mean"
 _OF_ONE_RUN = re.compile(r"\$\{(\.*(seed|name)\}|hydra:|now:)")
+
+
+def describe(metric: str) -> str:
+    return {EVALUATION: "evaluation return", TRAINING: "training return"}.get(metric, metric)
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,15 @@ class StoredRun:
 
     def last(self, metric: str) -> float | None:
         """The summary's value, or else the last one logged."""
-        if _is_finite(self.summary.get(metric)):
+        if is_finite(self.summary.get(metric)):
             return self.summary[metric]
         return float(self.metrics[metric][-1, 2]) if metric in self.metrics else None
+
+    @property
+    def metric_names(self) -> set[str]:
+        """Of those that were a number at least once, in a row or in the summary."""
+        totals = {name for name, value in self.summary.items() if is_finite(value)}
+        return {*self.metrics, *totals} - {"format_version"}
 
     @property
     def evaluates(self) -> bool:
@@ -70,29 +80,25 @@ class StoredRun:
 
     def why_no_score(self, metric: str) -> str | None:
         """Of a finished run."""
-        if metric == EVALUATION and self._evaluation_is_outdated():
+        if metric.startswith("eval/") and self._evaluation_is_outdated(metric):
             return "Its final weights were not evaluated."
-        if _is_finite(self._final(metric)):
+        if is_finite(self._final(metric)):
             return None
-        what = "evaluation" if metric == EVALUATION else "training"
-        return (
-            f"Its last {what} return is NaN or infinite."
-            if metric in self.newest
-            else f"It has no {what} return."
-        )
+        what = describe(metric)
+        return f"Its last {what} is NaN or infinite." if metric in self.newest else f"It has no {what}."
 
     def _final(self, metric: str) -> Any:
         logged = self.newest.get(metric, (0, None))[1]
         return logged if self.summary.get(metric) is None else self.summary[metric]
 
-    def _evaluation_is_outdated(self) -> bool:
+    def _evaluation_is_outdated(self, metric: str) -> bool:
         """The first release left an earlier score in the summary of a run that then trained on."""
-        if EVALUATION not in self.newest:
+        if metric not in self.newest:
             return False
-        (evaluated_at, _), logged_to = self.newest[EVALUATION], self.newest["frames"][0]
+        (evaluated_at, _), logged_to = self.newest[metric], self.newest["frames"][0]
         end = self.summary.get("frames") or logged_to
         # Where a full disk cut the rows short, the summary knows better.
-        return evaluated_at < end and (logged_to >= end or self.summary.get(EVALUATION) is None)
+        return evaluated_at < end and (logged_to >= end or self.summary.get(metric) is None)
 
     def setting(self, key: str) -> str | None:
         if key not in self.settings:
@@ -101,7 +107,13 @@ class StoredRun:
         return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
 
-def read_runs(folder: Path) -> list[StoredRun]:
+def read_runs(*folders: Path) -> list[StoredRun]:
+    """A run that several of the folders lead to is read once."""
+    found = {path.resolve(): path for folder in folders for path in _run_folders(folder)}
+    return [_read_run(path) for path in found.values()]
+
+
+def _run_folders(folder: Path) -> list[Path]:
     """The runs directly in a sweep's folder, or the one run whose folder it is."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder; give the folder of a sweep or of a run")
@@ -111,7 +123,7 @@ def read_runs(folder: Path) -> list[StoredRun]:
         remedy = f"try {inner[-1].parent}" if inner else "give the folder of a sweep or of a run"
         raise InputError(f"{folder} holds no runs; {remedy}")
     folders.sort(key=lambda path: len(path.name))  # job 2 before job 10
-    return [_read_run(path) for path in folders]
+    return folders
 
 
 def _holds_run(folder: Path) -> bool:
@@ -119,19 +131,19 @@ def _holds_run(folder: Path) -> bool:
 
 
 def _read_run(folder: Path) -> StoredRun:
-    config = _read(folder / "config.yaml", load_yaml, dict)
+    config = _read(folder / "config.yaml", load_yaml_quickly, dict)
     choices = config.pop("choices", None) or {}
-    unresolved = flatten(_read(folder / ".hydra/config.yaml", yaml.safe_load, dict))
+    unresolved = flatten(_read(folder / ".hydra/config.yaml", load_yaml_quickly, dict))
     typed = [
-        str(text).partition("=") for text in _read(folder / ".hydra/overrides.yaml", yaml.safe_load, list)
+        str(text).partition("=") for text in _read(folder / ".hydra/overrides.yaml", load_yaml_quickly, list)
     ]
     columns: dict[str, list[tuple[float, float, float]]] = {}
     newest: dict[str, tuple[float, Any]] = {}
     for row in read_metrics(folder):
-        seconds = row["perf/seconds"] if _is_finite(row.get("perf/seconds")) else math.nan
+        seconds = row["perf/seconds"] if is_finite(row.get("perf/seconds")) else math.nan
         for name, value in row.items():
             newest[name] = row["frames"], value
-            if _is_finite(value):
+            if is_finite(value):
                 columns.setdefault(name, []).append((row["frames"], seconds, value))
     return StoredRun(
         folder,
@@ -154,5 +166,5 @@ def _read(path: Path, parse: Callable[[bytes], Any], kind: type) -> Any:
     return content if isinstance(content, kind) else kind()
 
 
-def _is_finite(value: Any) -> bool:
+def is_finite(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)

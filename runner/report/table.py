@@ -1,16 +1,11 @@
-"""The ranked table, as cells for the page and as text for the terminal."""
+"""The ranked table, as cells and sentences for the page and the terminal."""
 
 from __future__ import annotations
 
 from collections import Counter
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-from runner.report.comparison import Comparison, Group, Ranking
-from runner.report.runs import EVALUATION
+from runner.report.comparison import Comparison, Group, Ranking, label_of
+from runner.report.runs import EVALUATION, TRAINING, describe
 from runner.tracking.units import UNKNOWN, format_bytes, format_number, format_seconds
 
 
@@ -27,7 +22,9 @@ def results(group: Group) -> dict[str, str]:
         interval = f"{format_number(score.low)} to {format_number(score.high)}"
     return {
         "seeds": f"{len(group.scores)}/{len(group.runs)}",
-        "return": format_number(score.value if score else None),
+        "return" if group.metric in (EVALUATION, TRAINING) else f"final {group.metric}": format_number(
+            score.value if score else None
+        ),
         "95% interval": interval,
         "frames/s": format_number(speed.value if speed else None),
         "time": format_seconds(group.train_seconds),
@@ -47,7 +44,7 @@ def differences(ranking: Ranking) -> dict[str, str]:
     lines = {}
     for key, by_value in ranking.differences.items():
         for column in ranking.keys:  # where one column decides the value, it alone is named
-            holders = [[x.label_of(column) for x in groups] for groups in by_value.values()]
+            holders = [[label_of(column, x.values[column]) for x in groups] for groups in by_value.values()]
             if len(set().union(*holders)) == sum(len(set(labels)) for labels in holders):
                 break
         else:
@@ -59,9 +56,23 @@ def differences(ranking: Ranking) -> dict[str, str]:
     return lines
 
 
+def what_ranks(ranking: Ranking) -> str:
+    better = "lower" if ranking.lower_is_better else "higher"
+    return f"Ranked by the interquartile mean of the final {describe(ranking.metric)}; {better} is better."
+
+
 def how_ranked(ranking: Ranking) -> str:
-    what = "evaluation" if ranking.metric == EVALUATION else "training"
-    return f"Ranked by the interquartile mean of the final {what} return; ties go to the faster."
+    sentences = [what_ranks(ranking), "Ties go to the faster."]
+    if repeated := [group.label for group in ranking.groups if _repeats_a_seed(group)]:
+        sentences.append(
+            f"A seed counts more than once in {', '.join(repeated)}: the interval is too narrow."
+        )
+    return " ".join(sentences)
+
+
+def _repeats_a_seed(group: Group) -> bool:
+    seeds = [run.settings["seed"] for run in group.finished if "seed" in run.settings]
+    return len(set(map(str, seeds))) < len(seeds)
 
 
 def job_counts(comparison: Comparison) -> str:
@@ -70,32 +81,6 @@ def job_counts(comparison: Comparison) -> str:
     return ", ".join(f"{counts[status]} {status}" for status in order)
 
 
-def print_comparison(comparison: Comparison) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 1000  # a file or a pipe has no edge to fold at
-    console.print(f"{comparison.title}: {job_counts(comparison)}", style="bold", soft_wrap=True)
-    console.print(f"Varied: {', '.join(comparison.varied) or 'nothing but the seed'}", soft_wrap=True)
-    for ranking in comparison.rankings:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        table.add_column("#", justify="right")
-        for key in ranking.keys or ["run"]:
-            table.add_column(Text(key), overflow="fold")
-        for heading in results(ranking.groups[0]):
-            table.add_column(heading, justify="right", overflow="fold")
-        for rank, group in enumerate(ranking.groups, 1):
-            cells = [str(rank) if group.score else UNKNOWN, *names(group), *results(group).values()]
-            table.add_row(*map(Text, cells))
-        console.print(f"\n{ranking.env}", style="bold")
-        console.print(table)
-        console.print(how_ranked(ranking), style="dim")
-        if ranking.differences:
-            console.print("\nThese settings differ too:")
-        for key, line in differences(ranking).items():
-            console.print(f"  {key}: {line}", soft_wrap=True)
-    for problem in comparison.problems:
-        console.print(
-            Text.assemble("\n", (problem.status, "bold red"), f": {problem.reason}"), soft_wrap=True
-        )
-        for name in problem.names:
-            console.print(f"  {name}", soft_wrap=True)
+def printable(text: str) -> str:
+    """A line break would end a LaTeX comment, and XML allows no control characters."""
+    return "".join(character if character.isprintable() else " " for character in text)

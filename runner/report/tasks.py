@@ -12,8 +12,8 @@ Task = tuple[tuple[str, str], ...]  # settings and their values, in order
 NOT_OF_THE_TASK = ("device", "render_mode")  # among an env's kwargs
 
 
-def task_of(run: StoredRun) -> Task:
-    """`eval.env` laid over `env` and how episodes are played; for a run without evaluations, just `env`."""
+def task_of(run: StoredRun, metric: str | None = None) -> Task:
+    """`eval.env` laid over `env` and how episodes are played; just `env` for what training measured."""
     settings = run.settings | run.per_run
     kwargs = _kwargs(settings, "env.kwargs.")
     task: dict[str, object] = {
@@ -21,7 +21,7 @@ def task_of(run: StoredRun) -> Task:
         "wrappers": settings.get("env.wrappers", []),
     }
     step_limits = [settings.get("collector.max_frames_per_traj")]
-    if run.evaluates:
+    if metric.startswith("eval/") if metric else run.evaluates:
         own = _kwargs(settings, "eval.env.kwargs.")
         replaced = {name.partition(".")[0] for name in own}
         kwargs = {name: x for name, x in kwargs.items() if name.partition(".")[0] not in replaced} | own

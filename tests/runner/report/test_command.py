@@ -57,7 +57,7 @@ def test_a_sweep_gives_a_ranked_table_and_one_self_contained_page_without_torch(
         "Where the learner's time went",
         "Bytes copied per run",
     ]
-    assert page.tags.count("svg") == 5
+    assert page.tags.count("svg") == 6  # with the probability of improvement
     assert {"400", "4 MB", "Ray is not installed"} <= set(page.texts["td"])
     assert "script" not in page.tags
     assert all(link.startswith(("#", "data:")) for link in page.links + re.findall(r"url\((.)", page.source))
@@ -173,3 +173,19 @@ def test_a_report_that_cannot_be_published_says_why_and_leaves_the_page(server, 
     with pytest.raises(SystemExit, match=message):
         main([str(tmp_path), "--wandb"])
     assert (tmp_path / "report.html").exists()
+
+
+def test_with_many_tasks_each_gets_only_its_main_curves(tmp_path, monkeypatch):
+    monkeypatch.setattr("runner.report.charts.MOST_TASKS_IN_FULL", 0)
+    write_run(tmp_path, {})
+    main([str(tmp_path), "--metric", "perf/update_seconds"])
+    captions = ["perf/update_seconds against frames", "perf/update_seconds against wall time"]
+    assert Page(tmp_path).texts["figcaption"] == captions
+
+
+def test_a_run_that_was_copied_is_not_silently_another_seed(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("runner.report.page.write_page", lambda *_: None)
+    for _ in range(2):
+        write_run(tmp_path, {"seed": 3})
+    main([str(tmp_path)])
+    assert "A seed counts more than once in defaults" in capsys.readouterr().out

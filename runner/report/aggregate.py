@@ -1,0 +1,139 @@
+"""Compares methods across tasks, after Agarwal et al. (2021), on the tasks that they have in common."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.report.comparison import Comparison
+from runner.report.methods import Method, differences_between_tasks, find_methods
+from runner.report.metric import Metric
+from runner.report.normalization import Normalization, choose_normalization
+from runner.report.statistics import (
+    ConfidenceInterval,
+    probability_of_improvement,
+    stratified_interquartile_mean,
+)
+
+MOST_PAIRED = 10  # methods; the pairs grow with the square
+
+
+@dataclass(frozen=True)
+class Standing:
+    method: Method
+    score: ConfidenceInterval
+    has_interval: bool  # a task with one run would add nothing to its width
+    scored: int
+    runs: int
+    at_worst: float  # the score, had each run without one done as badly as its task's worst
+
+
+@dataclass(frozen=True)
+class Improvement:
+    method: Method
+    over: Method
+    probability: ConfidenceInterval
+    has_interval: bool
+    tasks: list[str]
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    metric: Metric
+    methods: list[Method]  # those with a standing first, in its order
+    tasks: list[str]
+    common_tasks: list[str]  # which the standings are over
+    normalization: Normalization
+    standings: list[Standing]  # best first
+    improvements: list[Improvement]
+    left_out: list[str]  # a sentence for each task or method that the standings lack
+    differences: dict[str, list[str]]
+
+    @property
+    def spans_tasks(self) -> bool:
+        return len(self.tasks) > 1
+
+
+def aggregate(comparison: Comparison, reference: Path | None = None, raw: bool = False) -> Aggregate:
+    """With a single task there are no standings, only the probabilities of improvement."""
+    metric, rankings, methods = comparison.metric, comparison.rankings, find_methods(comparison)
+    tasks = [ranking.env for ranking in rankings]
+    # Training returns stand in only where nothing was evaluated.
+    alike = [ranking for ranking in rankings if ranking.metric == comparison.ranked_by]
+    normalization = choose_normalization(alike, metric, reference, raw)
+    measured = [ranking.env for ranking in alike if ranking.scores]
+    ranked, common = _complete_block(methods, list(filter(normalization.covers, measured)))
+    if normalization.is_relative and len(ranked) < 2:
+        ranked, common = [], []
+
+    worst = {x.env: min(x.scores, key=lambda score: metric.sign * score) for x in alike if x.scores}
+    standings = [_standing(method, common, normalization, worst) for method in ranked]
+    sign = metric.sign if normalization.anchors is None else 1
+    standings.sort(key=lambda standing: -sign * standing.score.value)
+    unranked = [method for method in methods if method not in ranked]
+    if len(tasks) == 1:
+        place = {run.folder: i for i, group in enumerate(rankings[0].groups) for run in group.runs}
+        unranked.sort(key=lambda method: place.get(method.groups[tasks[0]].runs[0].folder, len(place)))
+    methods = [standing.method for standing in standings] + unranked
+
+    left_out = [f"{name} is left out, as no job on it has a result." for name in comparison.lost_tasks]
+    for task in (task for task in tasks if task not in common):
+        if task not in measured:
+            left_out.append(f"{task} is left out, as no run on it has {comparison.ranked_by}.")
+        elif not normalization.covers(task):
+            left_out.append(f"{task} is left out, as all its runs have one score; --reference would keep it.")
+        elif ranked:
+            lacking = ", ".join(method.label for method in ranked if not method.scores(task))
+            left_out.append(f"{task} is left out, as it has no score of {lacking}.")
+    if ranked and unranked:
+        names = ", ".join(method.label for method in unranked)
+        left_out.append(f"Left out for sharing fewer than two tasks with the others: {names}.")
+
+    improvements = _improvements(methods, measured, metric)
+    differences = differences_between_tasks(comparison, methods) if len(tasks) > 1 else {}
+    return Aggregate(
+        metric, methods, tasks, common, normalization, standings, improvements, left_out, differences
+    )
+
+
+def _complete_block(methods: Sequence[Method], tasks: Sequence[str]) -> tuple[list[Method], list[str]]:
+    """Methods, and two or more tasks on which each has a score. Those with the most tasks are taken first."""
+    chosen, common = [], list(tasks)
+    for method in sorted(methods, key=lambda method: -sum(bool(method.scores(task)) for task in tasks)):
+        if len(shared := [task for task in common if method.scores(task)]) > 1:
+            chosen.append(method)
+            common = shared
+    return chosen, common if chosen else []
+
+
+def _standing(
+    method: Method, tasks: Sequence[str], normalization: Normalization, worst: dict[str, float]
+) -> Standing:
+    scores, filled = [], []
+    for task in tasks:
+        own, runs = method.scores(task), len(method.groups[task].runs)
+        scores.append(normalization(task, own))
+        filled.append(normalization(task, own + [worst[task]] * (runs - len(own))))
+    score = stratified_interquartile_mean(scores)
+    return Standing(
+        method,
+        score,
+        has_interval=min(map(len, scores)) > 1,
+        scored=sum(map(len, scores)),
+        runs=sum(map(len, filled)),
+        at_worst=score.value if filled == scores else stratified_interquartile_mean(filled).value,
+    )
+
+
+def _improvements(methods: Sequence[Method], tasks: Sequence[str], metric: Metric) -> list[Improvement]:
+    """It needs no normalisation, so each pair is compared on every task that the two share."""
+    paired = [method for method in methods if any(map(method.scores, tasks))][:MOST_PAIRED]
+    improvements = []
+    for pair in itertools.combinations(paired, 2):
+        if shared := [task for task in tasks if all(method.scores(task) for method in pair)]:
+            ours, theirs = ([[metric.sign * x for x in method.scores(t)] for t in shared] for method in pair)
+            probability = probability_of_improvement(ours, theirs)
+            improvements.append(Improvement(*pair, probability, min(map(len, ours + theirs)) > 1, shared))
+    return improvements

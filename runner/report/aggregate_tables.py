@@ -1,0 +1,118 @@
+"""The comparison across tasks in words and cells, the same for the terminal, the page and W&B."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from runner.report.aggregate import MOST_PAIRED, Aggregate
+from runner.report.comparison import Group
+from runner.report.statistics import ConfidenceInterval
+from runner.tracking.units import UNKNOWN, format_number
+
+STANDINGS, IMPROVEMENTS = "Interquartile mean across tasks", "Probability of improvement"
+
+
+class Section(NamedTuple):
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
+    notes: list[str]
+    names: int = 1  # the leading columns that hold text
+
+
+def sections(aggregate: Aggregate) -> list[Section]:
+    across = [standings(aggregate), scores_by_task(aggregate)] if aggregate.spans_tasks else []
+    # Between two single runs it is only which one won, and the ranking says that.
+    if any(x.has_interval or len(x.tasks) > 1 for x in aggregate.improvements):
+        across.insert(1, improvements(aggregate))
+    return across
+
+
+def score_name(aggregate: Aggregate) -> str:
+    name = aggregate.metric.name or "return"
+    return name if aggregate.normalization.anchors is None else f"normalised {name}"
+
+
+def standings(aggregate: Aggregate) -> Section:
+    if not aggregate.standings:
+        why = "There is none, as no two methods have scores on the same two tasks."
+        return Section(STANDINGS, [], [], [why, *aggregate.left_out])
+    lost = any(x.scored < x.runs for x in aggregate.standings)
+    rows = [
+        [
+            x.method.label,
+            f"{x.scored}/{x.runs}",
+            format_number(round(x.score.value, 12)),
+            _interval(x.score, x.has_interval),
+            *[format_number(round(x.at_worst, 12))] * lost,
+        ]
+        for x in aggregate.standings
+    ]
+    lower = aggregate.metric.lower_is_better and aggregate.normalization.anchors is None
+    notes = [
+        f"Over {len(aggregate.common_tasks)} of {len(aggregate.tasks)} tasks, each weighing the same; "
+        f"{'lower' if lower else 'higher'} is better. Intervals resample the runs within each task.",
+        aggregate.normalization.explanation,
+        *aggregate.left_out,
+    ]
+    if lost:
+        notes.append(
+            'Runs without a score are left out, which flatters a method that fails. "At worst" gives each of '
+            "them the worst score of its task."
+        )
+    if uneven := [task for task in aggregate.common_tasks if len(_budgets(aggregate, task)) > 1]:
+        notes.append(f"The methods were given different total_frames on {', '.join(uneven)}.")
+    if "preset" in aggregate.differences:
+        notes.append("Presets differ, so a method's settings are not the same on every task.")
+    headings = ["method", "runs", score_name(aggregate), "95% interval", *["at worst"] * lost]
+    return Section(STANDINGS, headings, rows, notes)
+
+
+def improvements(aggregate: Aggregate) -> Section:
+    rows = [
+        [
+            x.method.label,
+            x.over.label,
+            str(len(x.tasks)),
+            f"{x.probability.value:.2f}",
+            f"{x.probability.low:.2f} to {x.probability.high:.2f}" if x.has_interval else UNKNOWN,
+        ]
+        for x in aggregate.improvements
+    ]
+    notes = [
+        "The chance that a run of X beats a run of Y on one of the tasks that both have scores on. A tie "
+        "counts half, and the margin not at all. Where the interval holds 0.5, neither is shown to be better."
+    ]
+    if len(aggregate.methods) > MOST_PAIRED:
+        notes.append(f"Only the first {MOST_PAIRED} of {len(aggregate.methods)} methods are paired.")
+    headings = ["X", "Y", "tasks", "P(X beats Y)", "95% interval"]
+    return Section(IMPROVEMENTS, headings, rows, notes, names=2)
+
+
+def scores_by_task(aggregate: Aggregate) -> Section:
+    anchors, methods = aggregate.normalization.anchors, aggregate.methods[:MOST_PAIRED]
+    rows = []
+    for task in aggregate.tasks:
+        scale = [format_number(x) for x in (anchors or {}).get(task, (None, None))] if anchors else []
+        rows.append([task, *(_cell(method.groups.get(task)) for method in methods), *scale])
+    headings = [
+        "task",
+        *(method.label for method in methods),
+        *["counts as 0", "counts as 1"] * bool(anchors),
+    ]
+    note = "Interquartile means before normalisation, with the runs that have a score out of all."
+    return Section("Scores by task", headings, rows, [note])
+
+
+def _cell(group: Group | None) -> str:
+    if group is None:
+        return "not run"
+    return f"{format_number(group.score and group.score.value)} ({len(group.scores)}/{len(group.runs)})"
+
+
+def _interval(score: ConfidenceInterval, known: bool) -> str:
+    return " to ".join(format_number(round(end, 12)) for end in score[1:]) if known else UNKNOWN
+
+
+def _budgets(aggregate: Aggregate, task: str) -> set[str | None]:
+    return {x.method.groups[task].runs[0].setting("total_frames") for x in aggregate.standings}

@@ -1,0 +1,45 @@
+"""Writes a report's figures, tables and numbers as files for a paper."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Any, cast
+
+from matplotlib.figure import Figure
+
+from collectors.runtime.files import replacing, write_whole
+from runner.report import charts
+from runner.report.aggregate import Aggregate
+from runner.report.comparison import Comparison
+from runner.report.figures import paper_figures
+from runner.report.latex import latex_tables
+from runner.report.spreadsheets import spreadsheets
+
+log = logging.getLogger(__name__)
+
+# Without dates, the same runs give the same files.
+METADATA: dict[str, dict[str, Any]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
+
+
+def export(comparison: Comparison, aggregate: Aggregate, folder: Path) -> list[str]:
+    """Returns the names of the files."""
+    folder.mkdir(parents=True, exist_ok=True)
+    texts = latex_tables(comparison, aggregate) | spreadsheets(comparison, aggregate)
+    for name, text in texts.items():
+        write_whole(folder / name, text)
+    names = list(texts)
+    with charts.style():
+        for stem, axes in paper_figures(comparison, aggregate):
+            figure = cast(Figure, axes.figure)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.filterwarnings("always", charts.MISSING_GLYPH)
+                for kind, metadata in METADATA.items():
+                    names.append(f"{stem}.{kind}")
+                    with replacing(folder / names[-1]) as file:
+                        figure.savefig(file, format=kind, metadata=metadata)
+                    figure.set_layout_engine(None)  # once is enough, and it takes as long as drawing
+            if any("Glyph" in str(warning.message) for warning in caught):
+                log.warning("The font of %s.pdf lacks some characters of a name; the SVG has them.", stem)
+    return names

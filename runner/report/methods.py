@@ -1,0 +1,94 @@
+"""Follows a method from task to task, although presets and per-task tuning change its settings."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from runner.report.comparison import Comparison, Group, label_of, rounded, settings_of, split
+from runner.report.runs import StoredRun
+
+OF_THE_TASK = "<the task's own>"  # in place of a value that nobody typed, and that changes with the task
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    label: str
+    groups: dict[str, Group]  # by task, with the runs that failed
+
+    def scores(self, task: str) -> list[float]:
+        return self.groups[task].scores if task in self.groups else []
+
+
+def find_methods(comparison: Comparison) -> list[Method]:
+    """Groups that a task's table tells apart are never one method, and neither are two algorithms."""
+    placed = [(ranking, run) for ranking in comparison.rankings for run in ranking.runs if run.settings]
+    tasks, runs = [ranking.env for ranking, _ in placed], [run for _, run in placed]
+    keys = [key for key in comparison.varied if any(key in ranking.keys for ranking in comparison.rankings)]
+    columns = {key: _values(key, tasks, runs) for key in dict.fromkeys(["algo", *keys])}
+
+    def count(keys: Sequence[str]) -> int:
+        return len(set(zip(tasks, *(columns[key] for key in keys), strict=True)))
+
+    # A key that tells no more runs apart, such as a rate tuned for each algorithm and task, names no method.
+    for key in sorted(columns, key=lambda key: len(set(columns[key])))[::-1]:
+        if key != "algo" and count([other for other in columns if other != key]) == count([*columns]):
+            del columns[key]
+    named = [key for key, values in columns.items() if len(set(values)) > 1] or ["algo"]
+
+    methods = []
+    for values, members in split(range(len(runs)), lambda i: tuple(columns[key][i] for key in named)).items():
+        own = {key: rounded(x) for key, x in zip(named, values, strict=True) if x not in (None, OF_THE_TASK)}
+        groups = {
+            task: Group(own, [runs[i] for i in indices], placed[indices[0]][0].metric)
+            for task, indices in split(members, tasks.__getitem__).items()
+        }
+        methods.append(Method(" · ".join(label_of(*pair) for pair in own.items()) or "defaults", groups))
+    return methods
+
+
+def _values(key: str, tasks: Sequence[str], runs: Sequence[StoredRun]) -> list[str | None]:
+    values = [run.setting(key) for run in runs]
+    untyped = [i for i, run in enumerate(runs) if key not in run.overrides]
+    for of_algo in split(untyped, lambda i: runs[i].setting("algo")).values():
+        usual = {
+            task: Counter(values[i] for i in indices).most_common(1)[0][0]
+            for task, indices in split(of_algo, tasks.__getitem__).items()
+        }
+        if len(set(usual.values())) > 1:
+            for i in of_algo:
+                values[i] = OF_THE_TASK if values[i] == usual[tasks[i]] else values[i]
+    return values
+
+
+def differences_between_tasks(comparison: Comparison, methods: Sequence[Method]) -> dict[str, list[str]]:
+    """Each setting that a method changes with the task, or that differs although no task's table shows it."""
+    examples = {method: {task: group.runs[0] for task, group in method.groups.items()} for method in methods}
+    runs = [run for by_task in examples.values() for run in by_task.values()]
+    shown = {key for ranking in comparison.rankings for key in (*ranking.keys, *ranking.differences)}
+    skipped = {"env", "env.id", *(key for run in runs for key in run.per_run)}
+    differences = {}
+    for key in ["preset", *sorted(settings_of(runs) - skipped)]:
+        values = {
+            method: {task: rounded(run.setting(key)) for task, run in by_task.items()}
+            for method, by_task in examples.items()
+        }
+        changes = any(len(set(by_task.values())) > 1 for by_task in values.values())
+        if not changes and (key in shown or len({run.setting(key) for run in runs}) == 1):
+            continue
+        pairs = {pair for by_task in values.values() for pair in by_task.items()}
+        if len(pairs) == len(dict(pairs)):  # the task alone decides
+            differences[key] = [_by_value(dict(sorted(pairs, key=lambda pair: pair[0])))]
+        else:
+            lines = split(methods, {method: _by_value(values[method]) for method in methods}.__getitem__)
+            differences[key] = [f"{', '.join(x.label for x in who)}: {line}" for line, who in lines.items()]
+    return differences
+
+
+def _by_value(by_task: dict[str, str | None]) -> str:
+    holders = split(by_task, by_task.__getitem__)
+    return "; ".join(
+        ("not set" if value is None else value) + f" ({', '.join(tasks)})" * (len(holders) > 1)
+        for value, tasks in holders.items()
+    )

@@ -1,0 +1,80 @@
+"""Puts the scores of different tasks on one scale."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from collectors.errors import InputError
+from runner.config.text import load_yaml
+from runner.report.comparison import Ranking
+from runner.report.metric import Metric
+from runner.report.runs import is_finite
+
+
+@dataclass(frozen=True)
+class Normalization:
+    anchors: (
+        dict[str, tuple[float, float]] | None
+    )  # by task, the scores that become 0 and 1; None: raw scores
+    explanation: str
+    is_relative: bool = False  # to the runs at hand
+
+    def covers(self, task: str) -> bool:
+        return self.anchors is None or task in self.anchors
+
+    def __call__(self, task: str, scores: Sequence[float]) -> list[float]:
+        zero, one = (0, 1) if self.anchors is None else self.anchors[task]
+        return [(score - zero) / (one - zero) for score in scores]
+
+
+def choose_normalization(
+    rankings: Sequence[Ranking], metric: Metric, reference: Path | None, raw: bool
+) -> Normalization:
+    if reference:
+        return _from_file(reference, rankings, metric)
+    if raw or (metric.name or "").endswith("success_rate"):
+        return Normalization(None, "Scores are not normalised: every task is taken to have the same scale.")
+    anchors = {}
+    for ranking in rankings:
+        scores = sorted(ranking.scores, reverse=metric.lower_is_better)
+        if len(set(scores)) > 1:
+            anchors[ranking.env] = scores[0], scores[-1]
+    explanation = (
+        "On each task the worst run in this report counts as 0 and the best as 1. That stretches small "
+        "differences and changes when runs are added, so these figures cannot be compared with another "
+        "report's; --reference gives a fixed scale."
+    )
+    return Normalization(anchors, explanation, is_relative=True)
+
+
+def _from_file(path: Path, rankings: Sequence[Ranking], metric: Metric) -> Normalization:
+    """A task is found under its title, or else under its env's id."""
+    form = "TASK: [score that counts as 0, score that counts as 1]"
+    try:
+        given = load_yaml(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"cannot read --reference {path}: {error}") from None
+    if not isinstance(given, dict):
+        raise InputError(f"--reference {path} must be YAML with a line for each task, {form}")
+    anchors, missing = {}, []
+    for ranking in (ranking for ranking in rankings if ranking.scores):
+        pair = given.get(ranking.env, given.get(ranking.env_id))
+        if pair is None:
+            missing.append(json.dumps(ranking.env, ensure_ascii=False))
+            continue
+        if not (isinstance(pair, list) and len(pair) == 2 and all(map(is_finite, pair))):
+            raise InputError(f"{path} gives {pair!r} for {ranking.env}; write two numbers, {form}")
+        if metric.sign * (pair[1] - pair[0]) <= 0:
+            better = "lower" if metric.lower_is_better else "higher"
+            raise InputError(
+                f"{path} gives {pair} for {ranking.env}, but {better} is better; put the worse score first"
+            )
+        anchors[ranking.env] = pair[0], pair[1]
+    if missing:
+        raise InputError(f"{path} has no scores for {', '.join(missing)}; add a line for each, {form}")
+    return Normalization(anchors, f"Scores are normalised by the reference scores in {path.name}.")
