@@ -15,10 +15,12 @@ import torch
 from collectors.batches import layout as keys
 from collectors.batches.arrays import Array
 from collectors.batches.layout import BOOL, INT64, Key, successor
+from collectors.envs.action_masks import mask_in
 from collectors.envs.interface import Ends, Envs
 from collectors.envs.teams import TeamEnvs
 from collectors.errors import SetupError
 from collectors.policy.actor import Act, Actor
+from collectors.policy.legality import LegalityCheck
 from collectors.policy.probing import field_of
 
 _UNKNOWN = np.array(np.nan, keys.FLOAT32)
@@ -60,6 +62,8 @@ class RolloutLoop:
         if self._teams:  # the cap is on an env's episode, which may begin before an agent's
             self._teams.episode_cap, self._rules = rules.episode_cap, replace(rules, episode_cap=None)
         self._state_dtypes = [field_of(value, 0).dtype for value in rules.state.values()]
+        action_mask = mask_in(envs.observations.space)
+        self._legality = None if action_mask is None else LegalityCheck(action_mask, envs, first_env)
 
     def start(self, first_episode: int, seeds: list[int | None] | None = None) -> None:
         """Reset every env. Env i's episodes get the ids `n * total_envs + i`, from n = `first_episode`."""
@@ -147,6 +151,9 @@ class RolloutLoop:
         mask, success = columns.get(keys.MASK), columns.get(keys.SUCCESS)
         versions, version_moves = columns[keys.POLICY_VERSION], not isinstance(version, int)
 
+        if self._legality:
+            act = self._legality.guarding(act, columns)
+
         observation, state, starting, resetting = carry
         step, cap, spends_step = envs.step, rules.episode_cap, envs.spends_step_on_reset
         policy_seconds, teams = 0.0, self._teams
@@ -194,6 +201,8 @@ class RolloutLoop:
         """Check the `[envs, time]` arrays that `steps` filled, and work out what follows from them."""
         envs = self.envs
         envs.check_rollout(batch)
+        if self._legality:
+            self._legality.finish(batch)
         # Copied out of the slot, which is about to be the user's.
         state = [envs.arrays.copy(x, dtype) for x, dtype in zip(carry.state, self._state_dtypes, strict=True)]
         self.carry = Carry(carry.observation, state, carry.starting, carry.resetting)

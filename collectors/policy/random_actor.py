@@ -11,9 +11,11 @@ import numpy as np
 from gymnasium import spaces
 
 from collectors.batches.layout import FLOAT32, Key, successor
+from collectors.envs.action_masks import mask_in
 from collectors.envs.actions import UNBOUNDED
 from collectors.envs.interface import Envs
 from collectors.policy.actor import Act, Columns
+from collectors.policy.legality import random_legal
 from collectors.runtime.seeding import Seeds
 
 
@@ -49,11 +51,7 @@ class RandomActor:
 
     @contextmanager
     def rollout(self, columns: Columns) -> Iterator[Act]:
-        leaves = self._envs.actions
-        actions = [columns[key] for key in leaves.fields]
-        for column, space, dtype in zip(actions, leaves.spaces, leaves.dtypes, strict=True):
-            drawn = np.stack([_draw(space, stream, len(column)) for stream in self._streams], 1)
-            column[:] = self._envs.arrays.copy(drawn, dtype)
+        choose = self._chooser([columns[key] for key in self._envs.actions.fields])
         for key in self._outputs:
             columns[key][:] = 0
         carried = [(columns[key], columns[successor(key)]) for key in self._state]
@@ -61,6 +59,15 @@ class RandomActor:
         def act(t: int, observation: list[Any]) -> list[Any]:
             for state, next_state in carried:
                 next_state[t] = state[t]
-            return [column[t] for column in actions]
+            return choose(t, observation)
 
-        yield act
+        yield act if carried else choose
+
+    def _chooser(self, actions: list[Any]) -> Act:
+        if (mask := mask_in(self._envs.observations.space)) is not None:
+            return random_legal(mask, self._envs, self._streams, actions[0])
+        leaves = self._envs.actions
+        for column, space, dtype in zip(actions, leaves.spaces, leaves.dtypes, strict=True):
+            drawn = np.stack([_draw(space, stream, len(column)) for stream in self._streams], 1)
+            column[:] = self._envs.arrays.copy(drawn, dtype)
+        return lambda t, observation: [column[t] for column in actions]

@@ -34,6 +34,7 @@ class DQNSettings(OffPolicySettings, Pace):
 class DQN(OffPolicy):
     Settings = DQNSettings
     capturable = True
+    masks_actions = True
 
     def build(self, plan: Architecture) -> None:
         settings, space = self.settings, self.setup.action_space
@@ -50,9 +51,10 @@ class DQN(OffPolicy):
 
     def loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
         with torch.no_grad():
-            next_q = self.target(batch.next_observation)
+            after = batch.next_observation
+            next_q = self.policy.masked(self.target(after), after)
             if self.settings.double:
-                best = self.policy.q(batch.next_observation).argmax(1, keepdim=True)
+                best = self.policy.masked(self.policy.q(after), after).argmax(1, keepdim=True)
                 next_q = next_q.gather(1, best)
             target = torch.addcmul(batch.reward, batch.discount, next_q.amax(1))
         q = self.policy.q(batch.observation).gather(1, batch.action).squeeze(1)

@@ -42,7 +42,8 @@ class Algorithm(Protocol):
 
     Building is cheap and touches no file, since it is also how a trained policy is loaded. It raises
     `ValueError` for spaces or settings that the algorithm cannot serve. One that captures its update also has
-    `update_graphs`, its `collectors.graphs.Graphs`.
+    `update_graphs`, its `collectors.graphs.Graphs`. One that obeys `env.action_mask` says
+    `masks_actions = True`.
     """
 
     Settings: ClassVar[type]

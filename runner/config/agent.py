@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from collectors import EnvRecipe
-from collectors.errors import InputTypeError
+from collectors.errors import InputError, InputTypeError
 from collectors.runtime.devices import canonical, resolve_device
 from runner.algorithms.interface import Algorithm, Setup
 from runner.config.env import Env, EnvFactory, evaluation_env
@@ -66,6 +66,7 @@ def build_agent(
 ) -> Agent:
     """`checkpoint` is for loading, and spares opening a simulator. The caller closes the result."""
     device = learner_device(config.device)
+    _require_masking(config)
     if config.env.backend != "rsl_rl":
         env = Env.inspected(config.env, factory)
         scored = evaluation_env(config, env, factory)
@@ -91,6 +92,14 @@ def build_agent_without_env(
     )
     env = Env(EnvRecipe(config.env.id), observations, actions, None, False, statistics)
     return Agent(config, env, env, *_learner(config, env, learner_device(config.device), None), None)
+
+
+def _require_masking(config: Config) -> None:
+    if config.env.action_mask is not None and not getattr(config.algo.locate(), "masks_actions", False):
+        raise InputError(
+            f"{config.algo.name} does not obey env.action_mask={config.env.action_mask}; use algo=ppo, a2c, "
+            "reinforce or dqn. An algorithm of your own that does must say `masks_actions = True`"
+        )
 
 
 def _learner(

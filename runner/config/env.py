@@ -12,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from collectors import EnvRecipe
 from collectors.batches.layout import ACTION, OBSERVATION
+from collectors.envs.action_masks import with_action_mask
 from collectors.envs.actions import with_action_bound
 from collectors.envs.parallel import agents_of, shared_spaces
 from collectors.envs.spaces import FlatSpace
@@ -139,6 +140,8 @@ def recipe_of(config: EnvConfig, factory: EnvFactory | None) -> EnvRecipe:
     wrappers = tuple(wrapper.partial(takes_one=True) for wrapper in config.wrappers)
     if config.action_bound is not None:
         wrappers += (functools.partial(with_action_bound, bound=config.action_bound),)
+    if config.action_mask is not None:
+        wrappers += (functools.partial(with_action_mask, key=config.action_mask),)
     return EnvRecipe(config.id, config.backend, config.kwargs, wrappers, config.autoreset, spec)
 
 

@@ -21,6 +21,7 @@ FILE_NAME = "config.yaml"
 FIXED_KEYS = (
     "env.id",
     "env.action_bound",
+    "env.action_mask",
     "algo._target_",
     "algo.network",
     "algo.activation",
@@ -39,6 +40,7 @@ ORIGINAL_VALUES: dict[str, Any] = {
     "collector.overlap": False,
     "env.image_stacks": False,
     "env.action_bound": None,
+    "env.action_mask": None,
     "env.stagger": False,
     "algo.target_kl": None,
     "algo.replay.on_device": False,

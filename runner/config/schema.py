@@ -73,6 +73,7 @@ class EnvConfig:
     info_keys: tuple[str, ...]
     action_bound: float | None = None
     stagger: bool = False
+    action_mask: str | None = None
 
     def __post_init__(self) -> None:
         if self.stagger and self.backend != "rsl_rl":

@@ -16,6 +16,7 @@ from tensordict.nn.probabilistic import interaction_type
 
 from collectors.batches.arrays import HostArrays
 from collectors.batches.layout import ACTION, IS_INIT, OBSERVATION, as_key, successor
+from collectors.envs.action_masks import mask_in
 from collectors.envs.actions import to_env_dtype
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError, InputTypeError
@@ -110,7 +111,7 @@ class TrainedPolicy:
         self._recipe = dataclasses.replace(agent.evaluation_env.recipe, shared=None)
         space = only_space(setup.observation_space, getattr(self.module, "observation_entries", None))
         self._entries = list(space.keys()) if isinstance(space, gym.spaces.Dict) else []
-        self._observations = FlatSpace(space, OBSERVATION)
+        self._observations, self._mask = FlatSpace(space, OBSERVATION), mask_in(space)
         self._actions = FlatSpace(setup.action_space, ACTION)
         self._initial_state = {as_key(key): x[None] for key, x in (algorithm.policy_state or {}).items()}
         self._interaction = InteractionType.DETERMINISTIC if deterministic else InteractionType.RANDOM
@@ -128,7 +129,10 @@ class TrainedPolicy:
         """Start a new episode, which clears a recurrent policy's memory."""
         self._carried = {**self._initial_state, IS_INIT: torch.ones(1, 1, dtype=torch.bool)}
 
-    def __call__(self, observation: Any) -> Any:
+    def __call__(self, observation: Any, info: Any = None) -> Any:
+        """`info` is needed only where it holds the action mask."""
+        if self._mask is not None:
+            observation = self._mask.for_acting(observation, info)
         inputs, flat = dict(self._carried), self._observations
         if lacking := [name for name in self._entries if name not in getattr(observation, "keys", tuple)()]:
             raise InputError(f"the observation lacks {lacking[0]!r}; give a dict with {self._entries}")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from collectors.envs import spaces
+from collectors.envs.action_masks import mask_in
 from collectors.errors import InputError, InputTypeError
 from runner.networks.nested import Entries, Observation, only, only_space, subspaces
 from runner.storage.migrations import FlatBox
@@ -145,6 +146,17 @@ class Selected(nn.Module):
         return self.encoder(only(observation, self.entries))
 
 
+class Unnested(nn.Module):
+    """Shows an encoder the env's own observation, which an action mask has been put beside."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, observation: Observation) -> Tensor:
+        return self.encoder(observation["observation"])
+
+
 def build_encoder(
     space: gym.Space, custom: EncoderFactory | None = None, entries: Entries = None
 ) -> tuple[nn.Module, int]:
@@ -152,6 +164,12 @@ def build_encoder(
     if entries is not None:
         inner, size = build_encoder(only_space(space, entries), custom)
         return Selected(inner, entries), size
+    if (mask := mask_in(space)) is not None and mask.in_info:  # networks see only what the env observes
+        own = {name: part for name, part in (subspaces(space) or {}).items() if part is not mask}
+        if not (mask.nested and own):
+            return build_encoder(space, custom, tuple(own))
+        inner, size = build_encoder(own["observation"], custom)
+        return Unnested(inner), size
     if custom is not None:
         encoder = Custom(custom(space))
         return encoder, _feature_count(encoder, space)

@@ -14,6 +14,7 @@ from collectors.envs.actions import UNBOUNDED, float32_bounds
 from collectors.errors import InputError
 from runner.networks.distributions import HALF_LOG_2PI
 from runner.networks.exploration import exploring
+from runner.networks.masking import build_legal_actions, legal_scores, legal_values
 from runner.networks.nested import Observation, only
 from runner.networks.normalizers import build_normalizer
 from runner.networks.towers import Architecture, QValues, Tower
@@ -118,6 +119,7 @@ class EpsilonGreedyPolicy(nn.Module):
         self.in_keys, self.out_keys = ["observation"], ["action"]
         self.normalizer = build_normalizer(plan.observation_space, normalize, plan.network)
         self.q, self.start = QValues(plan, int(space.n), dueling), int(space.start)
+        self.legal_actions = build_legal_actions(plan.observation_space)
         self.register_buffer("epsilon", torch.tensor(float(epsilon)))
 
     def forward(self, observation: Observation) -> Tensor:
@@ -125,7 +127,13 @@ class EpsilonGreedyPolicy(nn.Module):
         if exploring():
             at_random = torch.rand_like(values[:, :1]) < self.epsilon
             values = torch.where(at_random, torch.rand_like(values), values)
+        if self.legal_actions is not None:
+            values = legal_scores(values, self.legal_actions(observation))
         return values.argmax(1) + self.start if self.start else values.argmax(1)
+
+    def masked(self, values: Tensor, observation: Observation) -> Tensor:
+        """The `[batch, actions]` values, with -inf for each illegal action."""
+        return values if self.legal_actions is None else legal_values(values, self.legal_actions(observation))
 
     def from_env(self, action: Tensor) -> Tensor:
         return action.reshape(-1, 1) - self.start

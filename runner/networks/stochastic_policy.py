@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
+import torch
 from torch import Tensor, nn
 
-from runner.networks.distributions import Distribution
+from runner.networks.distributions import Distribution, with_gumbel_noise
 from runner.networks.encoders import EncoderFactory, build_encoder
 from runner.networks.exploration import exploring
+from runner.networks.masking import ILLEGAL_LOGIT, build_legal_actions, legal_scores
 from runner.networks.memory import Memory
 from runner.networks.mlp import MLP
 from runner.networks.nested import Entries, Observation, only
@@ -40,7 +42,9 @@ class StochasticPolicy(nn.Module):
         super().__init__()
         self.in_keys: list[Any] = ["observation"]
         self.out_keys: list[Any] = ["action", "sample", "distribution"]
-        self.observation_entries = entries
+        self.legal_actions = legal = build_legal_actions(space)
+        unseen = () if legal is None or legal.entry in (entries or ()) else (legal.entry,)
+        self.observation_entries = entries and (*entries, *unseen)
         self.normalizer = build_normalizer(space, normalize, network)
         self.encoder, self.feature_count = build_encoder(space, network, entries)
         self.memory = Memory(recurrent, self.feature_count, recurrent_size) if recurrent else None
@@ -54,16 +58,28 @@ class StochasticPolicy(nn.Module):
     def forward(self, observation: Observation, hidden: Tensor | None = None) -> tuple[Tensor, ...]:
         features = self.encoder(self.normalizer(only(observation, self.observation_entries)))
         if self.memory is None:
-            return self._act(features)
+            return self._act(features, observation)
         hidden = self.memory(features, hidden)
-        return *self._act(self.memory.output(hidden)), hidden
+        return *self._act(self.memory.output(hidden), observation), hidden
 
-    def _act(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _act(self, features: Tensor, observation: Observation = None) -> tuple[Tensor, Tensor, Tensor]:
         distribution = self.distribution
         parameters = self.distribution_for(features)
-        sample = distribution.sample(parameters, exploring())
+        if self.legal_actions is None:
+            sample = distribution.sample(parameters, exploring())
+        else:
+            legal = self.legal_actions(observation)
+            scores = with_gumbel_noise(parameters) if exploring() else parameters
+            sample = distribution.sample(legal_scores(scores, legal), explore=False)
+            parameters = torch.where(legal, parameters, ILLEGAL_LOGIT)
         return distribution.action(sample), sample, parameters
 
     def distribution_for(self, features: Tensor) -> Tensor:
-        """The parameters of the action distribution."""
+        """The parameters of the action distribution, before any action mask."""
         return self.distribution.parameterize(self.actor(features))
+
+    def masked(self, parameters: Tensor, observation: Observation) -> Tensor:
+        """Those parameters, with no probability left for an illegal action."""
+        if self.legal_actions is None:
+            return parameters
+        return torch.where(self.legal_actions(observation), parameters, ILLEGAL_LOGIT)

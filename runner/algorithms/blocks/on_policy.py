@@ -88,6 +88,7 @@ class OnPolicy:
 
     Settings: ClassVar[type] = OnPolicySettings
     offline: ClassVar[bool] = False
+    masks_actions: ClassVar[bool] = True
     init_random_frames = 0
     replay = None
     loss: Loss
@@ -190,7 +191,7 @@ class OnPolicy:
             assert batch.hidden is not None
             state, is_init, batch = batch.hidden[:, 0], batch.is_init, merge_time(batch)
             features = memory.output(memory.unroll(self.policy.encoder(batch.observation), state, is_init))
-        parameters = self.policy.distribution_for(features)
+        parameters = self.policy.masked(self.policy.distribution_for(features), batch.observation)
         log_prob = self.policy.distribution.log_prob(parameters, batch.sample)
         return batch, log_prob, parameters, self.__value(batch.observation, features).squeeze(1)
 
@@ -237,7 +238,8 @@ class OnPolicy:
 
         # The importance weight is 1 unless older weights chose the action (Hilton et al., 2022).
         sample = merge_time(batch["sample"])
-        log_prob = policy.distribution.log_prob(policy.distribution_for(features), sample)
+        parameters = policy.masked(policy.distribution_for(features), observation)
+        log_prob = policy.distribution.log_prob(parameters, sample)
         estimate, importance = self.__estimate(
             steps, importance_weights(policy, batch, log_prob).reshape(shape)
         )
