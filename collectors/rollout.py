@@ -63,7 +63,7 @@ class RolloutLoop:
             self._teams.episode_cap, self._rules = rules.episode_cap, replace(rules, episode_cap=None)
         self._state_dtypes = [field_of(value, 0).dtype for value in rules.state.values()]
         action_mask = mask_in(envs.observations.space)
-        self._legality = None if action_mask is None else LegalityCheck(action_mask, envs, first_env)
+        self._legality = None if action_mask is None else LegalityCheck(action_mask, envs)
 
     def start(self, first_episode: int, seeds: list[int | None] | None = None) -> None:
         """Reset every env. Env i's episodes get the ids `n * total_envs + i`, from n = `first_episode`."""

@@ -1,4 +1,4 @@
-"""Action masks. A wrapper puts an env's into its observation, so that it goes wherever observations go."""
+"""The action mask as a part of an observation space, and the forms in which an env may give one."""
 
 from __future__ import annotations
 
@@ -9,17 +9,14 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv, VectorWrapper
-from gymnasium.vector.utils import batch_space
 from tensordict import TensorDictBase
 
 from collectors.batches.arrays import Array
-from collectors.envs.interface import name_of
 from collectors.envs.results import as_array, shown
 from collectors.envs.spaces import walk
 from collectors.errors import InputError, SetupError
 
-_DICTS = (Mapping, TensorDictBase)
+DICTS = (Mapping, TensorDictBase)
 
 
 class ActionMask(spaces.Box):
@@ -28,21 +25,14 @@ class ActionMask(spaces.Box):
     An env's observation that is no Dict is `nested`: it becomes the entry "observation".
     """
 
-    def __init__(self, env_name: str, key: str, observations: gym.Space, actions: gym.Space) -> None:
-        if not isinstance(actions, spaces.Discrete | spaces.MultiDiscrete):
-            raise SetupError(
-                f"action_mask={key} needs Discrete or MultiDiscrete actions, but {env_name} has {actions}; "
-                "leave it out"
-            )
-        counts = actions.n if isinstance(actions, spaces.Discrete) else actions.nvec
-        self.counts: list[int] = np.ravel(counts).tolist()
-        self.starts: list[int] = np.ravel(actions.start).tolist()
-        self.offsets: list[int] = np.cumsum([0, *self.counts[:-1]]).tolist()
-        self.env_name, self.key = env_name, key
-        self.nested = not isinstance(observations, spaces.Dict)
-        self.in_info = key not in (observations.spaces if isinstance(observations, spaces.Dict) else ())
-        self.entry = "action_mask" if self.nested else key
-        super().__init__(0, 1, (sum(self.counts),), np.bool_)  # type: ignore[arg-type]
+    def __init__(
+        self, env_name: str, key: str, counts: list[int], starts: list[int], nested: bool, in_info: bool
+    ) -> None:
+        self.env_name, self.key, self.nested, self.in_info = env_name, key, nested, in_info
+        self.counts, self.starts = counts, starts
+        self.offsets: list[int] = np.cumsum([0, *counts[:-1]]).tolist()
+        self.entry = "action_mask" if nested else key
+        super().__init__(0, 1, (sum(counts),), np.bool_)  # type: ignore[arg-type]
 
     @property
     def source(self) -> str:
@@ -53,7 +43,7 @@ class ActionMask(spaces.Box):
 
     def find(self, observation: Any, info: Any) -> Any:
         holder = info if self.in_info else observation
-        return holder.get(self.key, None) if isinstance(holder, _DICTS) else None
+        return holder.get(self.key, None) if isinstance(holder, DICTS) else None
 
     def flags(self, given: Any, *rows: int) -> Array:
         """The mask of one env, or of `rows` of them, as new `[*rows, actions]` booleans. None allows none."""
@@ -83,16 +73,22 @@ class ActionMask(spaces.Box):
             len(shape) > 1 and [shape[-1]] * int(np.prod(shape[:-1])) == self.counts
         )
 
+    def observed(self, observation: Any, info: Any) -> Any:
+        """One env's observation, with its mask inside."""
+        if not (self.nested or isinstance(observation, DICTS)):
+            return observation
+        return self.put_in(observation, self.flags(self.find(observation, info)))
+
     def for_acting(self, observation: Any, info: Any) -> dict[str, Any]:
         """What a policy takes, from one env's results, whether or not it has the wrapper."""
-        if isinstance(observation, _DICTS) and self.entry in observation:
+        if isinstance(observation, DICTS) and self.entry in observation:
             given, observation = observation[self.entry], dict(observation)
         elif (given := self.find(observation, info)) is None:
             remedy = "call policy(observation, info)" if self.in_info else "give the whole observation"
             raise InputError(f"the policy needs the action mask in {self.source}; {remedy}")
         elif self.nested:
             observation = {"observation": observation}
-        elif not isinstance(observation, _DICTS):
+        elif not isinstance(observation, DICTS):
             raise InputError(f"the observation is {shown(observation)}; give a dict, as the env does")
         flags = self.flags(given)
         if not np.logical_or.reduceat(flags, self.offsets).all():
@@ -102,7 +98,7 @@ class ActionMask(spaces.Box):
     def require(self, observation: Any, info: Any) -> None:
         """Of what `reset` gave."""
         if self.find(observation, info) is None:
-            names = [list(x.keys()) if isinstance(x, _DICTS) else [] for x in (observation, info)]
+            names = [list(x.keys()) if isinstance(x, DICTS) else [] for x in (observation, info)]
             raise SetupError(
                 f"action_mask={self.key}, but {self.env_name}'s reset() gave no such entry: its observation "
                 f"has {names[0] or 'none'}, and its info {names[1] or 'none'}; name one of them, or return "
@@ -119,13 +115,17 @@ def mask_in(space: gym.Space) -> ActionMask | None:
     return next((part for part in parts if isinstance(part, ActionMask)), None)
 
 
-def with_action_mask(env: Any, key: str = "action_mask") -> Any:
-    """A wrapper, for one env or a vector env. `key` is an entry of the observation, or else of `info`."""
-    return _MaskedVector(env, key) if isinstance(env, VectorEnv) else _MaskedEnv(env, key)
-
-
-def _masked_space(env: Any, key: str, observations: Any, actions: gym.Space) -> tuple[ActionMask, gym.Space]:
-    mask = ActionMask(name_of(env), key, observations, actions)
+def masked_space(name: str, key: str, observations: Any, actions: gym.Space) -> tuple[ActionMask, gym.Space]:
+    """The mask of the env `name`, and its observation space with that inside."""
+    if not isinstance(actions, spaces.Discrete | spaces.MultiDiscrete):
+        raise SetupError(
+            f"action_mask={key} needs Discrete or MultiDiscrete actions, but {name} has {actions}; "
+            "leave it out"
+        )
+    counts = np.ravel(actions.n if isinstance(actions, spaces.Discrete) else actions.nvec).tolist()
+    nested = not isinstance(observations, spaces.Dict)
+    in_info = nested or key not in observations.spaces
+    mask = ActionMask(name, key, counts, np.ravel(actions.start).tolist(), nested, in_info)
     if not mask.in_info:
         sizes = [int(np.prod(leaf.shape or ())) for _, leaf in walk(observations[key])]
         if sum(sizes) != mask.shape[0]:
@@ -136,84 +136,6 @@ def _masked_space(env: Any, key: str, observations: Any, actions: gym.Space) -> 
     return mask, spaces.Dict(list(mask.put_in(observations, mask).items()))
 
 
-def _has(result: Any, length: int) -> bool:
+def is_result(result: Any, length: int) -> bool:
     """Any other result is passed on as it is, for the collector's checks to describe."""
     return isinstance(result, tuple | list) and len(result) == length
-
-
-def _observed(mask: ActionMask, observation: Any, info: Any) -> Any:
-    if not (mask.nested or isinstance(observation, _DICTS)):
-        return observation
-    return mask.put_in(observation, mask.flags(mask.find(observation, info)))
-
-
-class _MaskedEnv(gym.Wrapper):
-    def __init__(self, env: gym.Env, key: str) -> None:
-        super().__init__(env)
-        self._mask, self.observation_space = _masked_space(env, key, env.observation_space, env.action_space)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        if not _has(result := self.env.reset(seed=seed, options=options), 2):
-            return result
-        self._mask.require(*result)
-        return _observed(self._mask, *result), result[1]
-
-    def step(self, action: Any) -> Any:
-        if not _has(result := self.env.step(action), 5):
-            return result
-        return _observed(self._mask, result[0], result[4]), *result[1:]
-
-
-def _is_per_env(value: Any) -> bool:
-    return isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object)
-
-
-class _MaskedVector(VectorWrapper):
-    capturable = True
-
-    def __init__(self, env: VectorEnv, key: str) -> None:
-        super().__init__(env)
-        self._mask, space = _masked_space(env, key, env.single_observation_space, env.single_action_space)
-        self.single_observation_space, self.observation_space = space, batch_space(space, env.num_envs)
-
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        if not _has(result := self.env.reset(seed=seed, options=options), 2):
-            return result
-        self._mask.require(*result)
-        return self._observed(*result), result[1]
-
-    def step(self, actions: Any) -> Any:
-        if not _has(result := self.env.step(actions), 5):
-            return result
-        observation, reward, terminated, truncated, info = result
-        observation = self._observed(observation, info)
-        if isinstance(info, Mapping) and info.get("final_obs") is not None:
-            info = {**info, "final_obs": self._final(info, observation[self._mask.entry])}
-        return observation, reward, terminated, truncated, info
-
-    def _observed(self, observation: Any, info: Any) -> Any:
-        mask = self._mask
-        if not (mask.nested or isinstance(observation, _DICTS)):
-            return observation
-        return mask.put_in(observation, self._flags(mask.find(observation, info)))
-
-    def _flags(self, given: Any) -> Array:
-        if _is_per_env(given) and len(given) == self.num_envs:
-            return np.stack([self._mask.flags(row) for row in given])
-        return self._mask.flags(given, self.num_envs)
-
-    def _final(self, info: Any, newest: Array) -> Any:
-        """An env that resets within a step has its last observation and `info` under names of their own."""
-        mask, final, final_info = self._mask, info["final_obs"], info.get("final_info")
-        flags = None
-        if mask.in_info:
-            if _is_per_env(final_info):
-                given = [mask.find(None, one) for one in final_info]
-            else:
-                given = mask.find(None, final_info)
-            flags = newest & False if given is None else self._flags(given)
-        if not _is_per_env(final):
-            return self._observed(final, None) if flags is None else mask.put_in(final, flags)
-        if flags is None:
-            return [row if row is None else _observed(mask, row, None) for row in final]
-        return [row if row is None else mask.put_in(row, one) for row, one in zip(final, flags, strict=False)]

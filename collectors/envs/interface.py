@@ -42,6 +42,9 @@ class Envs(Protocol):
     def check_rollout(self, batch: Mapping[Key, Array]) -> None:
         """The checks that would cost too much at each step, on the `[envs, time]` arrays just filled."""
 
+    def error_at(self, step: int, problem: str, index: int) -> Exception:
+        """For a fault that the caller has found in one env. It names the env and the step."""
+
     def take_checks(self) -> Any:
         """In a graph of steps: what they left for `check_rollout`, which a replay would not leave again."""
 

@@ -156,6 +156,10 @@ class SeparateEnvs:
     def capturable_layers(self) -> Mapping[str, object]:
         return {}
 
+    def error_at(self, step: int, problem: str, index: int) -> Exception:
+        self._checks.step = step
+        return self._checks.error(problem, index)
+
     def take_checks(self) -> None:
         """No graph holds these envs."""
 

@@ -240,6 +240,10 @@ class VectorEnvs:
             return {}
         return {"env" + ".env" * depth: layer for depth, layer in enumerate(layers)}
 
+    def error_at(self, step: int, problem: str, index: int) -> Exception:
+        self._checks.step = step
+        return self._checks.error(problem, index)
+
     def take_checks(self) -> Any:
         return self._checks.take()
 

@@ -12,7 +12,7 @@ from collectors.batches.arrays import Array
 from collectors.batches.layout import ACTION, INT64, MASK, OBSERVATION, Key
 from collectors.envs.action_masks import ActionMask
 from collectors.envs.interface import Envs
-from collectors.envs.results import ResultChecks, shown
+from collectors.envs.results import shown
 from collectors.policy.actor import Act, Columns
 
 
@@ -40,9 +40,9 @@ class LegalityCheck:
     So a state with no legal action is an error only if the episode goes on from it.
     """
 
-    def __init__(self, mask: ActionMask, envs: Envs, first_env: int) -> None:
+    def __init__(self, mask: ActionMask, envs: Envs) -> None:
         self._mask, self._envs, self._key = mask, envs, (*OBSERVATION, mask.entry)
-        self._checks, self._steps = ResultChecks(mask.env_name, envs.observations, first_env), 0
+        self._steps = 0
         self._starts, self._counts, self._offsets = map(np.array, (mask.starts, mask.counts, mask.offsets))
 
     def guarding(self, act: Act, columns: Columns) -> Act:
@@ -79,7 +79,7 @@ class LegalityCheck:
         return ~(take(masks, inside + offsets, -1) & (inside == index)).all(-1)
 
     def _error(self, flags: np.ndarray, action: Array, env: int, t: int) -> Exception:
-        mask, self._checks.step = self._mask, self._steps + t
+        mask = self._mask
         empty = [i for i, part in enumerate(np.split(flags, mask.offsets[1:])) if not part.any()]
         if empty:
             choice = f" for choice {empty[0]}" * (len(mask.counts) > 1)
@@ -89,4 +89,4 @@ class LegalityCheck:
             )
         else:
             problem = f"the policy chose {shown(action)}, which {mask.source} forbids; make it obey the mask"
-        return self._checks.error(problem, env)
+        return self._envs.error_at(self._steps + t, problem, env)

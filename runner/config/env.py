@@ -12,8 +12,8 @@ from gymnasium.envs.registration import EnvSpec
 
 from collectors import EnvRecipe
 from collectors.batches.layout import ACTION, OBSERVATION
-from collectors.envs.action_masks import with_action_mask
 from collectors.envs.actions import with_action_bound
+from collectors.envs.mask_wrappers import with_action_mask
 from collectors.envs.parallel import agents_of, shared_spaces
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError, InputTypeError

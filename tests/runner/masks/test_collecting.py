@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from collectors import Collector, EnvRecipe
-from collectors.envs.action_masks import ActionMask, with_action_mask
+from collectors.envs.action_masks import masked_space
+from collectors.envs.mask_wrappers import with_action_mask
 from collectors.errors import InputError
 
 ENVS = "tests.runner.masks.envs:"
@@ -79,12 +80,12 @@ def test_a_policy_that_ignores_the_mask_is_stopped_before_the_env_sees_its_actio
     "given", [[1, 0, 0, 1], [[1, 0], [0, 1]], (np.array([1.0, 0]), [False, True]), torch.eye(2)]
 )
 def test_a_mask_may_be_flat_or_have_a_part_for_each_choice(given):
-    mask = ActionMask("Env", "legal", gym.spaces.Discrete(2), gym.spaces.MultiDiscrete([2, 2]))
+    mask, _ = masked_space("Env", "legal", gym.spaces.Discrete(2), gym.spaces.MultiDiscrete([2, 2]))
     assert mask.flags(given).tolist() == [True, False, False, True]
 
 
 @pytest.mark.parametrize("given", [[1, 0], [0, 1, 2], [0, -np.inf, 0], [1, np.nan, 0], "abc", {0, 2}, True])
 def test_what_is_no_mask_is_refused(given):
-    mask = ActionMask("Env", "legal", gym.spaces.Discrete(2), gym.spaces.Discrete(3))
+    mask, _ = masked_space("Env", "legal", gym.spaces.Discrete(2), gym.spaces.Discrete(3))
     with pytest.raises(InputError, match=r"Env gave .* as info\['legal'\]; .* shape \(3,\)"):
         mask.flags(given)

@@ -7,6 +7,7 @@ import torch
 from collectors.errors import InputError
 from runner import evaluate_policy, load_policy
 from runner.algorithms.blocks.off_policy import TD_ERROR, Transitions
+from runner.evaluation.exporting import export_policy
 from runner.evaluation.loading import load_run
 from runner.evaluation.video import record_video
 from tests.runner.masks.envs import Doors
@@ -93,13 +94,13 @@ def test_a_video_obeys_the_mask(train, tmp_path):
     assert (tmp_path / "doors.mp4").stat().st_size
 
 
-def test_the_only_legal_action_is_chosen_whatever_the_noise_and_once_exported(train, monkeypatch):
-    folder = train(*PPO, MULTI).folder
+def test_the_only_legal_action_is_chosen_whatever_the_noise_and_once_exported(train, monkeypatch, tmp_path):
+    folder = train(*PPO, MULTI, OBSERVED).folder
     mask = torch.tensor([[0, 0, 1, 0, 0, 0, 0, 1], [0, 1, 0, 0, 0, 0, 1, 0]]).bool()
-    observation = {"observation": torch.zeros(2, 1), "action_mask": mask}
+    observation = {"age": torch.zeros(2, 1), "legal": mask}
     module = load_run(folder, "last", "cpu").algorithm.policy
-    exported = torch.export.export(module, (observation,)).module()
-    assert exported(observation)[0].tolist() == [[3, 2], [2, 1]]
+    export_policy(folder, tmp_path / "policy.pt2")
+    assert torch.export.load(tmp_path / "policy.pt2").module()(observation).tolist() == [[3, 2], [2, 1]]
     monkeypatch.setattr(torch, "rand_like", torch.zeros_like)  # Gumbel noise of -inf
     assert module(observation)[0].tolist() == [[3, 2], [2, 1]]
 

@@ -1,0 +1,102 @@
+"""Wrappers that put an env's action mask into its observation, so that it goes wherever observations go."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space
+
+from collectors.batches.arrays import Array
+from collectors.envs.action_masks import DICTS, is_result, masked_space
+from collectors.envs.interface import name_of
+
+
+def with_action_mask(env: Any, key: str = "action_mask") -> Any:
+    """A wrapper for a plain, vector or parallel env. `key` is an entry of the observation, else of `info`."""
+    if isinstance(env, VectorEnv):
+        return _MaskedVector(env, key)
+    if isinstance(env, gym.Env):
+        return _MaskedEnv(env, key)
+    from collectors.envs.masked_parallel import MaskedParallelEnv
+
+    return MaskedParallelEnv(env, key)
+
+
+class _MaskedEnv(gym.Wrapper):
+    def __init__(self, env: gym.Env, key: str) -> None:
+        super().__init__(env)
+        self._mask, self.observation_space = masked_space(
+            name_of(env), key, env.observation_space, env.action_space
+        )
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        if not is_result(result := self.env.reset(seed=seed, options=options), 2):
+            return result
+        self._mask.require(*result)
+        return self._mask.observed(*result), result[1]
+
+    def step(self, action: Any) -> Any:
+        if not is_result(result := self.env.step(action), 5):
+            return result
+        return self._mask.observed(result[0], result[4]), *result[1:]
+
+
+def _is_per_env(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object)
+
+
+class _MaskedVector(VectorWrapper):
+    capturable = True
+
+    def __init__(self, env: VectorEnv, key: str) -> None:
+        super().__init__(env)
+        self._mask, space = masked_space(
+            name_of(env), key, env.single_observation_space, env.single_action_space
+        )
+        self.single_observation_space, self.observation_space = space, batch_space(space, env.num_envs)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        if not is_result(result := self.env.reset(seed=seed, options=options), 2):
+            return result
+        self._mask.require(*result)
+        return self._observed(*result), result[1]
+
+    def step(self, actions: Any) -> Any:
+        if not is_result(result := self.env.step(actions), 5):
+            return result
+        observation, reward, terminated, truncated, info = result
+        observation = self._observed(observation, info)
+        if isinstance(info, Mapping) and info.get("final_obs") is not None:
+            info = {**info, "final_obs": self._final(info, observation[self._mask.entry])}
+        return observation, reward, terminated, truncated, info
+
+    def _observed(self, observation: Any, info: Any) -> Any:
+        mask = self._mask
+        if not (mask.nested or isinstance(observation, DICTS)):
+            return observation
+        return mask.put_in(observation, self._flags(mask.find(observation, info)))
+
+    def _flags(self, given: Any) -> Array:
+        if _is_per_env(given) and len(given) == self.num_envs:
+            return np.stack([self._mask.flags(row) for row in given])
+        return self._mask.flags(given, self.num_envs)
+
+    def _final(self, info: Any, newest: Array) -> Any:
+        """An env that resets within a step has its last observation and `info` under names of their own."""
+        mask, final, final_info = self._mask, info["final_obs"], info.get("final_info")
+        flags = None
+        if mask.in_info:
+            if _is_per_env(final_info):
+                given = [mask.find(None, one) for one in final_info]
+            else:
+                given = mask.find(None, final_info)
+            flags = newest & False if given is None else self._flags(given)
+        if not _is_per_env(final):
+            return self._observed(final, None) if flags is None else mask.put_in(final, flags)
+        if flags is None:
+            return [row if row is None else mask.observed(row, None) for row in final]
+        return [row if row is None else mask.put_in(row, one) for row, one in zip(final, flags, strict=False)]

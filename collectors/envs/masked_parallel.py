@@ -1,0 +1,49 @@
+"""The action mask's wrapper for a PettingZoo parallel env. Importing this needs PettingZoo."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+from pettingzoo.utils import BaseParallelWrapper
+
+from collectors.envs.action_masks import is_result, masked_space
+from collectors.envs.interface import name_of
+
+
+class MaskedParallelEnv(BaseParallelWrapper):
+    def __init__(self, env: Any, key: str) -> None:
+        super().__init__(env)
+        name = getattr(env, "metadata", {}).get("name") or name_of(env)
+        self._masks, self._spaces = {}, {}
+        for agent in getattr(env, "possible_agents", ()):
+            own = env.observation_space(agent), env.action_space(agent)
+            self._masks[agent], self._spaces[agent] = masked_space(name, key, *own)
+
+    def observation_space(self, agent: Any) -> gym.Space:
+        return self._spaces[agent]
+
+    def reset(self, seed: int | None = None, options: Any = None) -> Any:
+        if not _is_by_agent(result := self.env.reset(seed=seed, options=options), 2):
+            return result
+        observations, infos = result
+        for agent in getattr(self.env, "agents", ()):
+            if agent in observations and agent in self._masks:
+                self._masks[agent].require(observations[agent], infos.get(agent))
+        return self._observed(observations, infos), infos
+
+    def step(self, actions: Any) -> Any:
+        if not _is_by_agent(result := self.env.step(actions), 5):
+            return result
+        return self._observed(result[0], result[4]), *result[1:]
+
+    def _observed(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {
+            agent: self._masks[agent].observed(own, infos.get(agent)) if agent in self._masks else own
+            for agent, own in observations.items()
+        }
+
+
+def _is_by_agent(result: Any, length: int) -> bool:
+    return is_result(result, length) and all(isinstance(part, Mapping) for part in result)
