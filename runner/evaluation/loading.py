@@ -166,13 +166,13 @@ class TeamPolicy(TrainedPolicy):
         super().reset()
         self._fresh, self._memories = self._carried, dict[Any, Any]()
 
-    def __call__(self, observation: Any) -> dict[Any, Any]:
+    def __call__(self, observation: Any, info: Any = None) -> dict[Any, Any]:
         if not isinstance(observation, Mapping) or any(name in observation for name in self._entries):
             raise InputTypeError(f"this policy plays several agents; give it {self._example}")
         actions, memories = {}, {}
         for agent, own in observation.items():
             self._carried = self._memories.get(agent, self._fresh)
-            actions[agent] = super().__call__(own)
+            actions[agent] = super().__call__(own, (info or {}).get(agent))
             memories[agent] = self._carried
         self._memories |= memories
         return actions

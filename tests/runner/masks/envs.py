@@ -6,6 +6,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
+from pettingzoo import ParallelEnv
 
 
 class Doors(gym.Env):
@@ -51,6 +52,34 @@ class Doors(gym.Env):
 
 def vector_of_doors(num_envs, mode="SAME_STEP", **kwargs):
     return SyncVectorEnv([lambda: Doors(**kwargs)] * num_envs, autoreset_mode=AutoresetMode[mode])
+
+
+class TeamOfDoors(ParallelEnv):
+    """Each agent has its own `Doors`. The late one starts a step in, and so finishes first."""
+
+    metadata = {"name": "team_of_doors"}  # noqa: RUF012
+    possible_agents = ("early", "late")
+
+    def __init__(self, **kwargs):
+        self.doors = {agent: Doors(**kwargs) for agent in self.possible_agents}
+
+    def observation_space(self, agent):
+        return self.doors[agent].observation_space
+
+    def action_space(self, agent):
+        return self.doors[agent].action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.doors["early"].age, self.doors["late"].age = list(self.possible_agents), 0, 1
+        return self.by_agent([self.doors[agent].results() for agent in self.agents])
+
+    def step(self, actions):
+        results = self.by_agent([self.doors[agent].step(actions[agent]) for agent in self.agents])
+        self.agents = [agent for agent in self.agents if not results[2][agent]]
+        return results
+
+    def by_agent(self, results):
+        return tuple(dict(zip(self.agents, part, strict=True)) for part in zip(*results, strict=True))
 
 
 class TensorDoors(VectorEnv):

@@ -10,7 +10,7 @@ from runner.algorithms.blocks.off_policy import TD_ERROR, Transitions
 from runner.evaluation.exporting import export_policy
 from runner.evaluation.loading import load_run
 from runner.evaluation.video import record_video
-from tests.runner.masks.envs import Doors
+from tests.runner.masks.envs import Doors, TeamOfDoors
 
 MASKED = (
     "env=gym",
@@ -26,6 +26,7 @@ PPO = (*MASKED, "algo=ppo", "algo.epochs=1", "algo.entropy_coef=0.1")
 DQN = (*MASKED, "algo=dqn", "algo.init_random_frames=24", "algo.updates_per_frame=0.1", "algo.n_step=2")
 MULTI, OBSERVED = "+env.kwargs.multi=true", "+env.kwargs.where=observation"
 TENSORS = ("env.id=tests.runner.masks.envs:TensorDoors-v0", "env.backend=native", "graphs=check")
+TEAM = ("env.id=tests.runner.masks.envs:TeamOfDoors", "env.backend=pettingzoo")
 RESET_STEPS = ("env.backend=native", "+env.kwargs.mode=NEXT_STEP")
 
 
@@ -89,6 +90,17 @@ def test_a_stored_run_resumes_and_its_policy_obeys_the_mask(train, resume, tmp_p
         policy([0.0])
 
 
+@pytest.mark.parametrize("args", [(*PPO, MULTI), (*DQN, OBSERVED)], ids=["info", "observation"])
+def test_each_agent_of_a_team_obeys_its_own_mask(train, args):
+    run = train(*args, *TEAM)
+    assert run.status == 0, run.err
+    assert run.column("eval/team_return_mean")[-1] == 3 + 2
+    policy, env = load_policy(run.folder, deterministic=False), TeamOfDoors(**run.config["env"]["kwargs"])
+    observations, infos = env.reset()
+    while env.agents:
+        observations, *_, infos = env.step(policy({x: observations[x] for x in env.agents}, infos))
+
+
 def test_a_video_obeys_the_mask(train, tmp_path):
     record_video(load_run(train(*PPO).folder, "last", "cpu"), tmp_path / "doors.mp4", 0, 10)
     assert (tmp_path / "doors.mp4").stat().st_size
@@ -122,6 +134,7 @@ def test_a_network_of_ones_own_sees_the_observation_as_the_env_gives_it(train):
         (["env.action_mask=mask"], "gave no such entry: its observation has none, and its info ['legal']"),
         ([OBSERVED, "env.action_mask=age"], "Discrete(5, start=2) needs 5 flags"),
         (["+env.kwargs.stuck_at=1"], "Doors-v0 (env 0) at step 1: there is no legal action"),
+        ([*TEAM, "+env.kwargs.stuck_at=2"], "(env 0, agent late) at step 1: there is no legal action"),
     ],
 )
 def test_a_mistake_is_named(train, args, message):
