@@ -159,7 +159,7 @@ class Builder:
         envs = envs_per_worker * (self._supervisor.backend.size if together else 1)
         by_name = "num_envs" if together else "envs per worker"
         if agents:
-            by_name = f"{agents} agents * {by_name}"
+            by_name = f"{envs // agents} {'envs' if together else by_name} * {agents} agents"
         return envs, divide("frames_per_batch", self._options.frames_per_batch, by_name, envs)
 
     def _open_envs(self, source: EnvSource) -> list[WorkerInfo]:

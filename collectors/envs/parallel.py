@@ -13,7 +13,8 @@ from collectors.errors import SetupError
 from collectors.runtime.imports import import_extra
 
 _IDS = (
-    "give a registered id such as sisl/pursuit-v6, module:Id for one that a module registers, or "
+    "give a registered id such as sisl/pursuit-v6 (pettingzoo.pprint_registry() lists them), "
+    "module:Id for one that a module registers, or "
     "module:factory for a class or function that builds a parallel env"
 )
 
@@ -31,11 +32,11 @@ def find_factory(env_id: str, import_module: Callable[[str, str], ModuleType]) -
     errors = pettingzoo.env_registry.exceptions
     try:
         return pettingzoo.spec("parallel", name).make
-    except errors.PettingZooRegistryError as error:
+    except errors.PettingZooRegistryError:
         try:
             pettingzoo.spec("aec", name)
         except errors.PettingZooRegistryError:
-            raise SetupError(f"unknown PettingZoo env {env_id!r} ({error}); {_IDS}") from None
+            raise SetupError(f"unknown PettingZoo env {env_id!r}; {_IDS}") from None
     raise _takes_turns(env_id)
 
 

@@ -98,7 +98,10 @@ class EnvRecipe:
 
     def _parallel(self) -> Any:
         spec: Any = self.resolved().spec
-        env = require_parallel(self._checked(spec.entry_point), self.id)
+        try:
+            env = require_parallel(self._checked(spec.entry_point), self.id)
+        except ModuleNotFoundError as error:  # PettingZoo's families each have packages of their own
+            raise MissingPackageError(f"{self.id} needs a package that is not installed: {error}") from None
         return reduce(lambda inner, wrapper: wrapped(inner, wrapper, self.id), self.wrappers, env)
 
     def make_vector(self, seeds: EnvSeeds, first: int = 0) -> VectorEnv:
@@ -163,7 +166,8 @@ def _look_up(env_id: str) -> EnvSpec:
         spec = gym.spec(name)
     except gym.error.Error as error:
         raise SetupError(
-            f"unknown env {env_id!r}: {error} Use a registered id, or module:Id for an env of your own."
+            f"unknown env {env_id!r}: {error} Use a registered id, or module:Id for an env of your own. "
+            "A PettingZoo env needs the pettingzoo backend."
         ) from None
     if _is_mujoco(spec) and not find_spec("mujoco"):
         import_extra("mujoco", "mujoco")

@@ -86,7 +86,8 @@ def test_set_attr_reaches_the_env_inside_its_wrappers():
         (recipe("gymnasium.envs.classic_control:CartPoleEnv"), "leave out the pettingzoo backend"),
         (recipe(wrappers=[gym.wrappers.ClipAction]), "ClipAction wraps Gymnasium envs"),
         (recipe(size=3), "does not take the kwargs"),
-        (recipe(), r"frames_per_batch=64 is not a multiple of 3 agents \* num_envs=3; use 63 or 66"),
+        (recipe(), r"frames_per_batch=64 is not a multiple of 1 envs \* 3 agents=3; use 63 or 66"),
+        ("mpe2:mpe/simple_spread-v4", "PettingZoo env needs the pettingzoo backend"),
         (simple_spread_v4.parallel_env, "use env.backend=pettingzoo"),
     ],
 )
