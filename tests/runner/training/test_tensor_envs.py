@@ -75,7 +75,7 @@ def test_totals_skip_reset_steps_and_episodes_that_were_cut():
     assert found["train/length_mean"] == (4 * 2 + 3 * 3, 7)
     assert found["train/success_rate"] == (4, 7)
     assert found["train/info/size"] == (9 * 2 + 9 * 3, 18)
-    assert found["train/policy_lag"] == (16, 24)
+    assert found["train/policy_lag"] == (2 * 6, 3 * 6)  # six steps of each batch are real
 
 
 def test_totals_leave_out_the_staggered_episode_that_follows_each_reset():
