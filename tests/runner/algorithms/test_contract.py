@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner.algorithms.interface import Clock
-from tests.runner.algorithms.building import ALL, CONF, build, feed, rollout, same_state, small
+from tests.runner.algorithms.building import ALL, CONF, VECTOR, build, feed, rollout, same_state, small
 
 NORMALIZED = {"normalize_observations": True}
 WITH_RECURRENT = [(name, {}) for name in ALL] + [("ppo", {"recurrent": kind}) for kind in ("lstm", "gru")]
@@ -237,9 +237,10 @@ def test_a_bad_setting_is_refused_by_name(name, override):
 
 @pytest.mark.parametrize("path", sorted((CONF / "preset").glob("*.yaml")), ids=lambda path: path.stem)
 def test_each_preset_builds_and_its_batch_divides_among_two_workers(path):
-    name, env = path.stem.split("_")
+    name, env = path.stem.split("_", 1)
     config = OmegaConf.merge(OmegaConf.load(CONF / "algo" / f"{name}.yaml"), OmegaConf.load(path))
     assert (CONF / "env" / f"{env}.yaml").exists()
-    assert build(name, config.algo).settings.lr == config.algo.lr
+    space = Dict(actor=VECTOR, critic=VECTOR) if env == "mjlab" else VECTOR
+    assert build(name, config.algo, space).settings.lr == config.algo.lr
     envs = config.collector.num_envs or 2
     assert envs % 2 == config.collector.frames_per_batch % envs == 0
