@@ -73,6 +73,11 @@ def _scores(comparison: Comparison, aggregate: Aggregate) -> str:
         cells = _line([overall.get(method, (None, False)) for method in methods], sign if raw else 1)
         rows.append([f"{'IQM' if raw else 'Normalised IQM'}, {len(aggregate.common_tasks)} tasks", *cells])
         notes += aggregate_tables.standings(aggregate).notes
+        notes += [
+            f"At worst, {x.method.label} has {x.at_worst:.3g}."
+            for x in aggregate.standings
+            if x.scored < x.runs
+        ]
     turned = len(methods) > max(len(aggregate.tasks), 3)
     if turned:
         rows = [list(column) for column in zip(*rows, strict=True)]

@@ -64,7 +64,11 @@ def _values(key: str, tasks: Sequence[str], runs: Sequence[StoredRun]) -> list[s
 
 def differences_between_tasks(comparison: Comparison, methods: Sequence[Method]) -> dict[str, list[str]]:
     """Each setting that a method changes with the task, or that differs although no task's table shows it."""
-    examples = {method: {task: group.runs[0] for task, group in method.groups.items()} for method in methods}
+    examples = {
+        method: by_task
+        for method in methods
+        if (by_task := {task: group.plotted[0] for task, group in method.groups.items() if group.plotted})
+    }
     runs = [run for by_task in examples.values() for run in by_task.values()]
     shown = {key for ranking in comparison.rankings for key in (*ranking.keys, *ranking.differences)}
     skipped = {"env", "env.id", *(key for run in runs for key in run.per_run)}
@@ -81,7 +85,7 @@ def differences_between_tasks(comparison: Comparison, methods: Sequence[Method])
         if len(pairs) == len(dict(pairs)):  # the task alone decides
             differences[key] = [_by_value(dict(sorted(pairs, key=lambda pair: pair[0])))]
         else:
-            lines = split(methods, {method: _by_value(values[method]) for method in methods}.__getitem__)
+            lines = split(values, {method: _by_value(values[method]) for method in values}.__getitem__)
             differences[key] = [f"{', '.join(x.label for x in who)}: {line}" for line, who in lines.items()]
     return differences
 

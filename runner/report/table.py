@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from runner.config.saved import is_python_env
 from runner.report.comparison import Comparison, Group, Ranking, label_of
 from runner.report.runs import EVALUATION, TRAINING, describe
 from runner.tracking.units import UNKNOWN, format_bytes, format_number, format_seconds
@@ -67,6 +68,8 @@ def how_ranked(ranking: Ranking) -> str:
         sentences.append(
             f"A seed counts more than once in {', '.join(repeated)}: the interval is too narrow."
         )
+        if is_python_env(ranking.env_id):
+            sentences.append("Envs given to train() are told apart only by their names and env.kwargs.")
     return " ".join(sentences)
 
 

@@ -109,6 +109,13 @@ def test_methods_are_ranked_only_on_tasks_that_all_have_and_the_rest_is_named(tm
     assert aggregate_tables.scores_by_task(result).rows[0][:4] == ["A", "7.5 (2/2)", "2.5 (2/2)", "not run"]
 
 
+def test_the_settings_of_a_method_that_never_trained_are_not_listed(tmp_path):
+    write_run(
+        write(tmp_path, TWO_BY_TWO), {"algo": "dqn", "env.id": "A"}, status="failed", settings={"algo.x": 1}
+    )
+    assert across(tmp_path).differences == {}
+
+
 def test_two_algorithms_on_a_task_each_are_not_one_method(tmp_path):
     result = across(write(tmp_path, {("ppo", "A"): [1, 2], ("sac", "B"): [1, 2]}), raw=True)
     assert (result.standings, result.improvements) == ([], [])

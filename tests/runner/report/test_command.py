@@ -183,9 +183,11 @@ def test_with_many_tasks_each_gets_only_its_main_curves(tmp_path, monkeypatch):
     assert Page(tmp_path).texts["figcaption"] == captions
 
 
-def test_a_run_that_was_copied_is_not_silently_another_seed(tmp_path, monkeypatch, capsys):
+def test_a_seed_that_occurs_twice_in_a_group_is_pointed_out(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("runner.report.page.write_page", lambda *_: None)
     for _ in range(2):
-        write_run(tmp_path, {"seed": 3})
+        write_run(tmp_path, {"seed": 3, "env.id": "<lambda>"})
     main([str(tmp_path)])
-    assert "A seed counts more than once in defaults" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "A seed counts more than once in defaults" in shown
+    assert "told apart only by their names" in shown
