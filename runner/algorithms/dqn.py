@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import gymnasium as gym
 import torch
@@ -17,7 +18,7 @@ from runner.algorithms.blocks.off_policy import TD_ERROR, OffPolicy, OffPolicySe
 from runner.algorithms.blocks.schedules import progress
 from runner.algorithms.blocks.target import Target
 from runner.algorithms.interface import Clock
-from runner.networks.replay_policies import EpsilonGreedyPolicy
+from runner.networks.replay_policies import EpsilonGreedyPolicy, FactoredPolicy
 from runner.networks.towers import Architecture
 
 
@@ -38,26 +39,25 @@ class DQN(OffPolicy):
 
     def build(self, plan: Architecture) -> None:
         settings, space = self.settings, self.setup.action_space
-        if not isinstance(space, gym.spaces.Discrete):
+        if not isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
             raise InputError(
-                f"DQN needs a Discrete action space, but the env's is {space}; "
+                f"DQN needs a Discrete or MultiDiscrete action space, but the env's is {space}; "
                 "use algo=ppo, or algo=sac for a Box"
             )
-        self.policy = EpsilonGreedyPolicy(
+        kind: Any = EpsilonGreedyPolicy if isinstance(space, gym.spaces.Discrete) else FactoredPolicy
+        self.policy = kind(
             plan, space, settings.normalize_observations, settings.dueling, settings.epsilon_start
         ).to(self.setup.device)
         self.target = Target(self.policy.q)
         self.descend = self.descent(self.loss, self.policy.parameters())
 
     def loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
+        policy, after = self.policy, batch.next_observation
         with torch.no_grad():
-            after = batch.next_observation
-            next_q = self.policy.masked(self.target(after), after)
-            if self.settings.double:
-                best = self.policy.masked(self.policy.q(after), after).argmax(1, keepdim=True)
-                next_q = next_q.gather(1, best)
-            target = torch.addcmul(batch.reward, batch.discount, next_q.amax(1))
-        q = self.policy.q(batch.observation).gather(1, batch.action).squeeze(1)
+            next_q = self.target(after)
+            best = policy.best(policy.q(after) if self.settings.double else next_q, after)
+            target = torch.addcmul(batch.reward, batch.discount, policy.value_of(next_q, best))
+        q = policy.value_of(policy.q(batch.observation), batch.action)
         loss = batch.mean(huber_loss(q, target, reduction="none"))
         return loss, {
             "loss/q": loss,

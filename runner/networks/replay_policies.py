@@ -123,17 +123,71 @@ class EpsilonGreedyPolicy(nn.Module):
         self.register_buffer("epsilon", torch.tensor(float(epsilon)))
 
     def forward(self, observation: Observation) -> Tensor:
+        values = self._scores(observation)
+        if self.legal_actions is not None:
+            values = legal_scores(values, self.legal_actions(observation))
+        return values.argmax(1) + self.start if self.start else values.argmax(1)
+
+    def _scores(self, observation: Observation) -> Tensor:
         values = self.q(self.normalizer(observation))
         if exploring():
             at_random = torch.rand_like(values[:, :1]) < self.epsilon
             values = torch.where(at_random, torch.rand_like(values), values)
-        if self.legal_actions is not None:
-            values = legal_scores(values, self.legal_actions(observation))
-        return values.argmax(1) + self.start if self.start else values.argmax(1)
+        return values
 
     def masked(self, values: Tensor, observation: Observation) -> Tensor:
         """The `[batch, actions]` values, with -inf for each illegal action."""
         return values if self.legal_actions is None else legal_values(values, self.legal_actions(observation))
 
+    def best(self, values: Tensor, observation: Observation) -> Tensor:
+        """The best legal action, in the form that `from_env` gives."""
+        return self.masked(values, observation).argmax(1, keepdim=True)
+
+    def value_of(self, values: Tensor, action: Tensor) -> Tensor:
+        return values.gather(1, action).squeeze(1)
+
     def from_env(self, action: Tensor) -> Tensor:
         return action.reshape(-1, 1) - self.start
+
+
+class FactoredPolicy(EpsilonGreedyPolicy):
+    """For MultiDiscrete: an action's value is the mean of its choices', so each is maximised by itself.
+
+    Values are `[batch, choices * widest]`, as logits are.
+    """
+
+    starts: Tensor
+    offsets: Tensor
+    unpadded: Tensor
+
+    def __init__(
+        self,
+        plan: Architecture,
+        space: gym.spaces.MultiDiscrete,
+        normalize: bool,
+        dueling: bool,
+        epsilon: float,
+    ) -> None:
+        counts = torch.as_tensor(space.nvec.astype(np.int64)).flatten()
+        widest = int(counts.max())
+        super().__init__(plan, gym.spaces.Discrete(len(counts) * widest), normalize, dueling, epsilon)
+        self.register_buffer("starts", torch.as_tensor(space.start.astype(np.int64)), persistent=False)
+        self.register_buffer("offsets", torch.arange(len(counts)) * widest, persistent=False)
+        self.register_buffer("unpadded", torch.arange(widest) < counts[:, None], persistent=False)
+
+    def forward(self, observation: Observation) -> Tensor:
+        values = self._scores(observation)
+        return (self.best(values, observation) - self.offsets).reshape(-1, *self.starts.shape) + self.starts
+
+    def best(self, values: Tensor, observation: Observation) -> Tensor:
+        legal = self.unpadded
+        if self.legal_actions is not None:
+            marked = self.legal_actions(observation).reshape(-1, *legal.shape)
+            legal = legal & (marked | ~marked.any(2, keepdim=True))
+        return legal_scores(values.reshape(-1, *self.unpadded.shape), legal).argmax(2) + self.offsets
+
+    def value_of(self, values: Tensor, action: Tensor) -> Tensor:
+        return values.gather(1, action).mean(1)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return action.flatten(1) - self.starts.flatten() + self.offsets

@@ -7,7 +7,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete
 from omegaconf import OmegaConf
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import nn
@@ -195,8 +195,7 @@ def test_a_users_network_is_trained(name):
 @pytest.mark.parametrize(
     ("name", "space", "message"),
     [
-        ("dqn", Box(-1.0, 1.0, (1,)), "DQN needs a Discrete action space"),
-        ("dqn", MultiDiscrete([2, 2]), "DQN needs a Discrete action space"),
+        ("dqn", Box(-1.0, 1.0, (1,)), "DQN needs a Discrete or MultiDiscrete action space"),
         *[(name, Discrete(2), "needs continuous actions") for name in ALL[4:]],
         ("sac", Box(-np.inf, 1.0, (1,)), "SAC needs bounded actions"),
         ("ppo", Dict(a=Discrete(2)), "cannot serve the action space Dict"),

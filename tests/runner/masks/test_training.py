@@ -48,6 +48,7 @@ def finished(run):
         (*MASKED, "algo=a2c", MULTI, OBSERVED, "eval.deterministic=false", "env.backend=sync"),
         (*MASKED, "algo=reinforce", "collector=multiasync"),
         (*DQN, "algo.dueling=true", "algo.normalize_observations=true", *RESET_STEPS, "graphs=check"),
+        (*DQN, MULTI, "algo.dueling=true", "graphs=check", "collector=multisync", "weights=snapshot"),
         (*DQN, OBSERVED, "collector=multisync", "weights=central"),
         (*DQN, *TENSORS, "algo.replay.on_device=true"),
     ],
@@ -72,6 +73,20 @@ def test_the_target_of_dqn_is_the_best_legal_value(train, double, expected):
     after = {"action_mask": torch.tensor([[0, 1, 1, 0, 0], [0, 0, 0, 0, 0]]).bool()}
     batch = Transitions(after, torch.zeros(2, 1).long(), torch.zeros(2), torch.ones(2), after)
     assert (-dqn.loss(batch)[1][TD_ERROR][0]).tolist() == expected
+
+
+def test_dqn_values_several_choices_as_the_mean_of_each_ones_best_legal_value(train, tmp_path):
+    folder = train(*DQN, MULTI, OBSERVED, "algo.double=false").folder
+    dqn, age = load_run(folder, "last", "cpu").algorithm, torch.zeros(2, 1)
+    values = torch.tensor([[1.0, 2, 3, 99, 99, 50, 40, 30, 20, 10]] * 2)  # 99 is padding
+    dqn.target = dqn.policy.q.forward = lambda observation: values
+    after = {"age": age, "legal": torch.tensor([[1, 1, 0, 0, 1, 1, 0, 0], [0] * 8]).bool()}
+    action = dqn.policy.from_env(torch.tensor([[1, -2], [3, 2]]))
+    errors = dqn.loss(Transitions(after, action, torch.zeros(2), torch.ones(2), after))[1][TD_ERROR]
+    assert errors[0].tolist() == [(1 + 50) / 2 - (2 + 40) / 2, (3 + 10) / 2 - (3 + 50) / 2]
+    export_policy(folder, tmp_path / "policy.pt2")
+    only = {"age": age, "legal": torch.tensor([[0, 0, 1, 0, 0, 0, 0, 1], [0, 1, 0, 0, 0, 0, 1, 0]]).bool()}
+    assert torch.export.load(tmp_path / "policy.pt2").module()(only).tolist() == [[3, 2], [2, 1]]
 
 
 @pytest.mark.parametrize("args", [(*PPO, MULTI), (*DQN, OBSERVED)], ids=["info", "observation"])
