@@ -3,6 +3,7 @@
 import argparse
 import logging
 import sys
+import warnings
 from pathlib import Path
 
 from runner.cli.exit_codes import run_command
@@ -28,7 +29,8 @@ def _export(args: argparse.Namespace) -> int:
         "onnx_ir",
     ):  # they report every pass, and what torchvision adds
         logging.getLogger(exporter).setLevel(logging.ERROR)
-    description = export_policy(args.run_dir, args.output, args.checkpoint)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of torch's calls to itself
+        description = export_policy(args.run_dir, args.output, args.checkpoint)
     print(f"{description['name']} at frame {description['frames']:,} is in {args.output}")
     for side in ("input", "output"):
         for name, tensor in description[f"{side}s"].items():

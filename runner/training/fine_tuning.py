@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError
 from runner.algorithms.blocks.transfer import transfer
 from runner.config import saved
@@ -12,6 +13,7 @@ from runner.config.dotted_keys import flatten
 from runner.config.wrapper_statistics import OBSERVATIONS
 from runner.learners import Learners
 from runner.storage.checkpoints import STATE, Checkpoints, read_state, restored
+from runner.storage.spaces import restored_space
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +68,7 @@ def _read(source: Path, run: Path) -> tuple[Path, dict[str, Any], dict[str, Any]
         if (newest := Checkpoints(source).load_newest(with_replay=False)) is None:
             raise InputError(f"init_from={source} has saved no checkpoint; name a run that has")
         path, state = newest
-    state = {key: state[key] for key in ("algorithm", "wrapper_statistics") if key in state}
+    state = {key: state[key] for key in ("algorithm", "wrapper_statistics", "spaces") if key in state}
     if folder is None or not (folder / saved.FILE_NAME).exists():
         return path, state, {}
     theirs, ours = flatten(saved.read_config(folder)), flatten(saved.read_config(run))
@@ -95,6 +97,10 @@ def _load(agent: Agent, state: dict[str, Any], differing: dict[str, Any]) -> Non
     if OBSERVATIONS in statistics and OBSERVATIONS not in agent.env.statistics.names:
         raise InputError("its env has NormalizeObservation and this one does not; add it to env.wrappers")
     agent.load_statistics(state)
+    spaces = agent.env.observation_space, agent.env.action_space
+    for then, now in zip(map(restored_space, state.get("spaces", ())), spaces, strict=False):
+        if [*FlatSpace(then, ()).fields.items()] != [*FlatSpace(now, ()).fields.items()]:
+            log.warning("Those networks fit, but were learned for the space %s, not %s.", then, now)
     if settings := theirs(*MEANING_KEYS):
         log.warning("Those networks were learned with %s, which this run does not have.", settings)
 
