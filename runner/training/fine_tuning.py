@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from collectors.envs.spaces import FlatSpace
+from collectors.envs.spaces import FlatSpace, walk
 from collectors.errors import InputError
 from runner.algorithms.blocks.transfer import transfer
 from runner.config import saved
@@ -12,6 +12,7 @@ from runner.config.agent import Agent
 from runner.config.dotted_keys import flatten
 from runner.config.wrapper_statistics import OBSERVATIONS
 from runner.learners import Learners
+from runner.networks.encoders import is_image
 from runner.storage.checkpoints import STATE, Checkpoints, read_state, restored
 from runner.storage.spaces import restored_space
 
@@ -19,7 +20,6 @@ log = logging.getLogger(__name__)
 
 # Settings that decide the shapes of tensors, and so are the likely cause of a mismatch.
 SHAPE_KEYS = (
-    "env.image_stacks",
     "algo.hidden",
     "algo.network",
     "algo.normalize_observations",
@@ -88,7 +88,8 @@ def _load(agent: Agent, state: dict[str, Any], differing: dict[str, Any]) -> Non
     try:
         transfer(agent.algorithm, state["algorithm"])
     except InputError as error:
-        settings = theirs(*SHAPE_KEYS, "algo.activation")
+        stacks = any(is_image(x) and len(x.shape) == 4 for _, x in walk(agent.env.observation_space))
+        settings = theirs(*SHAPE_KEYS, "algo.activation", *["env.image_stacks"] * stacks)
         remedy = f"that run has {settings}" if settings else "use its kind of algorithm, networks and spaces"
         raise InputError(f"{error}; {remedy}") from None
     if activation := theirs("algo.activation"):

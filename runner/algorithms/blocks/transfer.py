@@ -57,7 +57,7 @@ def transfer(algorithm: Any, state: Mapping[str, Any]) -> None:
             target.follow(1.0)
             fresh.remove(name)
     if fresh:
-        log.warning("That run has no %s, so this one's start untrained.", ", ".join(sorted(fresh)))
+        log.warning("Starting untrained, as that run has none: %s", ", ".join(sorted(fresh)))
     if unused := sorted({name.partition(".")[0] for name in theirs.keys() - names}):
         log.info("Left out, as %s has none: %s", type(algorithm).__name__, ", ".join(unused))
 

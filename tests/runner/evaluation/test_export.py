@@ -8,13 +8,13 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from torch.utils._pytree import tree_map
 
 import runner
 from collectors.errors import InputError, MissingPackageError
 from runner import export
+from runner.networks.encoders import Vector
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/format-1"
 STEPS, ROWS = 3, 17
@@ -22,6 +22,7 @@ TINY = ("logger=none", "device=cpu", "algo.hidden=[8]", "eval.episodes=0", "tota
 TINY += ("collector.num_envs=2", "collector.frames_per_batch=32")
 REPLAY = ("algo.minibatch_size=8", "algo.replay.capacity=100", "algo.init_random_frames=30")
 NORMALIZE = "{_target_:gymnasium.wrappers.NormalizeObservation,epsilon:50.0}"
+MASKED = "env.action_mask=legal"
 VECTOR = Box(90, 110, (3,))
 ROBOT = Dict(
     camera=Box(0, 255, (8, 10, 3), np.uint8), joints=Tuple([Discrete(3, start=2), VECTOR]), secret=VECTOR
@@ -38,10 +39,13 @@ class Noise(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         self.observation_space.seed(seed)
-        return self.observation_space.sample(), {}
+        return self.observation_space.sample(), self.info()
 
     def step(self, action):
-        return self.observation_space.sample(), 1.0, False, False, {}
+        return self.observation_space.sample(), 1.0, False, False, self.info()
+
+    def info(self):
+        return {"legal": self.observation_space.np_random.permutation([True, True, False, False])}
 
 
 class Shaken(runner.Callback):
@@ -50,14 +54,6 @@ class Shaken(runner.Callback):
     def on_start(self, run):
         for parameter in run.algorithm.policy.parameters():
             parameter.data.normal_(std=1.5 / parameter.shape[-1] ** 0.5)
-
-
-class Branching(torch.nn.Flatten):
-    def __init__(self, space):
-        super().__init__()
-
-    def forward(self, observation):
-        return observation if observation.sum() > 0 else -observation
 
 
 def trained(folder, observations, actions, *overrides):
@@ -81,7 +77,7 @@ CASES = {
     "wrapped": lambda folder: trained(
         folder, VECTOR, NARROW, "algo=sac", *REPLAY, f"env.wrappers=[{NORMALIZE}]"
     ),
-    "switches": lambda folder: trained(folder, VECTOR, MultiBinary(3), "algo=a2c", "algo.recurrent=gru"),
+    "masked": lambda folder: trained(folder, VECTOR, Discrete(4, start=1), "algo=dqn", *REPLAY, MASKED),
     "td3-dict": lambda folder: stored("td3-dict"),
 }
 FILES = ["robot.onnx", *(f"{name}.pt2" for name in CASES)]
@@ -138,6 +134,13 @@ def test_actions_reach_a_float64_bound_and_never_pass_it(deployed, file):
     assert actions.max() == pytest.approx(0.7)
 
 
+def test_a_masked_policy_takes_its_mask_and_chooses_only_legal_actions(deployed):
+    steps, _ = pickle.loads((deployed[0] / "masked.inputs").read_bytes())
+    _, actions = pickle.loads((deployed[0] / "masked.pt2.actions").read_bytes())
+    for observation, action in zip(steps, actions, strict=True):
+        assert observation["action_mask"][np.arange(ROWS), action - 1].all()
+
+
 def test_a_normaliser_beneath_another_wrapper_stays_outside_with_its_statistics(tmp_path, caplog):
     stack = "{_target_:gymnasium.wrappers.FrameStackObservation,stack_size:2}"
     run, _ = trained(tmp_path / "run", VECTOR, Discrete(2), "algo=a2c", f"env.wrappers=[{NORMALIZE},{stack}]")
@@ -147,13 +150,11 @@ def test_a_normaliser_beneath_another_wrapper_stays_outside_with_its_statistics(
     assert "stays outside the file" in caplog.text
 
 
-def test_a_network_that_cannot_be_traced_is_refused_and_leaves_no_file(tmp_path):
-    run, _ = trained(
-        tmp_path / "run", VECTOR, Discrete(2), "algo=a2c", f"algo.network._target_={__name__}.Branching"
-    )
+def test_a_network_that_cannot_be_traced_is_refused_and_leaves_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(Vector, "forward", lambda self, x: x if x.sum() > 0 else -x)
     with pytest.raises(InputError, match=r"data-dependent.*neither branch on a tensor's values"):
-        runner.export_policy(run, tmp_path / "policy.pt2")
-    assert not list(tmp_path.glob("*.pt2*"))
+        runner.export_policy(FIXTURES / "ppo", tmp_path / "policy.pt2")
+    assert not list(tmp_path.iterdir())
 
 
 def test_mistakes_are_named(tmp_path, monkeypatch):

@@ -1,0 +1,104 @@
+"""What `init_from` takes from one algorithm for another. training/test_fine_tuning.py has whole runs."""
+
+import pytest
+import torch
+from gymnasium.spaces import Box
+from tensordict.nn import InteractionType, set_interaction_type
+from torch.testing import assert_close
+
+from collectors.errors import InputError
+from runner.algorithms.blocks.transfer import transfer
+from runner.algorithms.ppo import PPO
+from tests.runner.algorithms.building import ALL, feed, rollout, same_state, small
+
+NORMALIZED = {"normalize_observations": True}
+OPTIMIZERS = ("descend.", "train_")
+
+
+class WithHeads(PPO):
+    def __init__(self, setup, settings):
+        super().__init__(setup, settings)
+        self.head, self.heads = torch.nn.Linear(3, 1), [torch.nn.Linear(3, 1)]
+        self.offset = torch.nn.Parameter(torch.randn(()))
+        self.own = torch.optim.Adam(self.head.parameters())
+
+    def learn(self, batch, progress, skip):
+        self.head(batch.observation).square().mean().backward()
+        self.own.step()
+        return super().learn(batch, progress, skip)
+
+    def loss(self, batch, clip):
+        loss, metrics = super().loss(batch, clip)
+        return loss + (self.heads[0](batch.observation) + self.offset).square().mean(), metrics
+
+
+def trained(name, **keywords):
+    algorithm = small(name, NORMALIZED, **keywords)
+    feed(algorithm, rollout(algorithm))
+    return algorithm
+
+
+def started(old, name, settings=None, **keywords):
+    algorithm = small(name, NORMALIZED | (settings or {}), seed=7, **keywords)
+    transfer(algorithm, old.state_dict())
+    return algorithm
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_every_tensor_is_taken_but_the_optimisers_and_epsilon(name):
+    old = trained(name)
+    new = started(old, name).state_dict()
+    theirs, fresh = old.state_dict()["tensors"], small(name, NORMALIZED).state_dict()["tensors"]
+    expected = {
+        key: (fresh if key.startswith((*OPTIMIZERS, "policy.epsilon")) else theirs)[key] for key in fresh
+    }
+    assert same_state(new["tensors"], expected)
+    assert not same_state(theirs, expected)
+    assert not new.get("updates")
+
+
+def test_a_subclass_has_its_additions_but_not_their_optimisers():
+    old = trained("ppo", cls=WithHeads)
+    new = started(old, "ppo", cls=WithHeads)
+    assert_close(*([x.head.weight, x.heads[0].weight, x.offset] for x in (new, old)), rtol=0, atol=0)
+    assert old.own.state
+    assert not new.own.state
+
+
+def test_additions_that_the_other_run_lacks_are_named(caplog):
+    started(trained("ppo"), "ppo", cls=WithHeads)
+    assert "Starting untrained, as that run has none: head, heads.0, offset" in caplog.text
+
+
+def test_the_new_runs_bounds_and_fixed_temperature_hold(caplog):
+    fixed = {"learn_alpha": False, "initial_alpha": 0.25}
+    new = started(trained("sac"), "sac", fixed, action_space=Box(-5.0, 5.0, (2,)))
+    assert new.policy.scale.high.tolist() == [5, 5]
+    assert new.alpha() == pytest.approx(0.25)
+    assert "spaces differ from that run's, in policy.scale.low" in caplog.text
+
+
+@pytest.mark.parametrize(("offline", "online"), [("cql", "sac"), ("iql", "sac"), ("iql", "td3")])
+def test_an_offline_algorithm_goes_online_with_its_actions_and_critics(offline, online):
+    old, observation = trained(offline), torch.randn(5, 3)
+    new = started(old, online)
+    with set_interaction_type(InteractionType.DETERMINISTIC):
+        assert_close(new.policy(observation), old.policy(observation))
+    assert_close(new.critics.state_dict(), old.critics.state_dict())
+    if online == "td3":
+        assert_close(new.target_actor.copy.state_dict(), old.policy.actor.state_dict())
+    elif offline == "iql":
+        assert_close(new.policy.gaussian(observation)[1], old.gaussian.log_std.expand(5, 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("sac", {"normalize_observations": False}, r"normalizer.count is \[\] in that run but absent"),
+        ("redq", {"critics": 3}, r"critics.mlp.linears.0.weight is \[2, 8, 5\] in that run but \[3, 8, 5\]"),
+        ("td3", {}, r"policy.actor.mlp.linears.1.weight is \[4, 8\] in that run but \[2, 8\]"),
+    ],
+)
+def test_a_mismatch_names_the_tensor_and_both_shapes(name, settings, message):
+    with pytest.raises(InputError, match=message):
+        started(small("sac", NORMALIZED), name, settings)
