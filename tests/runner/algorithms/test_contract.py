@@ -219,7 +219,7 @@ def test_an_action_space_that_cannot_be_served_is_refused(name, space, message):
         ("ppo", "target_kl=0"),
         ("a2c", "lr_schedule=adaptive"),
         ("sac", "activation=swish"),
-        ("a2c", "estimator=vtrace"),
+        ("a2c", "estimator=retrace"),
         ("dqn", "epsilon_end=-1"),
         ("dqn", "replay.sampler=newest"),
         ("td3", "updates_per_frame=0"),

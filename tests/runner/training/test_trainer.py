@@ -140,7 +140,7 @@ def test_wrappers_info_keys_episode_caps_and_threads_come_from_the_config(train)
 
 
 def test_asynchronous_lag_is_reported(train):
-    lags = train(*IDLE, "collector=multiasync").column("train/policy_lag")
+    lags = train(*IDLE, "collector=multiasync", "collector.batch_from=one_worker").column("train/policy_lag")
     assert min(lags) >= 0
     assert max(lags) >= 1  # both workers begin with the first weights
 
