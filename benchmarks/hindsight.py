@@ -1,8 +1,7 @@
-"""Success rates on two goal envs, with and without hindsight replay."""
+"""Success rates on goal envs, with and without hindsight replay."""
 
 import tempfile
 from collections.abc import Iterator
-from functools import partial
 
 from stable_baselines3.common.envs import BitFlippingEnv
 
@@ -13,8 +12,20 @@ HEAD = "| Task | Algorithm | Frames | `hindsight=future` | Without |\n|---|---|-
 SEEDS = range(3)
 COMMON = "device=cpu logger=none checkpoint.keep=0 eval.episodes=100 eval.every_frames=0"
 FETCH = "gymnasium_robotics:FetchReach-v4"
+
+
+class RandomGoalBits(BitFlippingEnv):
+    """A new goal for each episode, as in the paper. The parent's one goal can be found by chance."""
+
+    def reset(self, *, seed=None, options=None):
+        observation, info = super().reset(seed=seed, options=options)
+        self.desired_goal = self._obs_space.sample()
+        return {**observation, "desired_goal": self.desired_goal.copy()}, info
+
+
 TASKS = {  # the algorithm, overrides, and any env that has no id
-    "Flipping 10 bits": ("DQN", "total_frames=40000", partial(BitFlippingEnv, n_bits=10)),
+    "10 bits, a random goal": ("DQN", "total_frames=40000", RandomGoalBits),
+    "10 bits, always all ones": ("DQN", "total_frames=40000", BitFlippingEnv),
     "FetchReach-v4": (
         "SAC",
         f"env=gym env.id={FETCH} total_frames=4000 algo.init_random_frames=1000 algo.lr=1e-3 algo.gamma=0.95 "

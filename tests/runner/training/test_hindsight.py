@@ -72,3 +72,17 @@ def test_an_offline_algorithm_is_refused(train):
     goals = *TINY[:2], "+env.kwargs.continuous=true"
     run = train("algo=iql", *goals, "dataset=data", "+algo.replay.hindsight=final")
     assert "algo.replay.hindsight=final cannot be combined with IQL" in run.err
+
+
+def test_it_combines_with_an_action_mask(tmp_path):
+    class Masked(Trail):
+        def reset(self, **options):
+            return super().reset(**options)[0], {"legal": [0, 1]}
+
+        def step(self, action):
+            assert action == 1
+            return *super().step(action)[:4], {"legal": [0, 1]}
+
+    arguments = "algo=dqn", *TINY[2:], "env.action_mask=legal", "logger=none", "device=cpu"
+    runner.train(*arguments, env=Masked, callbacks=[rewards := Rewards()], folder=tmp_path)
+    assert rewards.seen == {-1, 5}
