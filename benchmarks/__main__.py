@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and writes their tables and the chart into docs/benchmarks.md."""
+"""Runs the benchmarks, and writes their tables into the docs."""
 
 import argparse
 import importlib
@@ -16,17 +16,10 @@ ON_ANY_MACHINE = [
     "lag",
     "overlap_returns",
     "footprint",
-    "tensor_env",
     "many_envs",
     "env_checks",
     "replay",
-    "estimators",
-    "updates",
-    "updates_compiled",
     "training",
-    "overhead",
-    "commands",
-    "release",
     "launches",
     "report",
 ]
@@ -44,9 +37,9 @@ def measure(name: str, record: bool) -> None:
         print(result if own_head else page.row(result), flush=True)
         results.append(result)
     if record and own_head:
-        page.fill(getattr(module, "PAGE", page.PAGE), name, "\n".join([own_head, *results]))
+        page.record(name, [own_head, *results])
     elif record:
-        page.record(name, results)
+        page.record(name, [page.HEAD, *map(page.row, results), "", f"Measured on {page.machine()}."])
 
 
 def main() -> int:

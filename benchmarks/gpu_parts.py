@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 
 from benchmarks import tensor_env
 from benchmarks.harness import Result, compare, interleave
 from benchmarks.tasks import CHEETAH, PONG, STEPS, Plain, batches_of
 from benchmarks.tensor_env import finishing
-from benchmarks.updates import ACTIONS, OBSERVATIONS
 from collectors import Collector, EnvRecipe, MultiSyncCollector
 from collectors.graphs import EAGER_CALLS
 from runner.algorithms.interface import Clock
 from tests.runner.algorithms.building import ALL, OFF_POLICY, ON_POLICY, build, rollout
 
 ENVS = 64
+OBSERVATIONS, ACTIONS = Box(-10.0, 10.0, (17,)), Box(-1.0, 1.0, (6,))  # HalfCheetah's sizes
 ACTING: list[tuple[str, Callable[..., Any], dict[str, Any]]] = [
     ("one process", Collector, {"num_envs": 8}),
     ("one process", Collector, {"num_envs": 128}),

@@ -1,10 +1,8 @@
-"""Keeps results in benchmarks/results/, and shows them in the docs as tables and a chart."""
+"""Writes results into the docs, as tables."""
 
 import json
 import os
 import re
-import textwrap
-from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,10 +10,7 @@ from typing import Any
 from benchmarks.harness import Result
 
 ROOT = Path(__file__).parents[1]
-STORE, PAGE = ROOT / "benchmarks/results/speed.json", ROOT / "docs/benchmarks.md"
 HEAD = "| Work | Versus | Ours | Theirs | Ratio | Target |\n|---|---|--:|--:|--:|---|"
-CHARTED = {"collection": "Collect ", "workers": "Collect ", "training": "", "updates": ""}
-PEERS = {"TorchRL": "#4477aa", "Stable-Baselines3": "#ee7733"}
 
 
 def _number(value: float) -> str:
@@ -55,35 +50,6 @@ def store(file: Path, name: str, value: Any) -> dict[str, Any]:
     return stored
 
 
-def record(name: str, results: list[Result]) -> None:
-    stored = store(STORE, name, [asdict(result) for result in results])
-    fill(PAGE, name, "\n".join([HEAD, *map(row, results), "", f"Measured on {machine()}."]))
-    if name in CHARTED:
-        draw_chart({key: [Result(**fields) for fields in rows] for key, rows in stored.items()})
-
-
-def draw_chart(results: dict[str, list[Result]]) -> None:
-    from matplotlib.figure import Figure
-
-    bars = [
-        (prefix + result.work, result, peer)
-        for name, prefix in CHARTED.items()
-        for result in results.get(name, [])
-        for peer in PEERS
-        if result.versus.startswith(peer) and not result.at_most
-    ]
-    figure = Figure(figsize=(9, 1.2 + 0.24 * len(bars)), layout="constrained")
-    axes = figure.subplots()
-    for peer, colour in PEERS.items():
-        ratios = {place: result.ratio for place, (_, result, other) in enumerate(bars) if other == peer}
-        axes.barh(list(ratios), list(ratios.values()), color=colour, label=f"versus {peer}")
-        for place, ratio in ratios.items():
-            axes.text(0.83, place, f"{ratio:.2f}", color="white", fontsize=8, va="center")
-    targets = {place: result.target for place, (_, result, _) in enumerate(bars) if result.target}
-    axes.plot(list(targets.values()), list(targets), "k|", markersize=13, label="target")
-    axes.set_yticks(range(len(bars)), [textwrap.shorten(label, 70) for label, _, _ in bars], fontsize=8)
-    axes.set(xscale="log", xlim=(0.8, None), ylim=(len(bars), -1), xlabel="times as fast as the peer")
-    axes.set_xticks([1, 2, 3, 5, 10], ["1", "2", "3", "5", "10"])
-    axes.minorticks_off()
-    axes.legend(loc="lower right")
-    figure.savefig(ROOT / "docs/images/benchmarks.png", dpi=100)
+def record(name: str, lines: list[str]) -> None:
+    [page] = [page for page in ROOT.glob("docs/*.md") if f"<!-- {name} -->" in page.read_text()]
+    fill(page, name, "\n".join(lines))

@@ -5,8 +5,6 @@ import functools
 import gc
 import itertools
 import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +22,6 @@ from collectors.replay import ReplayBuffer
 MINIBATCH = 256
 EPISODE = 200
 SECONDS, ROUNDS = 0.05, 7
-ROUND = "500 rounds of write, sample and update"
 
 
 def batches(envs: int, steps: int, count: int, observations: torch.Tensor | None = None) -> list[TensorDict]:
@@ -129,11 +126,6 @@ def sampling(buffer: Any, reprioritize: bool = False) -> Callable[[], float]:
     return work
 
 
-def sampling_many(buffer: Any) -> Callable[[], float]:
-    size = (16, MINIBATCH) if isinstance(buffer, ReplayBuffer) else 16 * MINIBATCH
-    return lambda: buffer.sample(size).numel()
-
-
 def speeds(capacity: int, sampler: str) -> Iterator[Result]:
     buffers = {"onecopy": ReplayBuffer(capacity, sampler=sampler), **peers(capacity, sampler)}
     for buffer in buffers.values():
@@ -145,13 +137,9 @@ def speeds(capacity: int, sampler: str) -> Iterator[Result]:
         title = f"Replay, {sampler}, {capacity:,} entries: {work}"
         return compare(title, figures, "onecopy", best(figures, "TorchRL"), "frames/s", target=2)
 
-    if sampler == "prioritized":
-        yield race(f"sample {MINIBATCH} and update priorities", sampling, True)
-    yield race(f"sample {MINIBATCH}", sampling)
-    if sampler == "uniform":
-        yield race(f"sample 16 minibatches of {MINIBATCH}", sampling_many)
-    for envs, steps, count in ((1, 1, 400), (1, 16, 50), (16, 1, 400), (16, 128, 8)):
-        yield race(f"write {envs} x {steps}", writing, batches(envs, steps, count))
+    prioritized = sampler == "prioritized"
+    yield race(f"sample {MINIBATCH}{' and update priorities' * prioritized}", sampling, prioritized)
+    yield race("write 16 x 1", writing, batches(16, 1, 400))
 
 
 def resident_bytes() -> int:
@@ -185,50 +173,11 @@ def image_memory(name: str, observations: torch.Tensor, frame_stack: int) -> Res
     return Result(work, "TorchRL ReplayBuffer", "MB", ours, theirs, ours / theirs, 0.55, at_most=True)
 
 
-def jobs(capacity: int, folder: Path) -> dict[tuple[str, str], Callable[[], float]]:
-    """Contenders, by (job, unit), that each give one cost of a prioritised buffer of this size."""
-
-    def timed(work: Callable[[], Any]) -> Callable[[], float]:
-        def measure() -> float:
-            start = time.process_time()  # leaves out waiting for the disk, which is not ours
-            work()
-            return time.process_time() - start
-
-        return measure
-
-    buffer = ReplayBuffer(capacity, sampler="prioritized")
-    (batch,) = batches(10, 1000, 1)
-
-    def refill() -> None:
-        for _ in range(capacity // batch.numel()):
-            buffer.extend(batch)
-        buffer.sample(1)
-
-    megabytes = memory_of(refill)
-    write, sample = writing(buffer, batches(1, 16, 50)), sampling(buffer, reprioritize=True)
-    return {
-        ("memory", "MB"): lambda: megabytes,
-        ("refill", "CPU s"): timed(refill),
-        (ROUND, "CPU s"): timed(lambda: [write() + sample() for _ in range(500)]),
-        ("save", "CPU s"): timed(lambda: buffer.save(folder)),
-        ("load", "CPU s"): timed(lambda: ReplayBuffer.load(folder)),
-    }
-
-
 def run() -> Iterator[Result]:
     torch.manual_seed(0)
-    for capacity, sampler in itertools.product((10_000, 1_000_000), ("uniform", "prioritized")):
-        yield from speeds(capacity, sampler)
+    for sampler in ("uniform", "prioritized"):
+        yield from speeds(1_000_000, sampler)
 
     frames = torch.randint(256, (4, 504, 84, 84), dtype=torch.uint8)
     yield image_memory("stacks of 4 x 84 x 84", frames.unfold(1, 4, 1).permute(0, 1, 4, 2, 3), frame_stack=4)
     yield image_memory("images of 3 x 84 x 84", torch.randint(256, (4, 501, 3, 84, 84), dtype=torch.uint8), 1)
-
-    with tempfile.TemporaryDirectory() as folder:
-        usual, tenfold = jobs(1_000_000, Path(folder, "usual")), jobs(10_000_000, Path(folder, "tenfold"))
-        for job, unit in usual:
-            contenders = {"tenfold": tenfold[job, unit], "1,000,000 entries": usual[job, unit]}
-            figures = interleave(contenders, rounds=3, warm_up=False)
-            # Ten times the job, with a fifth more for noise; a training round is the same job at either size.
-            limit, work = 2 if job == ROUND else 12, f"Replay of 10,000,000 entries: {job}"
-            yield compare(work, figures, "tenfold", "1,000,000 entries", unit, limit, at_most=True)

@@ -14,7 +14,6 @@ from runner import train
 from runner.config.text import dump_yaml, load_yaml
 
 HEAD = "| Tasks | Methods | Seeds | Report with `--export` | Both DataFrames |\n|--:|--:|--:|--:|--:|"
-PAGE = Path(__file__).parents[1] / "docs/reports.md"
 SHAPES = [(10, 10, 10), (25, 4, 10), (1, 1000, 1)]
 ROWS = 100  # what a run logs by default
 LOAD = (

@@ -13,12 +13,12 @@ import torch
 
 import collectors
 from benchmarks.harness import Result, best, compare, interleave, rate
-from benchmarks.tasks import CHEETAH, PONG, STEPS, Plain, bare_loop, batches_of, make_env, vector_loop
+from benchmarks.tasks import CHEETAH, STEPS, Plain, bare_loop, batches_of, make_env, vector_loop
 from benchmarks.torchrl_collectors import torchrl_collector
 
 SECONDS, ROUNDS = 0.5, 9
 WORKERS, ENVS = 2, 16
-KINDS = {"single": "Collector", "sync": "MultiSyncCollector", "async": "MultiAsyncCollector"}
+KINDS = {"sync": "MultiSyncCollector", "async": "MultiAsyncCollector"}
 OUR_SIZES = {"num_workers": WORKERS, "num_envs": ENVS, "seed": 0}
 
 
@@ -68,17 +68,6 @@ def sixteen_envs() -> Iterator[Result]:
             yield compare(f"{CHEETAH}, {ENVS} envs, {kind}", figures, kind, versus, "frames/s", target)
 
 
-def one_env_each(title: str, env_id: str, kind: str, target: float) -> Result:
-    """Random actions, 100 frames a batch, and episodes of 50 steps."""
-    env, workers = partial(make_env, env_id, max_episode_steps=50), 1 if kind == "single" else WORKERS
-    with (
-        getattr(collectors, KINDS[kind])([env] * workers, frames_per_batch=100, seed=0) as ours,
-        torchrl_collector(KINDS[kind], env_id, None, workers, 100, max_episode_steps=50) as theirs,
-    ):
-        figures = interleave({"ours": collecting(ours, kind), "TorchRL": collecting(theirs, kind)}, 5)
-    return compare(f"{title}, one env each, {kind}", figures, "ours", "TorchRL", "frames/s", target)
-
-
 def on_ray() -> Result:
     arguments, frames = (CHEETAH, Plain(CHEETAH)), ENVS * STEPS
     with (
@@ -92,7 +81,4 @@ def on_ray() -> Result:
 
 def run() -> Iterator[Result]:
     yield from sixteen_envs()
-    for title, env_id, target in ((CHEETAH, CHEETAH, 3), ("Raw Pong frames", PONG, 1.5)):
-        for kind in KINDS:
-            yield one_env_each(title, env_id, kind, target)
     yield on_ray()

@@ -1,5 +1,4 @@
-"""TorchRL's loss for each algorithm, on plain torch copies of our networks: the tests' oracle, and the peer
-in the benchmarks."""
+"""TorchRL's loss for each algorithm, on plain torch copies of our networks: the tests' oracle."""
 
 import torch
 from gymnasium.spaces import Discrete

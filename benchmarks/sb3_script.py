@@ -1,0 +1,78 @@
+"""A whole Stable-Baselines3 script that does the work of one of our configs: CONFIG.yaml FOLDER."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import stable_baselines3 as sb3
+import torch
+import yaml
+from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.logger import configure
+from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.vec_env import VecNormalize
+
+ACTIVATIONS = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}
+
+
+def arguments(name: str, algo: dict[str, Any], steps: int, frames: int, actions: gym.Space) -> dict[str, Any]:
+    """`steps` are each env's in a batch, and `frames` those of the run."""
+    rate, falls = algo["lr"], algo["lr_schedule"] == "linear"
+    common = {
+        "learning_rate": (lambda left: rate * left) if falls else rate,
+        "gamma": algo["gamma"],
+        "batch_size": algo["minibatch_size"],
+        "policy_kwargs": {"net_arch": algo["hidden"], "activation_fn": ACTIVATIONS[algo["activation"]]},
+    }
+    common["policy_kwargs"]["optimizer_kwargs"] = {"fused": True, "eps": 1e-5 if name == "PPO" else 1e-8}
+    if name == "PPO":
+        ppo = {"n_epochs": algo["epochs"], "gae_lambda": algo["lmbda"], "ent_coef": algo["entropy_coef"]}
+        return common | ppo | {"n_steps": steps}
+    common |= {
+        "learning_starts": algo["init_random_frames"],
+        "train_freq": steps,
+        "gradient_steps": round(steps * algo["updates_per_frame"]),
+        "n_steps": algo["n_step"],
+    }
+    if name == "DQN":
+        return common | {
+            "target_update_interval": round(algo["target_update_interval"] / algo["updates_per_frame"]),
+            "exploration_fraction": algo["epsilon_frames"] / frames,
+            "exploration_final_eps": algo["epsilon_end"],
+        }
+    if name == "TD3":
+        zeros = np.zeros(actions.shape)
+        return common | {"action_noise": NormalActionNoise(zeros, zeros + algo["exploration_noise"])}
+    return common
+
+
+def main(config: dict[str, Any], folder: Path) -> None:
+    torch.set_num_threads(1)
+    algo, env_id, frames = config["algo"], config["env"]["id"], config["total_frames"]
+    name, count = algo["_target_"].rpartition(".")[2], config["collector"]["num_envs"] or 1
+    episodes, scale = config["eval"]["episodes"], algo.get("reward_scale", 1)
+    scaled = None if scale == 1 else lambda env: gym.wrappers.TransformReward(env, lambda x: scale * x)
+    env, scored = make_vec_env(env_id, count, wrapper_class=scaled), make_vec_env(env_id, episodes)
+    if algo["normalize_observations"]:
+        env = VecNormalize(env, norm_reward=algo.get("normalize_rewards", False), gamma=algo["gamma"])
+        scored = VecNormalize(scored, training=False, norm_reward=False)
+    steps = config["collector"]["frames_per_batch"] // count
+    settings = arguments(name, algo, steps, frames, env.action_space)
+    model = getattr(sb3, name)("MlpPolicy", env, device="cpu", seed=config["seed"], **settings)
+    model.set_logger(configure(str(folder), ["csv"]))
+    every = max(frames // 10, 10_000)
+    scoring = EvalCallback(
+        scored, None, None, episodes, every // count, best_model_save_path=str(folder), verbose=0
+    )
+    model.learn(frames, scoring)
+    if frames % every:
+        evaluate_policy(model, scored, episodes)
+    model.save(folder / "last")
+
+
+if __name__ == "__main__":
+    main(yaml.safe_load(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))
