@@ -18,15 +18,15 @@ from collectors.envs.interface import name_of
 def with_action_mask(env: Any, key: str = "action_mask") -> Any:
     """A wrapper for a plain, vector or parallel env. `key` is an entry of the observation, else of `info`."""
     if isinstance(env, VectorEnv):
-        return _MaskedVector(env, key)
+        return MaskedVector(env, key)
     if isinstance(env, gym.Env):
-        return _MaskedEnv(env, key)
+        return MaskedEnv(env, key)
     from collectors.envs.masked_parallel import MaskedParallelEnv
 
     return MaskedParallelEnv(env, key)
 
 
-class _MaskedEnv(gym.Wrapper):
+class MaskedEnv(gym.Wrapper):
     def __init__(self, env: gym.Env, key: str) -> None:
         super().__init__(env)
         self._mask, self.observation_space = masked_space(
@@ -49,7 +49,7 @@ def _is_per_env(value: Any) -> bool:
     return isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object)
 
 
-class _MaskedVector(VectorWrapper):
+class MaskedVector(VectorWrapper):
     capturable = True
 
     def __init__(self, env: VectorEnv, key: str) -> None:

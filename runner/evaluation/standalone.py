@@ -96,7 +96,9 @@ class _NormalizeObservation(nn.Module):
         self.register_buffer("mean", torch.tensor(moments["mean"], dtype=torch.float32))
         self.register_buffer("std", torch.tensor(np.sqrt(moments["var"] + epsilon), dtype=torch.float32))
 
-    def forward(self, observation: Tensor) -> Tensor:
+    def forward(self, observation: Any) -> Any:
+        if isinstance(observation, dict):  # an action mask has been put beside it
+            return observation | {"observation": self(observation["observation"])}
         return (observation - self.mean) / self.std
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from torch.utils._pytree import tree_map
 
@@ -139,6 +140,17 @@ def test_a_masked_policy_takes_its_mask_and_chooses_only_legal_actions(deployed)
     _, actions = pickle.loads((deployed[0] / "masked.pt2.actions").read_bytes())
     for observation, action in zip(steps, actions, strict=True):
         assert observation["action_mask"][np.arange(ROWS), action - 1].all()
+
+
+def test_a_mask_leaves_the_normaliser_inside(tmp_path):
+    overrides = "algo=dqn", *REPLAY, MASKED, f"env.wrappers=[{NORMALIZE}]"
+    run, policy = trained(tmp_path / "run", VECTOR, Discrete(4), *overrides)
+    assert "normalize_observation" not in runner.export_policy(run, tmp_path / "policy.pt2")
+    (seen, *_), (expected, *_) = episodes("masked", policy)
+    moments = policy.make_env().get_wrapper_attr("obs_rms")
+    seen["observation"] = np.float32(seen["observation"] * np.sqrt(moments.var + 50) + moments.mean)
+    actions = torch.export.load(tmp_path / "policy.pt2").module()(tree_map(torch.tensor, seen))
+    assert actions.tolist() == expected.tolist()
 
 
 def test_a_normaliser_beneath_another_wrapper_stays_outside_with_its_statistics(tmp_path, caplog):
