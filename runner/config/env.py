@@ -18,6 +18,7 @@ from collectors.envs.parallel import agents_of, shared_spaces
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError, InputTypeError
 from collectors.runtime.closing import close_env
+from runner.config.env_names import name_of_env
 from runner.config.saved import is_python_env
 from runner.config.schema import Config, EnvConfig
 from runner.config.wrapper_statistics import (
@@ -116,15 +117,6 @@ class _Inspector:
                 leaf = FlatSpace(env.single_observation_space, OBSERVATION).split(env.reset()[0])[0]
             self.device = leaf.device if isinstance(leaf, torch.Tensor) else None
         return env
-
-
-def name_of_env(env: EnvFactory) -> str:
-    if not callable(env):
-        remedy = f'the overrides "env=gym", "env.id={env}"' if isinstance(env, str) else "env=lambda: MyEnv()"
-        raise InputTypeError(
-            f"env must be a class or a function that builds a new env at each call, not {env!r}; use {remedy}"
-        )
-    return f"<{getattr(getattr(env, 'func', env), '__name__', type(env).__name__).strip('<>')}>"
 
 
 def recipe_of(config: EnvConfig, factory: EnvFactory | None) -> EnvRecipe:

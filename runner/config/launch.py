@@ -18,6 +18,7 @@ from collectors.runtime.cores import usable_cores
 from runner.config import composer
 from runner.config.dotted_keys import flatten
 from runner.config.overrides import read_overrides
+from runner.config.saved import without_digest
 from runner.config.schema import Config
 from runner.config.workers import AUTO
 
@@ -36,6 +37,7 @@ class Launch:
     group: str | None
     resume: Any
     hydra_files: dict[str, str]  # the content of .hydra/
+    typed: frozenset[str]  # the keys of the overrides
 
     def chosen_unasked(self, config: Config) -> Iterator[str]:
         """Lines for the start of the log, on what the user's overrides do not show."""
@@ -60,16 +62,15 @@ class Launch:
             for group, option in hydra.runtime.choices.items()
             if option and not group.startswith("hydra/")
         }
-        plain["name"] = str(
-            plain.get("name") or _default_name(plain, OmegaConf.to_container(hydra.overrides.task), sweep)
-        )
+        overrides: Any = OmegaConf.to_container(hydra.overrides.task)
+        plain["name"] = str(plain.get("name") or _default_name(plain, overrides, sweep))
         resume, plain["resume"] = plain.get("resume"), None
         files = {"config": hydra_config, "hydra": {"hydra": hydra}, "overrides": hydra.overrides.task}
         texts = {f"{name}.yaml": OmegaConf.to_yaml(content) for name, content in files.items()}
         runtime: Any = OmegaConf.to_container(hydra.runtime)  # unresolved, as Hydra does not escape a path
-        return cls(
-            plain, unresolved, Path(runtime["output_dir"]), sweep.name if sweep else None, resume, texts
-        )
+        typed = frozenset(item.lstrip("+").partition("=")[0] for item in overrides)
+        group = sweep.name if sweep else None
+        return cls(plain, unresolved, Path(runtime["output_dir"]), group, resume, texts, typed)
 
     @classmethod
     def compose(
@@ -119,7 +120,8 @@ def _default_name(plain: dict[str, Any], overrides: Any, sweep: Sweep | None) ->
         values = dict(item.lstrip("+").partition("=")[::2] for item in overrides)
         return ",".join(f"{key}={_shortened(values.get(key, ''))}" for key in sweep.varied)
     keys = flatten(plain)
-    return f"{keys.get('choices.algo')}-{str(keys.get('env.id')).strip('<>')}-seed{keys.get('seed')}"
+    env = str(without_digest(keys.get("env.id"))).strip("<>")
+    return f"{keys.get('choices.algo')}-{env}-seed{keys.get('seed')}"
 
 
 def _resolve(hydra_config: DictConfig) -> tuple[dict[str, Any], str | None]:

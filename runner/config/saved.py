@@ -1,5 +1,6 @@
 """The config.yaml of a run: writing it, reading it back, and what may change when the run resumes."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -101,9 +102,16 @@ def is_python_env(env_id: str) -> bool:
     return str(env_id).startswith("<")
 
 
+def without_digest(env_id: Any) -> Any:
+    """`<Maze 3fa2c1>` as `<Maze>`. The digest may differ between processes, as a rank or a port does."""
+    return re.sub(r"^(<\S+) \w+>$", r"\1>", env_id) if isinstance(env_id, str) else env_id
+
+
 def changes(saved: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
     """Each dotted key that differs, with a phrase that names both of its values."""
     before, after = flatten(saved), flatten(new)
+    if without_digest(before.get("env.id")) == without_digest(after.get("env.id")):
+        after["env.id"] = before.get("env.id")
     return {
         key: f"{key}={after.get(key)} (the run has {before.get(key)})"
         for key in before | after

@@ -68,8 +68,10 @@ def how_ranked(ranking: Ranking) -> str:
         sentences.append(
             f"A seed counts more than once in {', '.join(repeated)}: the interval is too narrow."
         )
-        if is_python_env(ranking.env_id):
-            sentences.append("Envs given to train() are told apart only by their names and env.kwargs.")
+    if is_python_env(ranking.env_id) and len(ranking.runs) > 1:
+        sentences.append(
+            "An env given to train() is known only by its name and arguments, so these runs' may differ."
+        )
     return " ".join(sentences)
 
 

@@ -186,8 +186,15 @@ def test_with_many_tasks_each_gets_only_its_main_curves(tmp_path, monkeypatch):
 def test_a_seed_that_occurs_twice_in_a_group_is_pointed_out(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("runner.report.page.write_page", lambda *_: None)
     for _ in range(2):
-        write_run(tmp_path, {"seed": 3, "env.id": "<lambda>"})
+        write_run(tmp_path, {"seed": 3})
     main([str(tmp_path)])
     shown = capsys.readouterr().out
     assert "A seed counts more than once in defaults" in shown
-    assert "told apart only by their names" in shown
+
+
+def test_runs_that_are_pooled_by_the_name_of_an_env_function_are_pointed_out(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("runner.report.page.write_page", lambda *_: None)
+    for seed in range(2):
+        write_run(tmp_path, {"seed": seed, "env.id": "<make_env>"})
+    main([str(tmp_path)])
+    assert "known only by its name" in capsys.readouterr().out

@@ -122,7 +122,7 @@ def test_an_env_object_trains_and_is_given_again_to_load_evaluate_and_resume(col
 
     before = Run(result.folder).files()
     for use in (load_policy, evaluate_policy, lambda folder: dial(f"resume={folder}", "total_frames=300")):
-        with pytest.raises(ValueError, match=r"env was the Python object <lambda>.*give it again"):
+        with pytest.raises(ValueError, match=r"env was the Python object <lambda \w{6}>.*give it again"):
             use("run")
     assert evaluate.main(["run"]) == 1
     assert "give it again" in capfd.readouterr().err
