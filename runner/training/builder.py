@@ -4,7 +4,7 @@ import hashlib
 import logging
 import secrets
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -36,6 +36,7 @@ from runner.tracking.interface import RunInfo
 from runner.tracking.loggers import Loggers
 from runner.tracking.metrics_file import MetricsFile
 from runner.training.acting import acting_graphs
+from runner.training.batch_size import with_whole_steps
 from runner.training.callbacks import Callbacks
 from runner.training.compiling import compile_if_it_gains
 from runner.training.fine_tuning import initialize
@@ -70,6 +71,7 @@ SHARED_OPTIONS = (
 
 def build_trainer(
     config: Config,
+    typed: Container[str],
     run: RunInfo,
     changed: Mapping[str, str] | None,
     env: EnvFactory | None,
@@ -92,6 +94,8 @@ def build_trainer(
     with learners.as_current():
         agent = build_agent(config, env, scratch)
     resources.callback(agent.close)
+    if "collector.frames_per_batch" not in typed:
+        agent = with_whole_steps(agent)
     algorithm, setup = agent.algorithm, agent.setup
     if _has_images(setup.observation_space):
         torch.set_num_threads(config.threads or threads)
@@ -281,7 +285,7 @@ def _collector_source(
     )
     name, own_options = COLLECTORS[config.collector.kind]
     options = {key: getattr(config.collector, key) for key in SHARED_OPTIONS + own_options}
-    options |= lag_options(config.collector, algorithm, setup.device)
+    options |= lag_options(config.collector, algorithm, setup.device, agent.env.rows)
     options["cudagraph_policy"], source.why_eager = acting_graphs(agent, _policy_devices(agent))
     if agent.env.device is None and not config.collector.overlap:
         source.waits_for = setup.device

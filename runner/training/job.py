@@ -156,7 +156,15 @@ class Job:
             with self._stop.waiting_for_envs():
                 run = self._run_info(config)
                 trainer = build_trainer(
-                    config, run, changed, self._env, self._callbacks, self._stop, learners, resources
+                    config,
+                    self._launch.typed,
+                    run,
+                    changed,
+                    self._env,
+                    self._callbacks,
+                    self._stop,
+                    learners,
+                    resources,
                 )
             self.trainer, self._loggers = trainer, trainer.loggers
             if changed is not None and not learners.rank:

@@ -12,11 +12,13 @@ from runner.config.schema import CollectorConfig
 log = logging.getLogger(__name__)
 
 
-def lag_options(collector: CollectorConfig, algorithm: Algorithm, device: torch.device) -> dict[str, Any]:
+def lag_options(
+    collector: CollectorConfig, algorithm: Algorithm, device: torch.device, agents: int
+) -> dict[str, Any]:
     """The collector's arguments that decide the policy's lag."""
     max_lag = getattr(getattr(algorithm, "lag_limit", None), "max_lag", None)
     if collector.asynchronous:
-        return _asynchronous(collector, algorithm.replay is None, max_lag)
+        return _asynchronous(collector, algorithm.replay is None, max_lag, agents)
     if collector.overlap and max_lag == 0:
         raise InputError(
             "collector.overlap=true acts from weights that are one update old, and algo.max_policy_lag=0 "
@@ -30,15 +32,18 @@ def lag_options(collector: CollectorConfig, algorithm: Algorithm, device: torch.
     return {"overlap": collector.overlap}
 
 
-def _asynchronous(collector: CollectorConfig, on_policy: bool, max_lag: int | None) -> dict[str, Any]:
+def _asynchronous(
+    collector: CollectorConfig, on_policy: bool, max_lag: int | None, agents: int
+) -> dict[str, Any]:
     if collector.batch_from == "one_worker" or (collector.batch_from == "auto" and not on_policy):
         return {"batch_from": "one_worker"}
-    if collector.batch_from == "auto" and collector.frames_per_batch % collector.total_envs:
+    if collector.batch_from == "auto" and collector.frames_per_batch % (collector.total_envs * agents):
         log.warning(
             "Each batch comes from one worker, so the lag grows with their number; make "
-            "collector.frames_per_batch=%d a multiple of the %d envs.",
+            "collector.frames_per_batch=%d a multiple of the %d envs%s.",
             collector.frames_per_batch,
             collector.total_envs,
+            f" * {agents} agents" * (agents > 1),
         )
         return {"batch_from": "one_worker"}
     backlog = collector.max_backlog

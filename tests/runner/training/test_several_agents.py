@@ -111,3 +111,13 @@ def test_a_loaded_policy_keeps_each_agents_memory_apart(tmp_path):
                 assert policy({agent: playing[agent]}) == {agent: actions[agent]}
     with pytest.raises(TypeError, match=r"several agents; give it \{'early': observation"):
         policy(np.zeros(2))
+
+
+def test_a_batch_size_that_was_not_typed_is_rounded_up_to_whole_steps_also_on_resume(train, resume):
+    tiny = ("algo=a2c", "algo.hidden=[8]", "eval.episodes=0", "total_frames=40")  # its batches are of 40
+    run = train(*ENV, *tiny)
+    assert run.summary["frames"] == 42
+    assert "Batches: 42 frames" in (run.folder / "runner.log").read_text()
+    assert resume(run, "total_frames=80").summary["frames"] == 84
+    typed = train(*ENV, *tiny, "collector.frames_per_batch=40", folder="typed")
+    assert "frames_per_batch=40 is not a multiple of 2 envs * 3 agents" in typed.err
