@@ -15,7 +15,7 @@ seed: 0
 total_frames: 100000
 device: auto  # the learner's: auto, or any torch device
 policy_device: null  # where the policy acts: a device, or a list with one per worker
-threads: null  # the learner's torch threads; null: one, or every core for images on the CPU
+threads: null  # the learner's torch threads; null: one, or torch's own default for images
 compile: auto  # the update: auto (long runs of small networks on a CPU), off, default or reduce-overhead
 graphs: auto  # replay the update and acting as CUDA graphs: auto (on a GPU), on, off, or check (a rehearsal, anywhere)
 precision: float32  # or tf32 or bfloat16

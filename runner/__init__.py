@@ -1,4 +1,4 @@
-"""A Hydra application that trains with `collectors` and logs to Weights & Biases."""
+"""A Hydra application that trains with `collectors` and logs to Weights & Biases or TensorBoard."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""A policy's structure without its weights, so that a worker can build it round memory that it shares."""
+"""A policy's structure without its weights, so that a worker can build it on memory that it shares."""
 
 from __future__ import annotations
 

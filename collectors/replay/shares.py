@@ -1,4 +1,4 @@
-"""Deals the entries of saved buffers out to another number of buffers."""
+"""Redistributes the entries of saved buffers among another number of buffers."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from collectors.replay.archive import Saved
 from collectors.replay.buffer import ReplayBuffer
 from collectors.replay.storage import Storage
 
-AGES = 64  # a save is dealt out in this many spans, so that every share has old entries and new ones
+AGES = 64  # a save is divided in this many spans, so that every share has old entries and new ones
 LEAST_SPAN = 4096  # entries; a run of steps is cut at the end of a span, which shortens an n-step return
 PIECE_BYTES = 1 << 24
 

@@ -41,7 +41,7 @@ class Algorithm(Protocol):
     """Built as `cls(setup, settings)`, where `settings` is a `cls.Settings` made from the `algo` config.
 
     Building is cheap and touches no file, since it is also how a trained policy is loaded. It raises
-    `ValueError` for spaces or settings that the algorithm cannot serve. One that captures its update also has
+    `ValueError` for spaces or settings that the algorithm cannot use. One that captures its update also has
     `update_graphs`, its `collectors.graphs.Graphs`. One that obeys `env.action_mask` says
     `masks_actions = True`.
     """

@@ -1,1 +1,1 @@
-"""Loading a trained policy, scoring it and filming it."""
+"""Loading a trained policy, scoring it, recording a video of it, and exporting it."""

@@ -157,6 +157,6 @@ def build_distribution(space: gym.Space, initial_std: float) -> Distribution:
     if isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating):
         return Gaussian(space, initial_std)
     raise InputError(
-        f"the on-policy algorithms cannot serve the action space {space}; wrap the env so that it takes a "
+        f"the on-policy algorithms do not support the action space {space}; wrap the env so that it takes a "
         "Discrete, MultiDiscrete, MultiBinary or floating-point Box"
     )

@@ -22,7 +22,7 @@ from runner.networks.normalizers import build_normalizer
 class StochasticPolicy(nn.Module):
     """Normaliser, encoder, optional memory, and an MLP that gives the action distribution.
 
-    It records that distribution's parameters beside each sample. The learner works out log-probabilities from
+    It records that distribution's parameters with each sample. The learner works out log-probabilities from
     them for a whole batch at once, and they are the behaviour policy's however old the batch is.
     """
 

@@ -86,7 +86,7 @@ def _for_updating(agent: Agent, seconds: float) -> str | None:
     if config.algo.arguments.get("epochs", 1) != 1:
         return "fewer algo.epochs, which changes what is learned"
     if "updates_per_frame" in config.algo.arguments:
-        return "fewer algo.updates_per_frame, which changes what is learned"
+        return "a lower algo.updates_per_frame, which changes what is learned"
     return None
 
 

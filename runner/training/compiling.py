@@ -24,7 +24,7 @@ def compile_if_it_gains(agent: Agent, start_frames: int) -> None:
     if not (descents := [part for part in find_parts(agent.algorithm).values() if isinstance(part, Descent)]):
         return
     if cause := _why_not(agent, descents):
-        log.info("Compile: off, as %s; compile=default insists", cause)
+        log.info("Compile: off, as %s; compile=default forces it", cause)
         return
     log.info("Compile: on, for %s optimiser steps; the first ones take a while", f"{steps:,}")
 

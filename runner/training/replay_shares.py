@@ -55,7 +55,7 @@ class ReplayShares:
             if dropped := self._replay.stored_info - {key[-1] for key in self._replay.extra_keys}:
                 raise InputError(f"its replay holds info's {sorted(dropped)}, which new steps would lack")
             return
-        log.info("Replay was saved by %d learner(s), and is dealt out anew to %d.", len(saves), count)
+        log.info("Replay was saved by %d learner(s), and is redistributed among %d.", len(saves), count)
         with self._replay.refilling() as replay:
             restore_share(replay, saves, rank, count, self._scratch)
 

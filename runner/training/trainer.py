@@ -224,7 +224,7 @@ class Trainer:
             log.warning("The run could not be saved: %s", one_line(second))
         else:
             if self._checkpoints.keep:
-                log.info("Saved at frame %d, from where resume= goes on.", self.frames)
+                log.info("Saved at frame %d, from which the run can resume.", self.frames)
 
     def _end(self) -> None:
         self._callbacks.call("on_end", self._run)

@@ -73,7 +73,7 @@ def login_problem() -> str | None:
     try:
         if (mode := wandb.setup().settings.mode) not in ("online", "run", "shared"):
             return f"its own settings say {mode}"
-        # Beside a run of the user's own, login() always answers no.
+        # While the user has a run of their own, login() always answers no.
         return None if wandb.run or wandb.login(prompt=False, verify=False) else "not logged in"
     except Exception as error:  # a service process that cannot start raises many kinds
         return first_line(error)

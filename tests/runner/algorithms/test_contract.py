@@ -198,8 +198,8 @@ def test_a_users_network_is_trained(name):
         ("dqn", Box(-1.0, 1.0, (1,)), "DQN needs a Discrete or MultiDiscrete action space"),
         *[(name, Discrete(2), "needs continuous actions") for name in ALL[4:]],
         ("sac", Box(-np.inf, 1.0, (1,)), "SAC needs bounded actions"),
-        ("ppo", Dict(a=Discrete(2)), "cannot serve the action space Dict"),
-        ("a2c", Box(0, 5, (1,), np.int64), "cannot serve the action space Box"),
+        ("ppo", Dict(a=Discrete(2)), "do not support the action space Dict"),
+        ("a2c", Box(0, 5, (1,), np.int64), "do not support the action space Box"),
     ],
 )
 def test_an_action_space_that_cannot_be_served_is_refused(name, space, message):
