@@ -14,10 +14,10 @@ Group = tuple[tuple[str, ...], torch.device]  # names that were logged together,
 
 class EnvLog:
     def __init__(self) -> None:
-        self._groups: dict[Group, tuple[torch.Tensor, int]] = {}  # their sums, and how many steps had them
+        self._groups: dict[Group, tuple[torch.Tensor, np.ndarray]] = {}  # each name's sum, and its count
 
     def add(self, entries: Mapping[Any, Any]) -> None:
-        """One step's. An array counts as its mean, and whatever is not a number is passed over."""
+        """One step's. Each element of an array counts, and whatever is not a number is passed over."""
         by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
         for name, value in entries.items():
             if isinstance(value, Real | np.bool_) or (
@@ -25,27 +25,27 @@ class EnvLog:
             ):
                 value = torch.as_tensor(value, device="cpu")
             if isinstance(value, torch.Tensor) and value.numel():
-                value = value.detach().float()
-                by_device.setdefault(value.device, {})[str(name)] = value.mean() if value.dim() else value
-        for device, scalars in by_device.items():
-            self._add_sums((tuple(scalars), device), torch.stack(list(scalars.values())), 1)
+                by_device.setdefault(value.device, {})[str(name)] = value.detach().float()
+        for device, values in by_device.items():
+            sums = torch.stack([x.sum() if x.dim() else x for x in values.values()])
+            self._add_sums((tuple(values), device), sums, np.array([x.numel() for x in values.values()]))
 
-    def _add_sums(self, group: Group, sums: torch.Tensor, count: int) -> None:
+    def _add_sums(self, group: Group, sums: torch.Tensor, counts: np.ndarray) -> None:
         before = self._groups.get(group)
-        self._groups[group] = (sums, count) if before is None else (before[0] + sums, before[1] + count)
+        self._groups[group] = (sums, counts) if before is None else (before[0] + sums, before[1] + counts)
 
     def merge(self, other: EnvLog) -> None:
-        for group, (sums, count) in other._groups.items():
-            self._add_sums(group, sums, count)
+        for group, (sums, counts) in other._groups.items():
+            self._add_sums(group, sums, counts)
 
     def take(self) -> dict[str, tuple[float, int]]:
         """Each name's sum and count since the last call. This is where the host waits."""
         groups, self._groups = self._groups, {}
         totals: dict[str, tuple[float, int]] = {}
-        for (names, _), (sums, count) in groups.items():
-            for name, value in zip(names, sums.tolist(), strict=True):
-                total, steps = totals.get(name, (0.0, 0))
-                totals[name] = total + value, steps + count
+        for (names, _), (sums, counts) in groups.items():
+            for name, value, count in zip(names, sums.tolist(), counts.tolist(), strict=True):
+                total, so_far = totals.get(name, (0.0, 0))
+                totals[name] = total + value, so_far + count
         return totals
 
     def __getstate__(self) -> dict[str, Any]:
@@ -54,5 +54,5 @@ class EnvLog:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._groups = {}
-        for names, sums, count in state["groups"]:
-            self._add_sums((names, torch.device("cpu")), torch.tensor(sums), count)
+        for names, sums, counts in state["groups"]:
+            self._add_sums((names, torch.device("cpu")), torch.tensor(sums), counts)

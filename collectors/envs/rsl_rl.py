@@ -91,7 +91,8 @@ class RslRlEnv(VectorEnv):
         simulator, still = self.simulator, torch.zeros(self.num_envs, self._num_actions, device=self.device)
         for short_by in (1, 0):  # some end an episode at the limit, and some past it
             lengths = self._checked("episode_length_buf is", simulator.episode_length_buf, ())
-            simulator.episode_length_buf = torch.zeros_like(lengths) + simulator.max_episode_length - short_by
+            limit = torch.zeros_like(lengths) + simulator.max_episode_length  # which is often a float
+            simulator.episode_length_buf = (limit.ceil() - short_by).to(lengths.dtype)
             if self._unpack(simulator.step(still))[2].all():
                 return
         raise self._error(
@@ -107,9 +108,11 @@ class RslRlEnv(VectorEnv):
             truncated = torch.zeros_like(dones)
         else:
             truncated = dones & self._checked("step() gave extras['time_outs'] as", time_outs, ()).bool()
-        if (log := extras.get("log", extras.get("episode"))) is not None:
+        for key in ("log", "episode"):
+            if (log := extras.get(key)) is None:
+                continue
             if not isinstance(log, _GROUPS):
-                raise self._error(f"step() gave extras['log'] as {shown(log)}; make it a dict of numbers")
+                raise self._error(f"step() gave extras[{key!r}] as {shown(log)}; make it a dict of numbers")
             self._log.add(log)
         return observations, rewards, dones & ~truncated, truncated, {**extras, "final_obs": final}
 

@@ -56,9 +56,26 @@ def test_a_step_reads_no_tensor():
 def test_each_worker_opens_its_own_and_their_logs_are_summed():
     with collect(MultiSyncCollector, 4) as collector:
         check_episodes(next(collector)[2:])
-        assert collector.take_env_log() == {"/limit": (5 * 12, 12), "Metrics/falls": (0.5 * 12, 12)}
+        assert collector.take_env_log() == {"/limit": (5 * 12, 12), "Metrics/falls": (12, 2 * 12)}
         assert collector.take_env_log() == {}
     assert not Clocks.opened
+
+
+def test_each_logged_element_counts_once_under_either_key():
+    env = RslRlEnv(simulator := Clocks(2), "Clocks")
+    env.reset()
+    for returns in ([9.0], [], [1.0, 1.0, 1.0]):  # of the episodes that ended at each step
+        extras = {"log": {"level": 2}, "episode": {"return": torch.tensor(returns)}}
+        simulator.step = lambda actions, extras=extras: (*Clocks.step(simulator, actions)[:3], extras)
+        env.step(torch.zeros(2, 1))
+    assert env.take_log().take() == {"level": (6, 3), "return": (12, 4)}
+
+
+@pytest.mark.parametrize("limit", [5, 5.0, 4.5, torch.tensor([5.0, 3.0])])
+def test_a_reset_keeps_the_dtype_of_the_episode_lengths(limit):
+    env = RslRlEnv(Clocks(2, limit), "Clocks")
+    assert env.reset()[0]["policy"].tolist() == [[0], [0]]
+    assert env.simulator.episode_length_buf.dtype == torch.int64
 
 
 def with_result(index, change):
