@@ -59,6 +59,8 @@ class CollectorSource:
     def take(self) -> tuple[int, TensorDict | None]:
         """How many new frames the learners have between them, and this one's batch."""
         batch = self.collector.next()
+        if self.acts_during_update:  # once the update is queued, a row's read would wait for it
+            self._read_device()
         return batch.numel() * self._learners.count, batch
 
     @property
@@ -78,7 +80,8 @@ class CollectorSource:
             self._recorder.write(batch.cpu())
 
     def _read_device(self) -> None:
-        self._take_in(self._on_device.take())
+        logged = {f"env/{name.lstrip('/')}": x for name, x in self.collector.take_env_log().items()}
+        self._take_in(self._on_device.take() | logged)
 
     def _totals_on_host(self, batch: TensorDict) -> dict[str, tuple[float, int]]:
         origin = batch.get("collector")
@@ -124,9 +127,6 @@ class CollectorSource:
     def metrics(self) -> dict[str, float]:
         """What has happened since the last call, on every rank."""
         self._read_device()
-        for name, (total, count) in self.collector.take_env_log().items():
-            self._sums[f"env/{name.lstrip('/')}"] += total
-            self._counts[f"env/{name.lstrip('/')}"] += count
         self._take_in_other_ranks()
         row = {name: total / self._counts[name] for name, total in self._sums.items()}
         if RETURN in row:

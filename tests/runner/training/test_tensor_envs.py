@@ -11,6 +11,7 @@ import yaml
 
 import runner
 from collectors import Collector
+from runner.algorithms.blocks import OffPolicy
 from runner.algorithms.blocks.descent import Descent
 from runner.config.agent import build_agent
 from runner.config.launch import Launch
@@ -20,8 +21,9 @@ from runner.training.device_totals import DeviceTotals
 from runner.training.trainer import Trainer
 from runner.training.update_count import warn_of_tiny_minibatches
 from tests.collectors.conftest import CAPTURED
+from tests.collectors.simulators import Clocks
 from tests.collectors.tensor_envs import Walk
-from tests.runner.counting import Waits
+from tests.runner.counting import Waits, no_update
 
 SMALL = ["algo.hidden=[4]", "collector.num_envs=2", "algo.minibatch_size=4", "collector.frames_per_batch=6"]
 REPLAY = ["algo.init_random_frames=0", "algo.updates_per_frame=0.17", "algo.replay.capacity=16"]
@@ -55,6 +57,29 @@ def test_no_batch_makes_the_host_wait_or_crosses(algo, second_device, tmp_path, 
     # Three episodes of 1 + 2, which succeed, and two of 1 + 2 + 3.
     names = "episodes", "return_mean", "length_mean", "success_rate", "info/size", "policy_lag"
     assert [row[f"train/{name}"] for name in names] == pytest.approx([5, 21 / 5, 12 / 5, 3 / 5, 2.5, 0])
+
+
+@pytest.mark.parametrize(("overlap", "method"), [("false", "_step"), ("true", "_begin_row")])
+def test_a_simulators_log_and_totals_hold_up_no_batch_and_no_overlap(
+    overlap, method, second_device, tmp_path, monkeypatch
+):
+    counting, plain = Waits(), getattr(Trainer, method)
+    counting.counts = Counter()
+
+    def counted(trainer):
+        with counting:
+            return plain(trainer)
+
+    monkeypatch.setattr(Trainer, method, counted)
+    monkeypatch.setattr(Clocks, "opened", [])
+    monkeypatch.setattr(OffPolicy, "update", no_update)
+    places = f"device={second_device}", f"+env.kwargs.device={second_device}", f"collector.overlap={overlap}"
+    env = "env.backend=rsl_rl", "env.action_bound=1", "env.stagger=true", "+env.kwargs.limit=2"
+    quiet = "logger=none", "total_frames=12", "log_every_frames=6", "eval.episodes=0", "checkpoint.keep=0"
+    run = runner.train(*env, *SMALL, *ALGOS["sac"], *places, *quiet, env=Clocks, folder=tmp_path)
+    assert counting.counts["waits"] == 0
+    assert [(row["env/limit"], row["env/Metrics/falls"]) for row in run.metrics] == [(2, 0.5)] * 2
+    assert (run.metrics[1]["train/return_mean"], run.summary["copies/batch_bytes_copied"]) == (2, 0)
 
 
 def test_the_policy_acts_where_the_envs_tensors_are(second_device, tmp_path):
