@@ -9,7 +9,7 @@ from scripts.chaos.cases import Case
 from scripts.chaos.soak import soak
 from tests.runner.runs import ROOT
 
-CASES = {0: "disk stays full", 13: "console closed", 22: "run killed", 24: "SIGTERM"}
+CASES = {0: "disk stays full", 13: "console closed", 22: "run killed", 128: "run killed"}
 
 
 def test_a_run_comes_through_each_kind_of_fault():

@@ -8,15 +8,17 @@ import shutil
 import signal
 import site
 import socket
+import subprocess
 import tempfile
 import threading
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import ClassVar
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
+import psutil
 import ray
 
 from collectors.errors import InputError
@@ -73,6 +75,7 @@ def _connect(address: str | None, cpus: int) -> ExitStack:
         try:
             if address is None:
                 _start_private(undo.enter_context(tempfile.TemporaryDirectory()), cpus)
+                undo.enter_context(_agents_tied_to_this_process())
             else:
                 _join(address)
         finally:
@@ -103,6 +106,8 @@ def _start_private(home: str, cpus: int) -> None:
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this is what binds to loopback
+        # If this process is killed, so is Ray's server, and its actors would wait a minute for it.
+        "RAY_gcs_rpc_server_reconnect_timeout_s": "5",
     }
     # Ray keeps its access token in the home folder, making one if there is none, and this process caches it.
     credentials = Path.home() / ".ray"
@@ -113,6 +118,20 @@ def _start_private(home: str, cpus: int) -> None:
     for made in borrowed.iterdir():
         if not (credentials / made.name).exists():
             shutil.copy(made, credentials)
+
+
+@contextmanager
+def _agents_tied_to_this_process() -> Iterator[None]:
+    """After `kill -9`, Ray's agents would live on for a minute. A shell ends them when its input closes."""
+    everyone = [process.info for process in psutil.process_iter(["pid", "ppid", "name"])]
+    raylets = {one["pid"] for one in everyone if (one["name"], one["ppid"]) == ("raylet", os.getpid())}
+    agents = [str(one["pid"]) for one in everyone if one["ppid"] in raylets]
+    command = ["sh", "-c", 'read line; kill -9 "$@" 2>/dev/null', "sh", *agents]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as watchdog:
+        try:
+            yield
+        finally:
+            watchdog.kill()
 
 
 def require_room(needs: Mapping[str, float], actors: int) -> None:

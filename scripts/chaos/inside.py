@@ -112,7 +112,7 @@ class Witness:
             (self._control / f"wait for {self._moment}").touch()
         if (self._control / "disk fills").exists():
             self._full_since = self._full_since or run.frames
-            if run.frames >= self._full_since + self._relief:
+            if run.frames >= min(self._full_since + self._relief, run.total_frames):
                 with contextlib.suppress(FileNotFoundError):
                     (run.folder.parent / "ballast").unlink()
         halt_at("update", self._control)
