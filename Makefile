@@ -15,8 +15,9 @@ CUDA_TESTS = scripts/on-loopback $(PY) -m pytest -m cuda -rfE --tb=short \
 run: .venv/base.stamp
 	$(BIN)/python -m runner $(ARGS)
 
+# Many tests start Python, which cached bytecode speeds up, and then wait for it, which leaves room for others.
 test: .venv/dev.stamp
-	$(CONTAINED) -m pytest --quiet --numprocesses 2 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(CONTAINED) -m pytest --quiet --numprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

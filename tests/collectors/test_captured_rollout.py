@@ -104,7 +104,7 @@ def test_results_are_still_checked_in_a_replay(device, mode):
 
         def step(self, actions):
             observation, reward, terminated, *rest = super().step(actions)
-            return observation, reward, terminated + 2 * (self.clock.add_(1) == 17), *rest
+            return observation, reward, terminated + 0.5 * (self.clock.add_(1) == 17), *rest
 
     env = Drifting(2, device)
     env.clock = torch.zeros((), device=device)

@@ -29,7 +29,9 @@ def collect(env, policy=None, kind=Collector, **options):
 def test_gymnasiums_vector_envs_give_what_separate_envs_give(backend, mode):
     options = {"num_envs": 4, "frames_per_batch": 120, "seed": 0, "max_frames_per_traj": 40}
     recipe = EnvRecipe("CartPole-v1", backend, autoreset=mode)
-    batch = collect(recipe, Balancer(), MultiSyncCollector, **options)
+    # Env processes inside a worker each import torch anew, so only one mode pays for that.
+    kind = MultiSyncCollector if backend == "sync" or mode == "same_step" else Collector
+    batch = collect(recipe, Balancer(), kind, **options)
     assert (batch == collect("CartPole-v1", Balancer(), **options)).all()
     assert batch["next", "terminated"].any()
     assert batch["next", "truncated"].any()

@@ -65,7 +65,7 @@ BAD_INPUT = {
     "total_frames=many": "total_frames='many' must be a whole number",
     "total_frames=1.5": "whole number",
     "seed=1e30": "4294967295 or less",
-    "logger=null": "none, wandb",
+    "logger=null": "none, tensorboard, wandb",
     "env.wrappers=[{_target_:gymnasium.wrappers.TimeLimit}]": "max_episode_steps",
     "seed=0,1": "--multirun",
     "seed": "key=value",
