@@ -78,5 +78,5 @@ $(BIN)/python:
 	touch $@ .venv/base.stamp
 
 .venv/dev.stamp: .venv/torch.stamp pyproject.toml
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-compile --editable '.[dev]'
 	touch $@ .venv/base.stamp .venv/gpu.stamp

@@ -41,6 +41,7 @@ class PPOSettings(OnPolicySettings):
 class PPO(OnPolicy):
     Settings = PPOSettings
     capturable = True
+    loss_is_mean = True  # over steps, so a CPU may take a huge minibatch in chunks
 
     def loss(self, batch: Experience, clip: Tensor) -> tuple[Tensor, Metrics]:
         batch, log_prob, distribution, value = self.evaluate(batch)

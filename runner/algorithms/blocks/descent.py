@@ -135,7 +135,7 @@ class Descent(nn.Module):
         return metrics
 
     def _fill_grad_eagerly(self, inputs: Sequence[Any]) -> Metrics:
-        loss, metrics = _compute_loss(self, inputs)
+        loss, metrics = compute_loss(self, inputs)
         self.backward(self, loss)
         self._has_stepped = True
         return metrics
@@ -192,7 +192,7 @@ class Descent(nn.Module):
         return norm
 
 
-def _compute_loss(descent: Descent, inputs: Sequence[Any]) -> tuple[Tensor, Metrics]:
+def compute_loss(descent: Descent, inputs: Sequence[Any]) -> tuple[Tensor, Metrics]:
     if not descent.autocast:
         return descent.loss(*inputs)
     with torch.autocast(descent.device_type, torch.bfloat16, cache_enabled=False):  # a graph cannot cache
@@ -205,7 +205,7 @@ def _backward(descent: Descent, loss: Tensor) -> None:
 
 def _gradients(descent: Descent, inputs: Sequence[Any]) -> tuple[Sequence[Tensor | None], Metrics]:
     """Each in its parameter's layout and in memory of its own, as `backward` leaves them."""
-    loss, metrics = _compute_loss(descent, inputs)
+    loss, metrics = compute_loss(descent, inputs)
     parameters = [*descent.trained, *descent.unowned]
     pairs = zip(parameters, torch.autograd.grad(loss, parameters, allow_unused=True), strict=True)
     gradients = [None if grad is None else torch.empty_like(p).copy_(grad) for p, grad in pairs]

@@ -16,6 +16,7 @@ from collectors.graphs import Captured, Graphs
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.additions import Additions
 from runner.algorithms.blocks.capture import graphs_for, opts_in
+from runner.algorithms.blocks.chunks import ChunkedDescent, in_chunks
 from runner.algorithms.blocks.descent import OPTIMIZERS, Descent, Loss, Metrics
 from runner.algorithms.blocks.estimators import ESTIMATORS, Estimate, Trajectories, vtrace
 from runner.algorithms.blocks.lag_limit import LagLimit
@@ -118,7 +119,9 @@ class OnPolicy:
             else None
         )
         self.lag_limit = LagLimit(settings.max_policy_lag, setup.device)
-        self.descend = Descent(
+        # A subclass's loss, or a network of the user's, may depend on the whole minibatch.
+        by_rows = vars(type(self)).get("loss_is_mean") and memory is None and settings.network is None
+        self.descend = (ChunkedDescent if by_rows and setup.device.type == "cpu" else Descent)(
             self.loss,
             [*self.policy.parameters(), *self.critic.parameters()],
             setup,
@@ -232,13 +235,14 @@ class OnPolicy:
         done = after["done"].reshape(shape)
         # A restarted worker's episodes end with no flag: only the next step's `is_init` tells.
         done = done | torch.cat([is_init[:, 1:], done[:, -1:]], dim=1)
-        value = self.__value(observation, features).reshape(shape)
-        next_value = self.__value(next_observation, next_features).reshape(shape)
+        rows = shape.numel() if isinstance(self.descend, ChunkedDescent) else 0
+        value = in_chunks(self.__value, rows, observation, features).reshape(shape)
+        next_value = in_chunks(self.__value, rows, next_observation, next_features).reshape(shape)
         steps = Trajectories(reward, value, next_value, after["terminated"].reshape(shape), done)
 
         # The importance weight is 1 unless older weights chose the action (Hilton et al., 2022).
         sample = merge_time(batch["sample"])
-        parameters = policy.masked(policy.distribution_for(features), observation)
+        parameters = policy.masked(in_chunks(policy.distribution_for, rows, features), observation)
         log_prob = policy.distribution.log_prob(parameters, sample)
         estimate, importance = self.__estimate(
             steps, importance_weights(policy, batch, log_prob).reshape(shape)
