@@ -41,6 +41,7 @@ def rsl_rl(seed: int, folder: str) -> Callable[[], float]:
     algo = PRESET["algo"]
     settings = asdict(load_rl_cfg(TASK)) | {"logger": "tensorboard", "num_steps_per_env": BATCH // ENVS}
     settings["algorithm"] |= {"gamma": algo["gamma"], "num_mini_batches": BATCH // algo["minibatch_size"]}
+    settings["algorithm"]["entropy_coef"] = algo["entropy_coef"]
     settings["actor"]["distribution_cfg"]["init_std"] = algo["initial_std"]
     for network in ("actor", "critic"):
         settings[network]["obs_normalization"] = algo["normalize_observations"]

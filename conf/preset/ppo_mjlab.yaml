@@ -8,14 +8,14 @@ algo:
   epochs: 5
   minibatch_size: 1024
   value_coef: 1.0
-  entropy_coef: 0.01
+  entropy_coef: 0.002
   normalize_observations: true
   activation: elu
   initial_std: 0.5
   actor_observations: [actor]
   critic_observations: [critic]
 
-total_frames: 393_216
+total_frames: 589_824
 collector:
   num_envs: 256
   frames_per_batch: 8192
