@@ -6,8 +6,8 @@ from runner.training.update_metrics import UpdateMetrics
 from tests.runner.runs import DIAL, TINY_PPO
 
 STRATEGIES = {
-    "single": ("shared", "snapshot", "copy"),
-    "multisync": ("shared", "snapshot", "central", "copy"),
+    "single": ("shared",),
+    "multisync": ("shared", "central"),
     "multiasync": ("shared", "snapshot", "copy"),
 }
 IDLE = (*DIAL, "algo.peak=0")  # its action stays 0, so that every episode's return is its length
@@ -18,6 +18,16 @@ def test_ppo_solves_cartpole(train, collector, weights):
     run = train(f"collector={collector}", f"weights={weights}", "eval.every_frames=0")
     assert run.summary["eval/return_mean"] >= 475
     assert run.summary["frames"] < 101_000
+
+
+@pytest.mark.parametrize("collector", ["single", "multisync"])
+def test_synchronous_training_is_the_same_however_the_weights_are_shared(train, collector):
+    shared, snapshot, copy = (
+        train(*TINY_PPO, f"collector={collector}", f"weights={weights}", folder=weights).column("loss/policy")
+        for weights in ("shared", "snapshot", "copy")
+    )
+    assert len(shared) == 4
+    assert shared == snapshot == copy
 
 
 @pytest.mark.parametrize(
