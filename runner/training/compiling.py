@@ -3,27 +3,34 @@
 import logging
 import os
 import shutil
-from collections.abc import Sequence
 
 from runner.algorithms.blocks.capture import modules_of, why_not_capturable
 from runner.algorithms.blocks.descent import Descent
 from runner.algorithms.blocks.state import find_parts
+from runner.algorithms.interface import Algorithm
 from runner.config.agent import Agent
 from runner.config.schema import Config
 
 log = logging.getLogger(__name__)
 
-MIN_STEPS = 40_000  # compiling takes about 15 s, and saves about half a millisecond of each step
-MAX_PRODUCTS = 20_000_000  # weights times minibatch; beyond it, matrix multiplications take all the time
+MIN_STEPS = 40_000  # compiling takes 15 to 30 s, and saves up to a millisecond of a tiny network's step
+# A step's multiplications are counted as weights times minibatch.
+MULTIPLICATIONS_PER_STEP = 20_000_000  # each such amount saves as much again
+MAX_MULTIPLICATIONS = 100_000_000  # beyond it, matrix multiplications take all the time
 
 
 def compile_if_it_gains(agent: Agent, start_frames: int) -> None:
-    steps = optimiser_steps(agent.config, agent.config.total_frames - start_frames)
-    if agent.config.compile != "auto" or agent.setup.device.type != "cpu" or steps < MIN_STEPS:
+    config = agent.config
+    if config.compile != "auto" or agent.setup.device.type != "cpu":
         return
-    if not (descents := [part for part in find_parts(agent.algorithm).values() if isinstance(part, Descent)]):
+    descents = [part for part in find_parts(agent.algorithm).values() if isinstance(part, Descent)]
+    steps = optimiser_steps(config, config.total_frames - start_frames)
+    weights = sum(parameter.numel() for descent in descents for parameter in descent.trained)
+    multiplications = weights * (_setting(config, "minibatch_size") or config.collector.frames_per_batch)
+    gain = 1 + min(multiplications, MAX_MULTIPLICATIONS) / MULTIPLICATIONS_PER_STEP
+    if not descents or steps * gain < MIN_STEPS:
         return
-    if cause := _why_not(agent, descents):
+    if cause := _why_not(agent.algorithm, multiplications):
         log.info("Compile: off, as %s; compile=default forces it", cause)
         return
     log.info("Compile: on, for %s optimiser steps; the first ones take a while", f"{steps:,}")
@@ -52,15 +59,12 @@ def _setting(config: Config, name: str) -> float | None:
     return value if isinstance(value, int | float) else None  # a user's algorithm may mean something else
 
 
-def _why_not(agent: Agent, descents: Sequence[Descent]) -> str | None:
-    algorithm, config = agent.algorithm, agent.config
+def _why_not(algorithm: Algorithm, multiplications: float) -> str | None:
     if cause := why_not_capturable(modules_of(algorithm)):  # Python state would be compiled again and again
         return cause
     if algorithm.policy_state:
         return "a recurrent policy's steps cannot be fused"
-    weights = sum(parameter.numel() for descent in descents for parameter in descent.trained)
-    rows = _setting(config, "minibatch_size") or config.collector.frames_per_batch
-    if weights * rows > MAX_PRODUCTS:
+    if multiplications > MAX_MULTIPLICATIONS:
         return "matrix multiplications are nearly all of a step"
     if not shutil.which(compiler := os.environ.get("CXX", "g++")):
         return f"there is no {compiler}"

@@ -49,6 +49,14 @@ def test_a_runs_length_is_counted_in_optimiser_steps(overrides, steps):
     assert compiling.optimiser_steps(config, 20_480) == steps
 
 
+@pytest.mark.parametrize(("width", "long_enough"), [(64, False), (256, True)])
+def test_wider_networks_gain_from_a_shorter_run(tmp_path, monkeypatch, width, long_enough):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(compiling, "MIN_STEPS", 12)  # the 4 steps count as 5 and as 17.8
+    result = train(*TINY, "device=cpu", f"algo.hidden=[{width},{width}]", folder=tmp_path)
+    assert ("there is no no-such-compiler" in log_of(result)) == long_enough
+
+
 def test_a_failure_to_compile_warns_once_and_gives_the_eager_run(compiled_by, tmp_path):
     def broken(graph, inputs):
         raise OSError("no room for the kernels")
@@ -81,7 +89,7 @@ def test_a_compiled_run_calls_a_hook_that_is_added_later(compiled_by, tmp_path):
     [
         (f"algo._target_={__name__}.Stateful", "Stateful does not say `capturable = True`"),
         ("algo.recurrent=gru", "a recurrent policy"),
-        ("algo.hidden=[256,256]", "matrix multiplications"),
+        ("algo.hidden=[512,512]", "matrix multiplications"),
         ("seed=1", "there is no no-such-compiler"),
     ],
 )
