@@ -9,7 +9,7 @@ from benchmarks.harness import Result, compare, interleave
 
 QUIET = "logger=none eval.episodes=0 checkpoint.keep=0"
 CARTPOLE = "collector=multisync total_frames=65536"
-SAC = "algo=sac env=halfcheetah algo.init_random_frames=256 total_frames=8192"
+SAC = "algo=sac env=halfcheetah preset=none algo.init_random_frames=256 total_frames=8192"
 PONG = "env=atari total_frames=30720"
 MANY_PONGS = (
     "env=atari collector.num_envs=128 collector.frames_per_batch=4096 algo.minibatch_size=1024 "

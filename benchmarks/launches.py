@@ -38,7 +38,7 @@ ACTING = {
     "PPO, Pong, `central` with two groups": CENTRAL,
     "PPO with an LSTM, Pong": f"{PONG} algo.recurrent=lstm",
     "DQN, Pong": f"env=atari algo=dqn {AT_ONCE}",
-    "SAC, HalfCheetah, with `policy_device`": f"algo=sac env=halfcheetah {AT_ONCE}",
+    "SAC, HalfCheetah, with `policy_device`": f"algo=sac env=halfcheetah preset=none {AT_ONCE}",
 }
 ACTING_HEAD = (
     "| Acting | Calls per step, eager | Graphs per step | Other calls per step | Waits per step "

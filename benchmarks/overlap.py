@@ -11,7 +11,7 @@ from benchmarks.lag import quiet_run
 
 ROUNDS, BATCHES, WARM_UP = 5, 14, 2
 COMMON = "env=halfcheetah collector=multisync collector.num_workers=1 collector.num_envs=4 eval.episodes=0"
-COMMON += " compile=off"
+COMMON += " preset=none compile=off"
 
 
 class Task(NamedTuple):

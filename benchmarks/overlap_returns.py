@@ -13,7 +13,7 @@ HEAD = (
 TASKS = {  # overrides, and seeds
     "CartPole": ("env=cartpole", 7),
     "Pendulum": ("env=pendulum", 5),
-    "HalfCheetah": ("env=halfcheetah total_frames=200000", 3),
+    "HalfCheetah": ("env=halfcheetah preset=none collector.num_envs=4 total_frames=200000", 3),
 }
 COMMON = "collector=multisync", "collector.num_workers=1", "eval.every_frames=0", "eval.episodes=16"
 

@@ -34,17 +34,12 @@ class Row:
     target: float | None = None
     at_most: bool = False
     published: str | None = None
-    metric: str = "eval/return_mean"
     records: bool = False  # its transitions are the dataset of the offline rows
     offline: bool = False
 
 
-def mujoco(algo: str, env: str, published: str) -> Row:
-    """CleanRL's figures are training returns, on the v4 tasks."""
-    overrides = f"algo={algo} env={env.lower()} eval.episodes=0"
-    return Row(
-        f"{algo.upper()}, {env}", overrides, published=f"{published} (CleanRL)", metric="train/return_mean"
-    )
+def zoo(algo: str, env: str, published: str) -> Row:
+    return Row(f"{algo.upper()}, {env}", f"algo={algo} env={env.lower()}", published=published)
 
 
 SMALL = {
@@ -52,6 +47,7 @@ SMALL = {
         name: Row(f"{name.upper()}, CartPole", f"algo={name} env=cartpole", 475)
         for name in ("ppo", "a2c", "reinforce", "dqn")
     },
+    "dqn_acrobot": Row("DQN, Acrobot", "algo=dqn env=acrobot", -90),
     **{
         name: Row(f"{name.upper()}, Pendulum", f"algo={name} env=pendulum", -200, records=name == "sac")
         for name in ("ddpg", "td3", "sac", "redq")
@@ -66,10 +62,12 @@ SMALL = {
     "no_memory": Row("Feed-forward PPO, memory task", RECALL, 0.65, at_most=True),
 }
 PUBLISHED = {
-    "ppo_acrobot": Row("PPO, Acrobot", "algo=ppo env=acrobot", published="-74 (RL Baselines3 Zoo)"),
-    "ppo_halfcheetah": mujoco("ppo", "HalfCheetah", "1443 ± 46"),
-    "ppo_hopper": mujoco("ppo", "Hopper", "2383 ± 272"),
-    "sac_halfcheetah": mujoco("sac", "HalfCheetah", "9635 ± 1424 at 1M frames"),
+    "ppo_acrobot": zoo("ppo", "Acrobot", "-74"),
+    "ppo_halfcheetah": zoo("ppo", "HalfCheetah", "5819"),
+    "ppo_hopper": zoo("ppo", "Hopper", "2410"),
+    "ppo_walker2d": zoo("ppo", "Walker2d", "3479"),
+    "sac_halfcheetah": zoo("sac", "HalfCheetah", "9535"),
+    "td3_halfcheetah": zoo("td3", "HalfCheetah", "9656"),
 }
 SETS, ROWS = {"small": SMALL, "published": PUBLISHED}, SMALL | PUBLISHED
 
@@ -90,24 +88,17 @@ def train(name: str, seed: int, scratch: Path, extra: list[str]) -> dict[str, fl
     process = subprocess.run([*command, *extra], cwd=ROOT, capture_output=True, text=True)
     if process.returncode:
         raise SystemExit(f"{name} with seed {seed} failed:\n{process.stdout}{process.stderr}")
-    summary = json.loads((folder / "summary.json").read_text())
-    metrics = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    late = [m for m in metrics if m["frames"] > 0.95 * summary["frames"] and m.get("train/episodes")]
-    if late:
-        returns, episodes = ([m[key] for m in late] for key in ("train/return_mean", "train/episodes"))
-        summary["train/return_mean"] = statistics.fmean(returns, episodes)
-    return summary
+    return json.loads((folder / "summary.json").read_text())
 
 
 def summarise(row: Row, seeds: list[int], runs: list[dict[str, float]], extra: list[str]) -> dict[str, Any]:
-    returns = [run[row.metric] for run in runs]
+    returns = [run["eval/return_mean"] for run in runs]
     median = statistics.median(returns)
     return {
         "task": row.task,
         "overrides": [*row.overrides.split(), *extra],
         "frames": runs[0]["frames"],
         "seeds": seeds,
-        "metric": row.metric,
         "returns": returns,
         "median": median,
         "train_seconds": statistics.median(run["train_seconds"] for run in runs),

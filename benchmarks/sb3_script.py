@@ -19,8 +19,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 ACTIVATIONS = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}
 
 
-def arguments(name: str, algo: dict[str, Any], steps: int, frames: int, actions: gym.Space) -> dict[str, Any]:
-    """`steps` are each env's in a batch, and `frames` those of the run."""
+def arguments(name: str, config: dict[str, Any], envs: int, actions: gym.Space) -> dict[str, Any]:
+    algo, frames, batch = config["algo"], config["total_frames"], config["collector"]["frames_per_batch"]
     rate, falls = algo["lr"], algo["lr_schedule"] == "linear"
     common = {
         "learning_rate": (lambda left: rate * left) if falls else rate,
@@ -31,11 +31,11 @@ def arguments(name: str, algo: dict[str, Any], steps: int, frames: int, actions:
     common["policy_kwargs"]["optimizer_kwargs"] = {"fused": True, "eps": 1e-5 if name == "PPO" else 1e-8}
     if name == "PPO":
         ppo = {"n_epochs": algo["epochs"], "gae_lambda": algo["lmbda"], "ent_coef": algo["entropy_coef"]}
-        return common | ppo | {"n_steps": steps}
+        return common | ppo | {"n_steps": batch // envs}
     common |= {
         "learning_starts": algo["init_random_frames"],
-        "train_freq": steps,
-        "gradient_steps": round(steps * algo["updates_per_frame"]),
+        "train_freq": batch // envs,
+        "gradient_steps": round(batch * algo["updates_per_frame"]),
         "n_steps": algo["n_step"],
     }
     if name == "DQN":
@@ -60,8 +60,7 @@ def main(config: dict[str, Any], folder: Path) -> None:
     if algo["normalize_observations"]:
         env = VecNormalize(env, norm_reward=algo.get("normalize_rewards", False), gamma=algo["gamma"])
         scored = VecNormalize(scored, training=False, norm_reward=False)
-    steps = config["collector"]["frames_per_batch"] // count
-    settings = arguments(name, algo, steps, frames, env.action_space)
+    settings = arguments(name, config, count, env.action_space)
     model = getattr(sb3, name)("MlpPolicy", env, device="cpu", seed=config["seed"], **settings)
     model.set_logger(configure(str(folder), ["csv"]))
     every = max(frames // 10, 10_000)

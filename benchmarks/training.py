@@ -5,7 +5,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -16,9 +17,9 @@ PEER = "Stable-Baselines3"
 ROWS = {  # the overrides, the rounds and the target
     "PPO, CartPole, 100k frames": ("total_frames=100000", 5, 2.5),
     "DQN, CartPole, 50k frames": ("algo=dqn", 3, 2.5),
-    "SAC, HalfCheetah, 20k frames": ("algo=sac env=halfcheetah total_frames=20000", 1, 2),
-    "TD3, HalfCheetah, 40k frames": ("algo=td3 env=halfcheetah total_frames=40000", 1, 2),
-    "PPO, HalfCheetah, 1M frames": ("env=halfcheetah", 1, 4),
+    "SAC, HalfCheetah, 100k frames": ("algo=sac env=halfcheetah total_frames=100000", 1, 2),
+    "TD3, HalfCheetah, 100k frames": ("algo=td3 env=halfcheetah total_frames=100000", 1, 2),
+    "PPO, HalfCheetah, 1M frames": ("env=halfcheetah preset=none collector.num_envs=4", 1, 4),
 }
 
 
@@ -32,6 +33,13 @@ def seconds(module: str, *arguments: str) -> float:
         return time.perf_counter() - began
 
 
+def at_once(contenders: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
+    """One long round has no turns to even out the machine's noise, so both sides meet the same noise."""
+    with ThreadPoolExecutor() as pool:
+        running = {name: pool.submit(contender) for name, contender in contenders.items()}
+    return {name: [time_taken.result()] for name, time_taken in running.items()}
+
+
 def measure(work: str, overrides: list[str], rounds: int, target: float) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         config, show = Path(folder, "config.yaml"), [sys.executable, "-m", "runner", "--cfg", "job"]
@@ -40,7 +48,7 @@ def measure(work: str, overrides: list[str], rounds: int, target: float) -> Resu
             "ours": partial(seconds, "runner", *overrides, "device=cpu", "hydra.run.dir={}"),
             PEER: partial(seconds, "benchmarks.sb3_script", str(config), "{}"),
         }
-        times = interleave(contenders, rounds, warm_up=False)
+        times = interleave(contenders, rounds, warm_up=False) if rounds > 1 else at_once(contenders)
     speedup, title = compare(work, times, PEER, "ours", "s"), f"{work}, {rounds} round{'s' * (rounds > 1)}"
     return Result(title, PEER, "s", speedup.theirs, speedup.ours, speedup.ratio, target)
 

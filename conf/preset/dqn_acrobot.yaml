@@ -10,6 +10,6 @@ algo:
   normalize_observations: true
   reward_scale: 0.1
 
-total_frames: 100_000
+total_frames: 150_000  # some seeds first reach the goal after 30,000
 collector:
   frames_per_batch: 256

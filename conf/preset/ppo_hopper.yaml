@@ -1,5 +1,9 @@
 # @package _global_
+algo:
+  lr: 1.0e-3
+  minibatch_size: 256
+
 total_frames: 1_000_000
 collector:
-  num_envs: 4
-  frames_per_batch: 2048
+  num_envs: 16
+  frames_per_batch: 4096

@@ -20,20 +20,20 @@ def test_the_built_in_preset_applies_to_its_own_env_only(compose):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "envs"),
+    ("overrides", "minibatch"),
     [
-        ("env=gym env.id=HalfCheetah-v5", 4),
-        ("env.id=HalfCheetah-v5", 4),
-        ("env=halfcheetah env.id=HalfCheetah-v4", 4),
-        ("env=heavy", 4),
-        ("env=gym env.id=HalfCheetah-v5 preset=none", 8),
-        ("env=gym env.id=HalfCheetah-v5 preset=ppo_acrobot", 16),
+        ("env=gym env.id=HalfCheetah-v5", 256),
+        ("env.id=HalfCheetah-v5", 256),
+        ("env=halfcheetah env.id=HalfCheetah-v4", 256),
+        ("env=heavy", 256),
+        ("env=gym env.id=HalfCheetah-v5 preset=none", 64),
+        ("env=gym env.id=HalfCheetah-v5 preset=ppo_cartpole", 512),
     ],
 )
-def test_the_preset_follows_the_task(compose, own, overrides, envs):
+def test_the_preset_follows_the_task(compose, own, overrides, minibatch):
     own("env/broken.yaml", "id: [")
     folder = own("env/heavy.yaml", "defaults: [halfcheetah]\nid: Heavy-v0")
-    assert compose(folder, *overrides.split())["collector"]["num_envs"] == envs
+    assert compose(folder, *overrides.split())["algo"]["minibatch_size"] == minibatch
 
 
 def test_an_atari_preset_is_not_for_raw_frames(compose):
