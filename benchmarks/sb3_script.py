@@ -53,7 +53,8 @@ def arguments(name: str, config: dict[str, Any], envs: int, actions: gym.Space) 
 def main(config: dict[str, Any], folder: Path) -> None:
     torch.set_num_threads(1)
     algo, env_id, frames = config["algo"], config["env"]["id"], config["total_frames"]
-    name, count = algo["_target_"].rpartition(".")[2], config["collector"]["num_envs"] or 1
+    name = algo["_target_"].rpartition(".")[2]
+    count = config["collector"]["num_envs"] or config["collector"]["preferred_envs"]
     episodes, scale = config["eval"]["episodes"], algo.get("reward_scale", 1)
     scaled = None if scale == 1 else lambda env: gym.wrappers.TransformReward(env, lambda x: scale * x)
     env, scored = make_vec_env(env_id, count, wrapper_class=scaled), make_vec_env(env_id, episodes)

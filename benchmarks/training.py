@@ -14,10 +14,11 @@ from benchmarks.harness import Result, compare, interleave
 from benchmarks.page import ROOT
 
 PEER = "Stable-Baselines3"
+WHOLE_UPDATES = "collector.frames_per_batch=80"  # the peer cannot carry a part of an update to the next batch
 ROWS = {  # the overrides, the rounds and the target
     "PPO, CartPole, 100k frames": ("total_frames=100000", 5, 2.5),
     "DQN, CartPole, 50k frames": ("algo=dqn", 3, 2.5),
-    "SAC, HalfCheetah, 100k frames": ("algo=sac env=halfcheetah total_frames=100000", 1, 2),
+    "SAC, HalfCheetah, 100k frames": (f"algo=sac env=halfcheetah {WHOLE_UPDATES} total_frames=100000", 1, 2),
     "TD3, HalfCheetah, 100k frames": ("algo=td3 env=halfcheetah total_frames=100000", 1, 2),
     "PPO, HalfCheetah, 1M frames": ("env=halfcheetah preset=none collector.num_envs=4", 1, 4),
 }

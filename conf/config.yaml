@@ -29,7 +29,8 @@ log_every_frames: null  # null: a hundredth of the run, and at most 20,000
 
 collector:
   num_workers: 2  # or auto, for the cores that this process may use; the single collector has none
-  num_envs: null  # in all; null: one per worker
+  num_envs: null  # in all; null: by preferred_envs
+  preferred_envs: 1  # the most envs, up to this, that fit the workers and the batch; at least one per worker
   frames_per_batch: 2048
   max_frames_per_traj: null
   reset_at_each_iter: false

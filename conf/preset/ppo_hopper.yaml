@@ -5,5 +5,6 @@ algo:
 
 total_frames: 1_000_000
 collector:
-  num_envs: 16
+  num_envs: null
+  preferred_envs: 16
   frames_per_batch: 4096

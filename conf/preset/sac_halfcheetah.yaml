@@ -8,5 +8,4 @@ algo:
 
 total_frames: 1_000_000
 collector:
-  num_envs: 8
-  frames_per_batch: 80
+  preferred_envs: 8

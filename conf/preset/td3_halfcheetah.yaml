@@ -8,4 +8,4 @@ algo:
 
 total_frames: 1_000_000
 collector:
-  num_envs: 8
+  preferred_envs: 8

@@ -39,6 +39,7 @@ ORIGINAL_VALUES: dict[str, Any] = {
     "learner_timeout": 600,
     "collector.batch_from": "one_worker",
     "collector.overlap": False,
+    "collector.preferred_envs": 1,
     "env.image_stacks": False,
     "env.action_bound": None,
     "env.action_mask": None,

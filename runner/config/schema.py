@@ -19,6 +19,7 @@ class CollectorConfig:
     kind: Literal["single", "multisync", "multiasync", "ray"]
     num_workers: Count
     num_envs: Count | None
+    preferred_envs: Count
     frames_per_batch: Count
     max_frames_per_traj: Count | None
     reset_at_each_iter: bool
@@ -38,11 +39,14 @@ class CollectorConfig:
         """The collector checks these too, but the learner has sized its own state by then."""
         if self.kind != "single":
             require_count("collector.num_workers", self.num_workers, most=MAX_WORKERS)
+        require_count("collector.preferred_envs", self.preferred_envs, most=MAX_ENVS)
         require_count("collector.num_envs", self.total_envs, most=MAX_ENVS)
 
     @property
     def total_envs(self) -> int:
-        return self.num_envs or (1 if self.kind == "single" else self.num_workers)
+        workers = 1 if self.kind == "single" else self.num_workers
+        counts = range(workers, self.preferred_envs + 1, workers)
+        return self.num_envs or max((n for n in counts if self.frames_per_batch % n == 0), default=workers)
 
     @property
     def asynchronous(self) -> bool:

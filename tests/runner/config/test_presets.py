@@ -1,7 +1,9 @@
 import pytest
 import yaml
 
+from runner.config.launch import Launch
 from runner.config.saved import BUILT_IN
+from runner.config.schema import check_config
 from tests.runner.runs import TINY_PPO
 
 MINE = "# @package _global_\ndefaults: [ppo]\nalgo: {epochs: 3}"
@@ -34,6 +36,23 @@ def test_the_preset_follows_the_task(compose, own, overrides, minibatch):
     own("env/broken.yaml", "id: [")
     folder = own("env/heavy.yaml", "defaults: [halfcheetah]\nid: Heavy-v0")
     assert compose(folder, *overrides.split())["algo"]["minibatch_size"] == minibatch
+
+
+@pytest.mark.parametrize(
+    ("overrides", "envs"),
+    [
+        ("algo=ppo", 16),
+        ("algo=ppo collector.frames_per_batch=1000", 10),
+        ("algo=sac", 8),
+        ("algo=sac collector.num_envs=32", 32),
+        ("algo=sac collector=multisync collector.num_workers=16", 16),
+        ("algo=td3 collector=multisync collector.num_workers=3 collector.frames_per_batch=96", 6),
+        ("algo=td3 collector=multiasync collector.num_workers=3", 3),
+    ],
+)
+def test_a_presets_envs_fit_the_workers_and_the_batch(overrides, envs):
+    launch = Launch.compose(["env=halfcheetah", *overrides.split()], 0, None, None, None)
+    assert check_config(launch.config).collector.total_envs == envs
 
 
 def test_an_atari_preset_is_not_for_raw_frames(compose):
