@@ -8,6 +8,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import IConfigRepository
 from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.default_element import ResultDefault
+from hydra.core.object_type import ObjectType
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from collectors.errors import InputError
@@ -42,6 +43,18 @@ class PresetLoader(ConfigLoaderImpl):
         with open_dict(choices := config.hydra.runtime.choices):
             choices["logger"] = self._logger
         return config
+
+    def get_group_options(
+        self,
+        group_name: str,
+        results_filter: ObjectType | None = ObjectType.CONFIG,
+        config_name: str | None = None,
+        overrides: list[str] | None = None,
+    ) -> list[str]:
+        if config_name or overrides:
+            return super().get_group_options(group_name, results_filter, config_name, overrides)
+        # Nothing can change the search path, so Hydra need not copy its repository: `--help` asks 90 times.
+        return self.repository.get_group_options(group_name, results_filter)
 
     def _with_preset(self, *args: Any, **kwargs: Any) -> DictConfig:
         config = super().load_configuration(*args, **kwargs)
