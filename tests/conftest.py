@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from tests.loopback import stay_on_loopback
 
 stay_on_loopback()
 torch.set_num_threads(1)
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  Ray's 15 starves its actors while other tests run
 
 
 def pytest_runtest_setup(item):
