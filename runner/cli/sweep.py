@@ -25,7 +25,7 @@ from runner.cli.signals import stop_signals
 from runner.config.composer import parse
 from runner.config.launch import Sweep
 from runner.config.sweep_options import STUDY
-from runner.learners.torchrun import one_of_several
+from runner.distributed.torchrun import one_of_several
 from runner.storage import run_folder
 
 

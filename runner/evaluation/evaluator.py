@@ -12,13 +12,13 @@ import torch
 from collectors import Collector, EnvRecipe, MultiSyncCollector, WorkerError
 from collectors.errors import EnvError, OnecopyError
 from collectors.runtime.seeding import Seeds
+from runner.agent import Agent
 from runner.algorithms.interface import Algorithm
-from runner.config.agent import Agent
-from runner.config.env import max_evaluation_steps
-from runner.config.simulator import Simulator
-from runner.evaluation.episodes import scored_steps, success_rate
+from runner.envs.env import max_evaluation_steps
+from runner.envs.simulator import Simulator
 from runner.evaluation.scorecard import Scorecard
-from runner.evaluation.teams import TeamTracker, team_returns
+from runner.metrics.episodes import scored_steps, success_rate
+from runner.metrics.teams import TeamTracker, team_returns
 from runner.storage import random_state
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from collectors.errors import InputError
 from collectors.runtime.files import write_whole
 from collectors.runtime.imports import import_extra
-from runner.config.agent import build_agent_without_env
-from runner.config.env import EnvFactory
+from runner.agent import build_agent_without_env
+from runner.envs.env import EnvFactory
 from runner.evaluation.loading import PathLike, load_run
 from runner.evaluation.standalone import StandalonePolicy
 from runner.storage.checkpoints import tensors_in

@@ -22,12 +22,12 @@ from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError, InputTypeError
 from collectors.policy.calling import wrap
 from collectors.runtime.checks import require_count
-from runner.config.agent import Agent, build_agent
-from runner.config.env import EnvFactory
+from runner.agent import Agent, build_agent
+from runner.config.evaluation_overrides import overridden
 from runner.config.saved import read_config
 from runner.config.schema import MAX_EPISODES, check_config
+from runner.envs.env import EnvFactory
 from runner.evaluation.evaluator import Evaluator, statistics
-from runner.evaluation.overrides import overridden
 from runner.networks.nested import only_space
 from runner.storage import random_state
 from runner.storage.checkpoints import BEST, Checkpoints, read_state

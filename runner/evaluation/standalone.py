@@ -12,8 +12,8 @@ from collectors.batches.layout import ACTION, IS_INIT, OBSERVATION, Key, as_key,
 from collectors.envs.actions import to_env_dtype
 from collectors.envs.spaces import FlatSpace
 from collectors.policy.calling import wrap
-from runner.config.agent import Agent
-from runner.config.wrapper_statistics import OBSERVATIONS
+from runner.agent import Agent
+from runner.envs.wrapper_statistics import OBSERVATIONS
 from runner.networks.nested import only_space
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import torch
 
 from collectors.graphs import Graphs
 from collectors.policy.speedups import modules_of
+from runner.agent import Agent
 from runner.algorithms.blocks.capture import why_not_capturable
-from runner.config.agent import Agent
 
 
 def acting_graphs(agent: Agent, devices: torch.device | list[torch.device] | None) -> tuple[str, str | None]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from collectors.runtime.cores import usable_cores
-from runner.config.agent import Agent
+from runner.agent import Agent
 
 PHASES = {
     "collect": "collecting",

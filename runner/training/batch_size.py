@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from runner.config.agent import Agent
+from runner.agent import Agent
 
 log = logging.getLogger(__name__)
 

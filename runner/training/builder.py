@@ -19,12 +19,14 @@ from collectors.errors import InputError
 from collectors.graphs import Graphs
 from collectors.runtime.checks import require_count
 from collectors.runtime.devices import parse_device, resolve_device
+from runner.agent import Agent, build_agent, learner_device
 from runner.algorithms.interface import Algorithm
-from runner.config.agent import Agent, build_agent, learner_device
-from runner.config.env import EnvFactory, describe_task
 from runner.config.schema import Config
-from runner.config.wrapper_statistics import RETURNS
 from runner.datasets import DatasetWriter, load_dataset
+from runner.distributed.replay_shares import ReplayShares
+from runner.distributed.replicas import Replica, SoleCopy
+from runner.envs.env import EnvFactory, describe_task
+from runner.envs.wrapper_statistics import RETURNS
 from runner.evaluation.evaluator import Evaluator
 from runner.learners import Learners
 from runner.networks.encoders import is_image
@@ -42,8 +44,6 @@ from runner.training.compiling import compile_if_it_gains
 from runner.training.fine_tuning import initialize
 from runner.training.hindsight import connect_hindsight
 from runner.training.lag import lag_options
-from runner.training.replay_shares import ReplayShares
-from runner.training.replicas import Replica, SoleCopy
 from runner.training.scores import Scores
 from runner.training.sources import CollectorSource, DatasetSource, DataSource
 from runner.training.stopping import StopRequest

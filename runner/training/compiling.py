@@ -4,11 +4,11 @@ import logging
 import os
 import shutil
 
+from runner.agent import Agent
 from runner.algorithms.blocks.capture import modules_of, why_not_capturable
 from runner.algorithms.blocks.descent import Descent
 from runner.algorithms.blocks.state import find_parts
 from runner.algorithms.interface import Algorithm
-from runner.config.agent import Agent
 from runner.config.schema import Config
 
 log = logging.getLogger(__name__)

@@ -6,11 +6,11 @@ from typing import Any
 
 from collectors.envs.spaces import FlatSpace, walk
 from collectors.errors import InputError
+from runner.agent import Agent
 from runner.algorithms.blocks.transfer import transfer
 from runner.config import saved
-from runner.config.agent import Agent
 from runner.config.dotted_keys import flatten
-from runner.config.wrapper_statistics import OBSERVATIONS
+from runner.envs.wrapper_statistics import OBSERVATIONS
 from runner.learners import Learners
 from runner.networks.encoders import is_image
 from runner.storage.checkpoints import STATE, Checkpoints, read_state, restored

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from collectors.errors import InputError
 from collectors.replay import HindsightReplay
 from collectors.runtime.closing import close_env
+from runner.agent import Agent
 from runner.algorithms.blocks.off_policy import OffPolicy, hindsight_of
-from runner.config.agent import Agent
 from runner.storage import random_state
 
 BACKENDS = ("separate", "sync", "async")  # those that have single envs

@@ -14,14 +14,14 @@ from collectors.runtime.files import write_whole
 from runner.config import saved
 from runner.config.launch import Launch
 from runner.config.schema import Config, check_config
+from runner.distributed.ranks import config_of_rank, folder_of_first
+from runner.distributed.torchrun import joined
 from runner.learners import LearnerError, Learners
-from runner.learners.torchrun import joined
 from runner.storage import run_folder
 from runner.storage.lock import locked
 from runner.tracking.interface import RunInfo
 from runner.tracking.loggers import Loggers
 from runner.training.failures import one_line
-from runner.training.ranks import config_of_rank, folder_of_first
 from runner.training.stopping import Abandoned, StopRequest
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from runner.config.env import TASK_KEYS
+from runner.envs.env import TASK_KEYS
 from runner.storage.checkpoints import BEST, Checkpoints
 
 log = logging.getLogger(__name__)

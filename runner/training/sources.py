@@ -11,12 +11,12 @@ import torch
 from tensordict import TensorDict
 
 from collectors.runtime.devices import synchronize
-from runner.config.wrapper_statistics import WrapperStatistics
 from runner.datasets import DatasetWriter
-from runner.evaluation.episodes import EpisodeTracker, per_step, real_steps
-from runner.evaluation.teams import TeamTracker, team_returns
+from runner.envs.wrapper_statistics import WrapperStatistics
 from runner.learners import Learners
-from runner.training.device_totals import FLAGGED, LAG, LENGTH, RETURN, SUCCESS, DeviceTotals
+from runner.metrics.device_totals import FLAGGED, LAG, LENGTH, RETURN, SUCCESS, DeviceTotals
+from runner.metrics.episodes import EpisodeTracker, per_step, real_steps
+from runner.metrics.teams import TeamTracker, team_returns
 
 log = logging.getLogger(__name__)
 

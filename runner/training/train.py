@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from collectors.errors import InputTypeError
-from runner.config.env import EnvFactory
-from runner.config.env_names import name_of_env
 from runner.config.launch import Launch
+from runner.envs.env import EnvFactory
+from runner.envs.names import name_of_env
 from runner.evaluation.loading import TrainedPolicy, load_policy, policy_of
 from runner.storage import random_state
 from runner.tracking.metrics_file import read_metrics

@@ -7,10 +7,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from collectors.graphs import Graphs
+from runner.agent import Agent
 from runner.algorithms.interface import Clock
-from runner.config.agent import Agent
+from runner.distributed.replay_shares import ReplayShares
+from runner.distributed.replicas import SoleCopy
 from runner.evaluation.evaluator import Evaluator, Stop, statistics
 from runner.learners import LearnerError, Learners
+from runner.metrics.stopwatch import Stopwatch
+from runner.metrics.updates import DivergedError, UpdateMetrics, diverged
 from runner.storage import random_state
 from runner.storage.checkpoints import Checkpoints, tensors_in
 from runner.storage.run_folder import FILE_ONLY
@@ -19,13 +23,9 @@ from runner.training.advice import where_time_went
 from runner.training.callbacks import Callbacks, Run
 from runner.training.failures import one_line
 from runner.training.intervals import Intervals
-from runner.training.replay_shares import ReplayShares
-from runner.training.replicas import SoleCopy
 from runner.training.scores import Scores
 from runner.training.sources import DataSource
 from runner.training.stopping import Abandoned, StopRequest
-from runner.training.stopwatch import Stopwatch
-from runner.training.update_metrics import DivergedError, UpdateMetrics, diverged
 
 log = logging.getLogger(__name__)
 

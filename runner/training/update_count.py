@@ -2,7 +2,7 @@
 
 import logging
 
-from runner.config.agent import Agent
+from runner.agent import Agent
 
 log = logging.getLogger(__name__)
 

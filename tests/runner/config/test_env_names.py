@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import runner
-from runner.config.env_names import name_of_env
 from runner.config.saved import changes
+from runner.envs.names import name_of_env
 from runner.report.comparison import compare
 from runner.report.runs import read_runs
 from tests.runner.runs import DIAL

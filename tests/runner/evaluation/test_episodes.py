@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from runner.evaluation.episodes import EpisodeTracker
+from runner.metrics.episodes import EpisodeTracker
 
 
 @pytest.mark.parametrize("seed", range(20))

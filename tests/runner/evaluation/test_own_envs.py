@@ -7,7 +7,7 @@ from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import ClipReward, NormalizeObservation, NormalizeReward
 
 import runner
-from runner.config.wrapper_statistics import WrapperStatistics
+from runner.envs.wrapper_statistics import WrapperStatistics
 from runner.storage.checkpoints import read_state
 from tests.runner.evaluation.envs import Reading, named
 from tests.runner.runs import DIAL, TINY_PPO

@@ -10,7 +10,7 @@ from gymnasium.wrappers import NormalizeObservation
 
 import runner
 from runner import evaluate, evaluate_policy, load_policy
-from runner.config.wrapper_statistics import WrapperStatistics
+from runner.envs.wrapper_statistics import WrapperStatistics
 from runner.evaluation.loading import load_run
 from runner.evaluation.scorecard import STUCK_STEPS
 from runner.storage.checkpoints import read_state

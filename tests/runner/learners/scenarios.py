@@ -15,8 +15,8 @@ import torch
 from runner import train
 from runner.algorithms.interface import Clock
 from runner.cli.main import main
+from runner.distributed.torchrun import joined
 from runner.learners import Learners
-from runner.learners.torchrun import joined
 from runner.training import intervals
 from tests.runner.algorithms.building import rollout, small
 from tests.runner.learners.user_code import RANK, Curious, Watch

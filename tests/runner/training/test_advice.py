@@ -2,7 +2,7 @@
 
 import pytest
 
-from runner.config.agent import build_agent
+from runner.agent import build_agent
 from runner.config.launch import Launch
 from runner.config.schema import check_config
 from runner.training import advice, sources

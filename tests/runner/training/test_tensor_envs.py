@@ -11,13 +11,13 @@ import yaml
 
 import runner
 from collectors import Collector
+from runner.agent import build_agent
 from runner.algorithms.blocks import OffPolicy
 from runner.algorithms.blocks.descent import Descent
-from runner.config.agent import build_agent
 from runner.config.launch import Launch
 from runner.config.schema import check_config
+from runner.metrics.device_totals import DeviceTotals
 from runner.storage.checkpoints import read_state, tensors_in
-from runner.training.device_totals import DeviceTotals
 from runner.training.trainer import Trainer
 from runner.training.update_count import warn_of_tiny_minibatches
 from tests.collectors.conftest import CAPTURED

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from runner.metrics.updates import UpdateMetrics
 from runner.storage.checkpoints import read_state
-from runner.training.update_metrics import UpdateMetrics
 from tests.runner.runs import DIAL, TINY_PPO
 
 STRATEGIES = {

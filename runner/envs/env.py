@@ -18,10 +18,10 @@ from collectors.envs.parallel import agents_of, shared_spaces
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError, InputTypeError
 from collectors.runtime.closing import close_env
-from runner.config.env_names import name_of_env
 from runner.config.saved import is_python_env
 from runner.config.schema import Config, EnvConfig
-from runner.config.wrapper_statistics import (
+from runner.envs.names import name_of_env
+from runner.envs.wrapper_statistics import (
     OBSERVATIONS,
     WrapperStatistics,
     last_normalizers_epsilon,

@@ -13,10 +13,10 @@ from gymnasium.vector import VectorEnv
 from collectors import EnvRecipe
 from collectors.envs.rsl_rl import SharedSimulator, staggered
 from collectors.errors import InputError
-from runner.config.env import Env, EnvFactory, evaluation_config, recipe_of, require_same_spaces
 from runner.config.saved import is_python_env
 from runner.config.schema import Config
-from runner.config.wrapper_statistics import WrapperStatistics
+from runner.envs.env import Env, EnvFactory, evaluation_config, recipe_of, require_same_spaces
+from runner.envs.wrapper_statistics import WrapperStatistics
 from runner.learners import current_learners
 from runner.storage import random_state
 from runner.storage.spaces import restored_space, stored_space

@@ -19,8 +19,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from collectors.errors import InputError
-from runner.learners.interface import CURRENT, LearnerError, Learners, Stop, T
-from runner.learners.roll_call import RollCall, meet
+from runner.distributed.roll_call import RollCall, meet
+from runner.learners import CURRENT, LearnerError, Learners, Stop, T
 
 JOIN_SECONDS = 300.0  # the least that a rank gets to start: imports from a cold network disk are slow
 

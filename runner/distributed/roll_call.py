@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 
 from torch.distributed import DistError, PrefixStore, Store
 
-from runner.learners.interface import LearnerError, Stop
+from runner.learners import LearnerError, Stop
 
 log = logging.getLogger(__name__)
 

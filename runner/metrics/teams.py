@@ -7,7 +7,7 @@ import numpy as np
 from tensordict import TensorDict
 
 from collectors.batches.layout import MASK, REWARD, SUCCESS, TEAM_DONE, TEAM_IS_INIT
-from runner.evaluation.episodes import per_step
+from runner.metrics.episodes import per_step
 
 
 class TeamTracker:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from runner.learners.interface import Learners, Stop
+from runner.learners import Learners, Stop
 
 
 def one_of_several() -> bool:
@@ -17,7 +17,7 @@ def joined(timeout: float, stop: Stop) -> Iterator[Learners]:
     if not one_of_several():
         yield Learners()
         return
-    from runner.learners.group import LearnerGroup
+    from runner.distributed.group import LearnerGroup
 
     with closing(LearnerGroup(timeout, stop)) as learners:
         yield learners

@@ -12,12 +12,12 @@ from collectors import EnvRecipe
 from collectors.errors import InputError, InputTypeError
 from collectors.runtime.devices import canonical, resolve_device
 from runner.algorithms.interface import Algorithm, Setup
-from runner.config.env import Env, EnvFactory, evaluation_env
 from runner.config.saved import ORIGINAL_VALUES
 from runner.config.schema import Config
-from runner.config.simulator import Simulator
 from runner.config.typed import convert
-from runner.config.wrapper_statistics import OBSERVATIONS, WrapperStatistics
+from runner.envs.env import Env, EnvFactory, evaluation_env
+from runner.envs.simulator import Simulator
+from runner.envs.wrapper_statistics import OBSERVATIONS, WrapperStatistics
 from runner.networks.encoders import without_image_stacks
 from runner.storage.checkpoints import portable, restored
 from runner.storage.spaces import restored_space, stored_space

@@ -1,0 +1,1 @@
+"""Several learners in one run: how they meet, divide it, stay alike, and find that one is lost."""

@@ -1,0 +1,1 @@
+"""What a run measures: its episodes, its updates and its time."""
