@@ -16,10 +16,10 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from collectors.envs.backends.jax import JaxEnv
+from collectors.envs.backends.pettingzoo import find_factory, require_parallel, shared_spaces, wrapped
+from collectors.envs.backends.rsl_rl import RslRlEnv, SharedSimulator, close_simulator
 from collectors.envs.foreign import adopted, refuse_foreign
-from collectors.envs.jax import JaxEnv
-from collectors.envs.parallel import find_factory, require_parallel, shared_spaces, wrapped
-from collectors.envs.rsl_rl import RslRlEnv, SharedSimulator, close_simulator
 from collectors.envs.vector import require_whole_batches
 from collectors.envs.vector_results import CheckedEnv
 from collectors.errors import MissingPackageError, SetupError

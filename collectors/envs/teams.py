@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from collectors.envs.backends.pettingzoo import agents_of, shared_spaces
 from collectors.envs.interface import Ends, no_attribute
-from collectors.envs.parallel import agents_of, shared_spaces
 from collectors.envs.results import ResultChecks, shown
 from collectors.envs.separate import SeparateEnvs, write_row
 from collectors.envs.spaces import FlatSpace

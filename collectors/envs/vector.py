@@ -12,11 +12,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from collectors.batches.arrays import Array, Arrays, DeviceArrays, HostArrays
 from collectors.batches.layout import ACTION, BOOL, FLOAT32, OBSERVATION, Key
 from collectors.envs.actions import to_env_dtype
+from collectors.envs.backends.rsl_rl import RslRlEnv
 from collectors.envs.env_log import EnvLog
 from collectors.envs.foreign import comes_from
 from collectors.envs.interface import Ends, name_of, no_attribute
 from collectors.envs.results import REWARD, TERMINATED, TRUNCATED
-from collectors.envs.rsl_rl import RslRlEnv
 from collectors.envs.spaces import FlatSpace
 from collectors.envs.vector_results import VectorChecks
 from collectors.errors import SetupError

@@ -13,8 +13,8 @@ from gymnasium.envs.registration import EnvSpec
 from collectors import EnvRecipe
 from collectors.batches.layout import ACTION, OBSERVATION
 from collectors.envs.actions import with_action_bound
+from collectors.envs.backends.pettingzoo import agents_of, shared_spaces
 from collectors.envs.mask_wrappers import with_action_mask
-from collectors.envs.parallel import agents_of, shared_spaces
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError, InputTypeError
 from collectors.runtime.closing import close_env

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from collectors import Collector, EnvRecipe, MultiSyncCollector
-from collectors.envs.rsl_rl import RslRlEnv
+from collectors.envs.backends.rsl_rl import RslRlEnv
 from collectors.errors import SetupError
 from tests.collectors.simulators import Clocks
 

@@ -1,0 +1,1 @@
+"""The ways of building and stepping the envs of a recipe, one module each."""
