@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.harness import Result, compare, interleave
 from benchmarks.tasks import CARTPOLE, STEPS, Plain
 from collectors import Collector, EnvRecipe
-from collectors.envs import recipe, source
+from collectors.envs.backends import native, separate, sync_and_async
 from collectors.envs.separate import SeparateEnvs
 from collectors.envs.vector import VectorEnvs
 
@@ -54,6 +54,10 @@ class UncheckedVector(VectorEnvs):
         pass
 
 
+class UncheckedSync(UncheckedVector, sync_and_async.GymnasiumEnvs):
+    pass
+
+
 def batch_microseconds(collector: Collector) -> Callable[[], float]:
     def measure() -> float:
         start = time.thread_time()
@@ -71,8 +75,10 @@ def cost(backend: str, count: int) -> Result:
         return Collector(env, Plain(CARTPOLE), num_envs=count, frames_per_batch=count * STEPS, seed=0)
 
     with (
-        patch.multiple(source, SeparateEnvs=UncheckedSeparate, VectorEnvs=UncheckedVector),
-        patch.object(recipe, "CheckedEnv", lambda env, index: env),
+        patch.object(separate, "SeparateEnvs", UncheckedSeparate),
+        patch.object(native, "VectorEnvs", UncheckedVector),
+        patch.object(sync_and_async.Sync, "step_with", UncheckedSync),
+        patch.object(sync_and_async, "CheckedEnv", lambda env, index: env),
     ):
         unchecked = build()
     with unchecked, build() as ours:

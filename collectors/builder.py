@@ -13,7 +13,7 @@ from tensordict.nn import CudaGraphModule
 from collectors.batches import layout as keys
 from collectors.batches.arrays import HostArrays
 from collectors.batches.frames import FrameMemory, indexable, new_frames, no_frames
-from collectors.batches.layout import BOOKKEEPING, BOOL, BatchLayout, Field, Key, as_key, nest, successor
+from collectors.batches.layout import BOOKKEEPING, BatchLayout, Field, Key, as_key, nest, successor
 from collectors.batches.pools import MAX_LEASES, DevicePool, Pool, PrivatePool, SharedPool
 from collectors.envs.interface import info_defaults
 from collectors.envs.source import EnvSource
@@ -98,7 +98,7 @@ class Builder:
         storing_device = options.device if options.storing_device is None else options.storing_device
         self.storing_device = None if storing_device is None else resolve_device(storing_device)
         source = EnvSource.of(env, options.num_envs, backend.size, backend.in_process)
-        if source.per_worker is not None and not source.has_agents:
+        if source.per_worker is not None and not source.kind.has_agents:
             self._batch_size(source.per_worker)
         if policy is not None and not callable(policy):
             raise PolicyError(f"a policy must be a module, a function or None, not {type(policy).__name__}")
@@ -180,7 +180,7 @@ class Builder:
                 for worker, device in enumerate(self._devices)
             ]
         )
-        shapes = [(d.envs, d.policy_spec.observations, d.policy_spec.actions, d.masked) for d in described]
+        shapes = [(d.envs, d.policy_spec.observations, d.policy_spec.actions, d.fields) for d in described]
         for worker, shape in enumerate(shapes):
             if shape != shapes[0]:
                 raise SetupError(f"worker {worker}'s envs differ from worker 0's: {shape} and {shapes[0]}")
@@ -284,8 +284,7 @@ class Builder:
             **{successor(key): value for key, value in stepped.items()},
             **{(*keys.INFO, name): Field(value.shape, value.dtype) for name, value in rules.info.items()},
             **BOOKKEEPING,
-            **({keys.MASK: Field((), BOOL)} if first.masked else {}),
-            **dict.fromkeys([keys.TEAM_IS_INIT, keys.TEAM_DONE] if first.agents else [], Field((), BOOL)),
+            **first.fields,
             **({keys.SUCCESS: Field((), keys.FLOAT32)} if options.record_success else {}),
         }
         self.layout = BatchLayout(fields, *self._batch_size(first.envs, len(first.agents)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from time import monotonic
 from typing import Any, NamedTuple
@@ -17,7 +17,6 @@ from collectors.batches.arrays import Array
 from collectors.batches.layout import BOOL, INT64, Key, successor
 from collectors.envs.action_masks import mask_in
 from collectors.envs.interface import Ends, Envs
-from collectors.envs.teams import TeamEnvs
 from collectors.errors import SetupError
 from collectors.policy.actor import Act, Actor
 from collectors.policy.legality import LegalityCheck
@@ -58,9 +57,6 @@ class RolloutLoop:
         """The time of each step is written to `heartbeat[0]`, which is how a hang is told from slow work."""
         self.envs, self._rules, self._total_envs, self._heartbeat = envs, rules, total_envs, heartbeat
         self._first_env = first_env
-        self._teams = envs if isinstance(envs, TeamEnvs) else None
-        if self._teams:  # the cap is on an env's episode, which may begin before an agent's
-            self._teams.episode_cap, self._rules = rules.episode_cap, replace(rules, episode_cap=None)
         self._state_dtypes = [field_of(value, 0).dtype for value in rules.state.values()]
         action_mask = mask_in(envs.observations.space)
         self._legality = None if action_mask is None else LegalityCheck(action_mask, envs)
@@ -74,9 +70,7 @@ class RolloutLoop:
 
     def _reset(self, seeds: list[int | None] | None = None) -> None:
         observation = self.envs.reset(seeds)
-        starting = ~self.envs.arrays.zeros(self.envs.count, BOOL)
-        lineup = self._teams.lineup() if self._teams else (starting, None)
-        self.carry = Carry(observation, self._initial_state, *lineup)
+        self.carry = Carry(observation, self._initial_state, *self.envs.first_lineup())
         self._age[:] = 0
 
     # A tensor env shows its device by its first reset. These two then stay where a graph reads them.
@@ -147,6 +141,7 @@ class RolloutLoop:
         successors = list(enumerate(columns[successor(key)] for key in envs.observations.fields))
         states = [(columns[key], columns[successor(key)]) for key in rules.state]
         infos = [(name, missing, columns[(*keys.INFO, name)]) for name, missing in rules.info.items()]
+        flags = [(key, columns[key]) for key in envs.flags]
         rewards, terminated, truncated, is_init = (columns[key] for key in _ONE_NUMBER)
         mask, success = columns.get(keys.MASK), columns.get(keys.SUCCESS)
         versions, version_moves = columns[keys.POLICY_VERSION], not isinstance(version, int)
@@ -155,8 +150,8 @@ class RolloutLoop:
             act = self._legality.guarding(act, columns)
 
         observation, state, starting, resetting = carry
-        step, cap, spends_step = envs.step, rules.episode_cap, envs.spends_step_on_reset
-        policy_seconds, teams = 0.0, self._teams
+        step, cap, masked = envs.step, None if envs.applies_cap else rules.episode_cap, envs.masked
+        policy_seconds = 0.0
         for t in range(len(rewards)):
             for index, column in observed:
                 column[t] = observation[index]
@@ -178,6 +173,8 @@ class RolloutLoop:
                 column[t] = observation[index]
             for name, missing, column in infos:
                 self._record_info(column[t], name, missing)
+            for key, column in flags:
+                column[t] = envs.flags[key]
             if states:
                 state = [next_state[t] for _, next_state in states]
             if cap:
@@ -191,10 +188,7 @@ class RolloutLoop:
                 observation = envs.restart(ended, observation)
             elif rules.success_at_every_step and success is not None:
                 self._record_success(success[t])
-            starting, resetting = (resetting, ended) if spends_step else (ended, None)
-            if teams is not None:
-                columns[keys.TEAM_IS_INIT][t], columns[keys.TEAM_DONE][t] = teams.episode_flags()
-                starting, resetting = teams.lineup()
+            starting, resetting = envs.next_lineup(ended, resetting) if masked else (ended, None)
         return Carry(observation, state, starting, resetting), policy_seconds
 
     def finish(self, batch: Mapping[Key, Array], carry: Carry) -> None:
@@ -207,10 +201,7 @@ class RolloutLoop:
         state = [envs.arrays.copy(x, dtype) for x, dtype in zip(carry.state, self._state_dtypes, strict=True)]
         self.carry = Carry(carry.observation, state, carry.starting, carry.resetting)
         if self._rules.reset_at_each_iter:
-            cut = ~batch[keys.TERMINATED][:, -1, 0]
-            batch[keys.TRUNCATED][:, -1, 0] |= cut & batch[keys.MASK][:, -1] if keys.MASK in batch else cut
-            if self._teams:
-                batch[keys.TEAM_DONE][:, -1] = True
+            envs.mark_cut(batch)
             self._reset()
         batch[keys.DONE][:] = batch[keys.TERMINATED] | batch[keys.TRUNCATED]
         traj_ids = self._traj_ids[:, None] + batch[keys.IS_INIT][..., 0].cumsum(1) * self._total_envs

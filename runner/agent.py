@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from collectors import EnvRecipe
+from collectors.envs.recipe import backend_named
 from collectors.errors import InputError, InputTypeError
 from collectors.runtime.devices import canonical, resolve_device
 from runner.algorithms.interface import Algorithm, Setup
@@ -67,7 +68,7 @@ def build_agent(
     """`checkpoint` is for loading, and spares opening a simulator. The caller closes the result."""
     device = learner_device(config.device)
     _require_masking(config)
-    if config.env.backend != "rsl_rl":
+    if not backend_named(config.env.backend).one_instance:
         env = Env.inspected(config.env, factory)
         scored = evaluation_env(config, env, factory)
         return Agent(config, env, scored, *_learner(config, env, device, scratch_dir), None)

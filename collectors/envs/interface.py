@@ -2,63 +2,122 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
-from collectors.batches.arrays import Array, Arrays
-from collectors.batches.layout import FLOAT32, Key
+from collectors.batches.arrays import Array, Arrays, HostArrays
+from collectors.batches.layout import (
+    ACTION,
+    BOOL,
+    FLOAT32,
+    MASK,
+    OBSERVATION,
+    TERMINATED,
+    TRUNCATED,
+    Field,
+    Key,
+)
 from collectors.envs.env_log import EnvLog
+from collectors.envs.results import ResultChecks
 from collectors.envs.spaces import FlatSpace
+from collectors.errors import SetupError
 
 Ends = tuple[Array, Array]  # terminated and truncated, each [envs]
+Step = tuple[list[Array], Any, Ends | None]  # true successors, rewards, and None if no episode ended for sure
+Lineup = tuple[Array, Array]  # envs whose next step is an episode's first, and those that idle; None for none
 
 
-class Envs(Protocol):
-    """Observations and actions are lists of `[envs, ...]` leaves. Each observation is a new array."""
+class Envs(ABC):
+    """Observations and actions are lists of `[envs, ...]` leaves. Each observation is a new array.
 
-    count: int
-    observations: FlatSpace
-    actions: FlatSpace
-    arrays: Arrays
-    spends_step_on_reset: bool
+    Attributes:
+        agents: Their names, if an env has several. Each agent of each env then counts as an env.
+        masked: Whether an env may idle for a step, which is then no transition.
+        applies_cap: Whether they cut episodes at the cap themselves, so that the loop must not.
+        flags: Further entries of a batch, each `[envs]`, as of the last step.
+    """
+
+    agents: tuple[str, ...] = ()
+    masked = applies_cap = False
+    _checks: ResultChecks
+
+    def __init__(self, count: int, observation_space: Space, action_space: Space) -> None:
+        self.count = count
+        self.arrays: Arrays = HostArrays()
+        self.observations = FlatSpace(observation_space, OBSERVATION)
+        self.actions = FlatSpace(action_space, ACTION)
+        self.flags: dict[Key, Array] = {}
+
+    @abstractmethod
+    def reset(self, seeds: Sequence[int | None] | None = None) -> list[Array]: ...
+
+    @abstractmethod
+    def step(self, action: list[Array]) -> Step: ...
+
+    @abstractmethod
+    def info(self, name: str, missing: np.ndarray) -> Any:
+        """One entry of the last step's `info`, per env. Where an episode ended, never the next one's."""
+
+    @abstractmethod
+    def restart(self, ended: Array, observation: list[Array]) -> list[Array]:
+        """`observation`, with new episodes begun in the envs that `ended` marks."""
+
+    @abstractmethod
+    def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]: ...
+
+    @abstractmethod
+    def set_attr(self, name: str, value: Any) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @property
+    def fields(self) -> dict[Key, Field]:
+        """What a batch holds for these envs, and not for all."""
+        return dict.fromkeys([MASK, *self.flags] if self.masked else self.flags, Field((), BOOL))
+
+    def first_lineup(self) -> Lineup:
+        """After `reset`."""
+        return ~self.arrays.zeros(self.count, BOOL), None
+
+    def next_lineup(self, ended: Array, idled: Array) -> Lineup:
+        """After each step of `masked` envs. Usually one idles for the step after its episode, to reset."""
+        return idled, ended
+
+    def mark_cut(self, batch: Mapping[Key, Array]) -> None:
+        """Marks the last step of the `[envs, time]` arrays as an end, since a `reset` is to follow."""
+        cut = ~batch[TERMINATED][:, -1, 0]
+        batch[TRUNCATED][:, -1, 0] |= cut & batch[MASK][:, -1] if self.masked else cut
+
+    def check_rollout(self, batch: Mapping[Key, Array]) -> None:
+        """The checks that would cost too much at each step, on the `[envs, time]` arrays just filled."""
+        self._checks.bounds(batch)
+
+    def error_at(self, step: int, problem: str, index: int) -> Exception:
+        """For a fault that the caller has found in one env. It names the env and the step."""
+        self._checks.step = step
+        return self._checks.error(problem, index)
 
     @property
     def capturable_layers(self) -> Mapping[str, object]:
         """The env and its wrappers by name, if a graph may hold their steps; otherwise nothing."""
-
-    def reset(self, seeds: Sequence[int | None] | None = None) -> list[Array]: ...
-
-    def step(self, action: list[Array]) -> tuple[list[Array], Any, Ends | None]:
-        """The true successors, the rewards, and the flags unless it is known that no episode ended."""
-
-    def info(self, name: str, missing: np.ndarray) -> Any:
-        """One entry of the last step's `info`, per env. Where an episode ended, never the next one's."""
-
-    def restart(self, ended: Array, observation: list[Array]) -> list[Array]:
-        """`observation`, with new episodes begun in the envs that `ended` marks."""
-
-    def check_rollout(self, batch: Mapping[Key, Array]) -> None:
-        """The checks that would cost too much at each step, on the `[envs, time]` arrays just filled."""
-
-    def error_at(self, step: int, problem: str, index: int) -> Exception:
-        """For a fault that the caller has found in one env. It names the env and the step."""
+        return {}
 
     def take_checks(self) -> Any:
         """In a graph of steps: what they left for `check_rollout`, which a replay would not leave again."""
+        return None
 
     def restore_checks(self, noted: Any) -> None:
         """After that graph has run, with what `take_checks` gave."""
+        return None
 
     def take_log(self) -> EnvLog | None:
         """What a simulator has logged since the last call."""
-
-    def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]: ...
-
-    def set_attr(self, name: str, value: Any) -> None: ...
-
-    def close(self) -> None: ...
+        return None
 
 
 def info_defaults(info_keys: Sequence[str] | Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -78,3 +137,13 @@ def name_of(env: Any) -> str:
 
 def no_attribute(name: str) -> AttributeError:
     return AttributeError(f"neither the env nor any of its wrappers has an attribute {name!r}")
+
+
+def called(value: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """`call` also reads attributes."""
+    return value(*args, **kwargs) if callable(value) else value
+
+
+def require_distinct(envs: Sequence[Any]) -> None:
+    if len({id(one.unwrapped) for one in envs}) < len(envs):  # it would run without a word, and wrongly
+        raise SetupError("the env function returned the same env twice; it must build a new one at each call")

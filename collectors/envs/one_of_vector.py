@@ -12,15 +12,20 @@ from gymnasium.vector import VectorEnv
 
 from collectors.envs.vector import VectorEnvs
 
+Stepper = Callable[..., VectorEnvs]  # with the arguments of `VectorEnvs`
+
 
 class OneOfVector(gym.Env):
-    """For a backend that has no single envs. One that cannot render shows the newest observed frame."""
+    """For a backend that has no single envs."""
 
     def __init__(
-        self, make: Callable[[int | None], VectorEnv], render_mode: str | None, renders: bool, reopens: bool
+        self,
+        make: Callable[[int | None], VectorEnv],
+        step_with: Stepper,
+        render_mode: str | None,
+        reopens: bool,
     ) -> None:
-        self._reopens = reopens
-        self._make, self._renders, self.render_mode = make, renders, render_mode
+        self._make, self._step_with, self.render_mode, self._reopens = make, step_with, render_mode, reopens
         self._build(None)
         self.observation_space = self._vector.single_observation_space
         self.action_space = self._vector.single_action_space
@@ -28,7 +33,7 @@ class OneOfVector(gym.Env):
 
     def _build(self, seed: int | None) -> None:
         self._vector = self._make(seed)
-        self._envs = VectorEnvs(self._vector, cuts_episodes=False)
+        self._envs = self._step_with(self._vector, cuts_episodes=False)
 
     def _unbatch(self, leaves: list[Any]) -> Any:
         self._observation = self._envs.observations.join(
@@ -51,11 +56,8 @@ class OneOfVector(gym.Env):
         return self._unbatch(leaves), float(reward[0]), terminated, truncated, {}
 
     def render(self) -> Any:
-        if self._renders:
-            frames: Any = self._vector.render()
-            return frames[0]
-        frame = self._observation[-1]
-        return frame if frame.ndim == 3 else np.repeat(frame[..., None], 3, axis=-1)
+        frames: Any = self._vector.render()
+        return frames[0]
 
     def close(self) -> None:
         self._vector.close()

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from collectors.batches.arrays import Arrays, HostArrays
-from collectors.batches.layout import ACTION, OBSERVATION, Key
+from collectors.batches.arrays import HostArrays
+from collectors.batches.layout import ACTION, OBSERVATION
 from collectors.envs.actions import to_env_dtype
-from collectors.envs.interface import Ends, name_of, no_attribute
+from collectors.envs.interface import Envs, Step, called, name_of, no_attribute, require_distinct
 from collectors.envs.results import FLAGS, NUMBERS, ResultChecks, shown
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import SetupError
@@ -42,13 +42,15 @@ class _Row(NamedTuple):
         write_row(self.leaves, self.env, self.checks.observation("step", observation, self.env))
 
 
-class SeparateEnvs:
-    spends_step_on_reset = False
-
+class SeparateEnvs(Envs):
     def __init__(self, envs: Sequence[gym.Env], first: int) -> None:
         """`first` is the collector's index for the first of `envs`."""
-        self._envs = list(envs)
-        self._lay_out(len(envs), envs[0].observation_space, envs[0].action_space)
+        for env in envs:
+            if not isinstance(env, gym.Env) or isinstance(env, gym.vector.VectorEnv):
+                raise SetupError(
+                    f"an env function returned a {type(env).__name__}; it must return a gymnasium.Env"
+                )
+        self._lay_out(envs, len(envs), envs[0].observation_space, envs[0].action_space)
         for env in envs[1:]:
             if (
                 FlatSpace(env.observation_space, OBSERVATION).fields != self.observations.fields
@@ -60,11 +62,10 @@ class SeparateEnvs:
                 )
         self._checks = ResultChecks(name_of(envs[0]), self.observations, first)
 
-    def _lay_out(self, count: int, observation_space: gym.Space, action_space: gym.Space) -> None:
-        self.count = count
-        self.arrays: Arrays = HostArrays()
-        self.observations = FlatSpace(observation_space, OBSERVATION)
-        self.actions = FlatSpace(action_space, ACTION)
+    def _lay_out(self, envs: Sequence[Any], count: int, *spaces: gym.Space) -> None:
+        require_distinct(envs)
+        super().__init__(count, *spaces)
+        self._envs = list(envs)
         self._layouts = [((self.count, *shape), dtype) for shape, dtype in self.observations.fields.values()]
         self._unbatch = [_unbatcher(space) for space in self.actions.spaces]
         self._rewards: list[Any] = [0.0] * self.count
@@ -98,7 +99,7 @@ class SeparateEnvs:
             for index, env in enumerate(self._envs)
         ]
 
-    def step(self, action: list[np.ndarray]) -> tuple[list[np.ndarray], Any, Ends | None]:
+    def step(self, action: list[np.ndarray]) -> Step:
         if self.actions.nested:
             leaves = [unbatch(leaf) for unbatch, leaf in zip(self._unbatch, action, strict=True)]
             per_env = [self.actions.join(row) for row in zip(*leaves, strict=True)]
@@ -149,29 +150,8 @@ class SeparateEnvs:
                 write_row(observation, index, values)
         return observation
 
-    def check_rollout(self, batch: Mapping[Key, np.ndarray]) -> None:
-        self._checks.bounds(batch)
-
-    @property
-    def capturable_layers(self) -> Mapping[str, object]:
-        return {}
-
-    def error_at(self, step: int, problem: str, index: int) -> Exception:
-        self._checks.step = step
-        return self._checks.error(problem, index)
-
-    def take_checks(self) -> None:
-        """No graph holds these envs."""
-
-    def restore_checks(self, noted: None) -> None:
-        """No graph holds these envs."""
-
-    def take_log(self) -> None:
-        """Only a simulator has one."""
-
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-        found = [env.get_wrapper_attr(name) for env in self._envs]
-        return [value(*args, **kwargs) if callable(value) else value for value in found]
+        return [called(env.get_wrapper_attr(name), args, kwargs) for env in self._envs]
 
     def set_attr(self, name: str, value: Any) -> None:
         if not all(env.has_wrapper_attr(name) for env in self._envs):

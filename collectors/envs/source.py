@@ -8,12 +8,12 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
+from collectors.envs.backends.interface import Backend
+from collectors.envs.backends.native import by_library
 from collectors.envs.foreign import adopted, refuse_foreign
 from collectors.envs.interface import Envs
 from collectors.envs.recipe import EnvRecipe
 from collectors.envs.separate import SeparateEnvs
-from collectors.envs.teams import TeamEnvs
-from collectors.envs.vector import VectorEnvs
 from collectors.envs.vector_results import CheckedEnv
 from collectors.errors import InputTypeError, SetupError
 from collectors.runtime.checks import divide
@@ -50,26 +50,16 @@ class EnvSource:
         return cls(env, None if num_envs is None else divide("num_envs", num_envs, "num_workers", workers))
 
     @property
-    def seeded_when_built(self) -> bool:
-        return isinstance(self.env, EnvRecipe) and self.env.backend == "envpool"
+    def kind(self) -> type[Backend]:
+        """For what it says of itself. An env that comes without a recipe has nothing special to say."""
+        return self.env.kind if isinstance(self.env, EnvRecipe) else Backend
 
-    @property
-    def has_agents(self) -> bool:
-        """Then each env takes several rows of a batch, and it shows how many only once it is built."""
-        return isinstance(self.env, EnvRecipe) and self.env.backend == "pettingzoo"
-
-    def build(self, worker: int, seeds: Seeds, cuts_episodes: bool) -> Envs:
+    def build(self, worker: int, seeds: Seeds, episode_cap: int | None) -> Envs:
         env, count = self.env, self.per_worker or 1
         first = worker * count
-        if self.has_agents:
-            return TeamEnvs(_distinct(build_all([env.make] * count)), first, env.id)
         if isinstance(env, EnvRecipe):
-            if env.backend != "separate":
-                return VectorEnvs(
-                    env.make_vector(seeds.envs(first, count), first), cuts_episodes, first, env.id
-                )
-            built = build_all([env.make] * count)
-        elif isinstance(env, list | tuple):
+            return env.kind(env).open(seeds.envs(first, count), first, episode_cap)
+        if isinstance(env, list | tuple):
             built = [adopted(one) for one in build_all(env[first : first + count])]
         else:
             live = isinstance(env, gym.Env | VectorEnv)
@@ -84,20 +74,9 @@ class EnvSource:
                 first = worker * one.num_envs
                 if isinstance(core := one.unwrapped, SyncVectorEnv) and not live:
                     core.envs = [CheckedEnv(part, first + index) for index, part in enumerate(core.envs)]
-                return VectorEnvs(one, cuts_episodes, first)
+                return by_library(one, episode_cap is not None, first)
             built = build_all([lambda: one, *[env] * (count - 1)])
-        for one in built:
-            if not isinstance(one, gym.Env) or isinstance(one, VectorEnv):
-                raise SetupError(
-                    f"an env function returned a {type(one).__name__}; it must return a gymnasium.Env"
-                )
-        return SeparateEnvs(_distinct(built), first)
-
-
-def _distinct(envs: list[Any]) -> list[Any]:
-    if len({id(one.unwrapped) for one in envs}) < len(envs):
-        raise SetupError("the env function returned the same env twice; it must build a new one at each call")
-    return envs
+        return SeparateEnvs(built, first)
 
 
 def _agree(num_envs: int | None, held: int) -> int:

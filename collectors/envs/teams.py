@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
-from collectors.envs.backends.pettingzoo import agents_of, shared_spaces
-from collectors.envs.interface import Ends, no_attribute
+from collectors.batches.layout import TEAM_DONE, TEAM_IS_INIT, Key
+from collectors.envs.interface import Lineup, Step, called, no_attribute
 from collectors.envs.results import ResultChecks, shown
 from collectors.envs.separate import SeparateEnvs, write_row
 from collectors.envs.spaces import FlatSpace
@@ -54,24 +55,24 @@ class TeamEnvs(SeparateEnvs):
     sure to be one that a policy can act on. Its action goes nowhere, and its reward is 0.
     """
 
-    _envs: list[Any]
+    masked = applies_cap = True  # the cap is on an env's episode, which may begin before an agent's
     _checks: _AgentChecks
 
-    def __init__(self, envs: Sequence[Any], first: int, name: str) -> None:
+    def __init__(self, envs: Sequence[Any], first: int, name: str, episode_cap: int | None) -> None:
         """`first` is the collector's index for the first of `envs`."""
         self._ids = agents_of(envs[0], name)
         spaces = shared_spaces(envs[0], name)
         if any(agents_of(env, name) != self._ids or shared_spaces(env, name) != spaces for env in envs[1:]):
             raise SetupError(f"the copies of {name} differ in their agents or spaces; build them all alike")
-        self._lay_out(len(envs) * len(self._ids), *spaces)
-        self._envs, self.agents = list(envs), tuple(map(str, self._ids))
+        self._lay_out(envs, len(envs) * len(self._ids), *spaces)
+        self.agents, self._episode_cap = tuple(map(str, self._ids)), episode_cap
         self._checks = _AgentChecks(name, self.observations, first, self.agents)
-        self.episode_cap: int | None = None  # of an env's steps
         self._seats = {agent: seat for seat, agent in enumerate(self._ids)}
         self._playing: list[dict[Any, int]] = [{} for _ in envs]  # each env's agents, with their rows
         self._ages = np.zeros(len(envs), np.int64)
         self._starting = np.zeros(self.count, bool)
-        self._began, self._over = np.zeros((2, len(envs)), bool)  # at the last step
+        # Whether the last step was the first of the env's episode, and whether the last.
+        self.flags = {key: np.zeros(self.count, bool) for key in (TEAM_IS_INIT, TEAM_DONE)}
 
     def _rows(self, index: int, agents: Sequence[Any]) -> dict[Any, int]:
         try:
@@ -110,18 +111,19 @@ class TeamEnvs(SeparateEnvs):
             for leaf in observation:
                 leaf[absent] = leaf[teammate]
 
-    def step(self, action: list[np.ndarray]) -> tuple[list[np.ndarray], Any, Ends | None]:
+    def step(self, action: list[np.ndarray]) -> Step:
         leaves = [unbatch(leaf) for unbatch, leaf in zip(self._unbatch, action, strict=True)]
         actions = [self.actions.join(row) for row in zip(*leaves, strict=True)]
         observation, ends = self._new_observation(), np.zeros((2, self.count), bool)
         self._rewards, self._infos = [0.0] * self.count, [{}] * self.count
-        self._starting, self._began = np.zeros(self.count, bool), self._ages == 0
+        self._starting = np.zeros(self.count, bool)
+        self.flags[TEAM_IS_INIT] = (self._ages == 0).repeat(len(self._ids))
         self._ages += 1
         self._checks.step += 1
         for index, (env, acting) in enumerate(zip(self._envs, self._playing, strict=True)):
             result = env.step({agent: actions[row] for agent, row in acting.items()})
             self._take_result(index, self._checks.dicts("step", result), observation, ends)
-        self._over = np.array([not playing for playing in self._playing])
+        self.flags[TEAM_DONE] = np.array([not playing for playing in self._playing]).repeat(len(self._ids))
         return observation, self._rewards, (ends[0], ends[1]) if ends.any() else None
 
     def _take_result(self, index: int, result: Any, observation: list[np.ndarray], ends: np.ndarray) -> None:
@@ -142,7 +144,7 @@ class TeamEnvs(SeparateEnvs):
                 raise checks.error("it left `agents` neither terminated nor truncated; set one flag", row)
             if agent not in going and agent in listed and (going or joining):
                 raise checks.error("it has finished, but is still in `agents`; remove it from there", row)
-        if self._ages[index] == self.episode_cap:
+        if self._ages[index] == self._episode_cap:
             ends[1, [*going.values()]], going, joining = True, {}, {}
         self._admit("step", joining, result[0], observation)
         self._playing[index] = going | joining
@@ -156,19 +158,20 @@ class TeamEnvs(SeparateEnvs):
                 self._begin(index, None, observation)
         return observation
 
-    def episode_flags(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each row, whether the last step was the first of its env's episode, and whether the last."""
-        return self._began.repeat(len(self._ids)), self._over.repeat(len(self._ids))
-
-    def lineup(self) -> tuple[np.ndarray, np.ndarray]:
-        """The rows whose agent takes its first step next, and those that have no agent."""
+    def first_lineup(self) -> Lineup:
         absent = np.ones(self.count, bool)
         absent[[row for playing in self._playing for row in playing.values()]] = False
         return self._starting & ~absent, absent
 
+    def next_lineup(self, ended: np.ndarray, idled: np.ndarray) -> Lineup:
+        return self.first_lineup()
+
+    def mark_cut(self, batch: Mapping[Key, np.ndarray]) -> None:
+        super().mark_cut(batch)
+        batch[TEAM_DONE][:, -1] = True
+
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-        found = [getattr(_layers_with(env, name)[0], name) for env in self._envs]
-        return [value(*args, **kwargs) if callable(value) else value for value in found]
+        return [called(getattr(_layers_with(env, name)[0], name), args, kwargs) for env in self._envs]
 
     def set_attr(self, name: str, value: Any) -> None:
         for env in self._envs:  # a wrapper reads through to the env, but would keep what is written to it
@@ -184,3 +187,31 @@ def _layers_with(env: Any, name: str) -> list[Any]:
     if found := [layer for layer in layers if hasattr(layer, name)]:
         return found
     raise no_attribute(name)
+
+
+def agents_of(env: Any, name: str) -> list[Any]:
+    agents = list(getattr(env, "possible_agents", ()))
+    if not agents or len({*map(str, agents)}) < len(agents):
+        raise SetupError(
+            f"{name} has possible_agents={agents}; list there, once each, every agent that can take part"
+        )
+    return agents
+
+
+def shared_spaces(env: Any, name: str) -> tuple[gym.Space, gym.Space]:
+    """The observation and action spaces of one agent, which are those of all."""
+    agents = agents_of(env, name)
+    for kind in ("observation", "action"):
+        groups: list[tuple[gym.Space, list[str]]] = []  # a space cannot be hashed
+        for agent in agents:
+            space = getattr(env, f"{kind}_space")(agent)
+            if (names := next((names for known, names in groups if known == space), None)) is None:
+                groups.append((space, names := []))
+            names.append(str(agent))
+        if len(groups) > 1:
+            listed = "; ".join(f"{space} for {', '.join(names)}" for space, names in groups)
+            raise SetupError(
+                f"the agents of {name} share one policy, but their {kind} spaces differ: {listed}. Give them "
+                "one space with a wrapper, such as SuperSuit's pad_observations_v0 or pad_action_space_v0"
+            )
+    return env.observation_space(agents[0]), env.action_space(agents[0])

@@ -7,23 +7,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from collectors.batches.arrays import Array, Arrays, DeviceArrays, HostArrays
-from collectors.batches.layout import ACTION, BOOL, FLOAT32, OBSERVATION, Key
+from collectors.batches.arrays import Array, DeviceArrays
+from collectors.batches.layout import BOOL, FLOAT32, Key
 from collectors.envs.actions import to_env_dtype
-from collectors.envs.backends.rsl_rl import RslRlEnv
-from collectors.envs.env_log import EnvLog
-from collectors.envs.foreign import comes_from
-from collectors.envs.interface import Ends, name_of, no_attribute
+from collectors.envs.interface import Envs, Step, called, name_of, no_attribute
 from collectors.envs.results import REWARD, TERMINATED, TRUNCATED
-from collectors.envs.spaces import FlatSpace
 from collectors.envs.vector_results import VectorChecks
 from collectors.errors import SetupError
 from collectors.runtime.devices import CPU, canonical
 
 _FINAL = "info['final_obs'] of step"
-_ALE_GAME_INFO = ("lives", "frame_number", "episode_frame_number")
 
 
 def require_whole_batches(batch_size: Any, num_envs: int) -> None:
@@ -35,43 +30,45 @@ def require_whole_batches(batch_size: Any, num_envs: int) -> None:
         )
 
 
-class VectorEnvs:
+class VectorEnvs(Envs):
+    """Any vector env. A backend's subclass holds what is known of one library's.
+
+    Attributes:
+        obeys_reset_mask: One that ignores `reset_mask` resets every row without a word, so it is sent only
+            to those known to obey it.
+        resets_cheaply: For a compiled env, a second call costs more than the step that it would save.
+        own_limit: Its own argument for the length of an episode.
+        info_of_next_episode: Entries of `info` that, at an episode's last step, are already the next one's.
+    """
+
+    obeys_reset_mask = resets_cheaply = False
+    own_limit = "max_episode_steps"
+    info_of_next_episode: tuple[str, ...] = ()
+    _checks: VectorChecks
+
     def __init__(self, env: VectorEnv, cuts_episodes: bool, first: int = 0, name: str | None = None) -> None:
         """`first` is the collector's index for the first env, and `name` is for messages."""
+        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
         self._env: Any = env
         self._core: Any = env.unwrapped
-        self.count = env.num_envs
-        self.arrays: Arrays = HostArrays()
-        self.observations = FlatSpace(env.single_observation_space, OBSERVATION)
-        self.actions = FlatSpace(env.single_action_space, ACTION)
+        require_whole_batches(self._batch_size(), self.count)
         # The attribute comes first, since instances of one class may share their metadata dict.
         mode = getattr(self._core, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        self._holds_envs = isinstance(self._core, SyncVectorEnv | AsyncVectorEnv)
-        self._is_envpool = comes_from(self._core, "envpool")
-        self._is_ale = comes_from(self._core, "ale_py")
-        if self._is_envpool or self._is_ale:
-            core: Any = self._core
-            require_whole_batches(
-                core.config["batch_size"] if self._is_envpool else core.batch_size, self.count
-            )
         self._cuts_episodes = cuts_episodes
-        # An env that ignores `reset_mask` resets every row without a word, so it is sent only to those known
-        # to obey it. Vector wrappers count on the reset step, as does AsyncVectorEnv without shared memory.
+        # Vector wrappers count on the reset step, as does AsyncVectorEnv without shared memory.
         obeys_mask = self._mode is AutoresetMode.DISABLED or (
-            (self._holds_envs or self._is_envpool or self._is_ale)
+            self.obeys_reset_mask
             and env is self._core
             and (self._mode is AutoresetMode.SAME_STEP or getattr(env, "shared_memory", True))
         )
         if cuts_episodes and not obeys_mask:
-            limit = "max_num_frames_per_episode" if self._is_ale else "max_episode_steps"
             raise SetupError(
                 f"max_frames_per_traj needs to reset single envs, which {type(env).__name__} cannot do; "
-                f"set the env's own {limit} instead"
+                f"set the env's own {self.own_limit} instead"
             )
-        # For a compiled env a second call costs more than the step that it would save.
-        resets_by_mask = obeys_mask and (self._holds_envs or cuts_episodes)
-        self.spends_step_on_reset = self._mode is AutoresetMode.NEXT_STEP and not resets_by_mask
+        resets_by_mask = obeys_mask and (self.resets_cheaply or cuts_episodes)
+        self.masked = self._mode is AutoresetMode.NEXT_STEP and not resets_by_mask
         self._checks = VectorChecks(name or name_of(env), self.observations, first, self.count)
         self._flat = (self.count,)
         self._reward_dtype: Any = None  # the last that was found to hold numbers
@@ -79,6 +76,14 @@ class VectorEnvs:
         self._ended: Array = None
         self._after_reset: list[Array] = []
         self._absent: dict[tuple[Any, ...], Array] = {}
+
+    def _batch_size(self) -> int:
+        """How many envs each step returns."""
+        return self.count
+
+    def _seed(self, seeds: Sequence[int | None]) -> Any:
+        """What `reset` takes, given a seed for each env."""
+        return seeds[0]
 
     def _leaves(self, method: str, observation: Any, among: Array = None) -> list[Array]:
         copy, checks = self.arrays.copy, self._checks
@@ -89,9 +94,7 @@ class VectorEnvs:
         return [copy(checks.rows(method, rule, leaf, among), rule.dtype) for rule, leaf in pairs]
 
     def reset(self, seeds: Sequence[int | None] | None = None) -> list[Array]:
-        seed: Any = None
-        if seeds and seeds[0] is not None and not self._is_envpool:  # EnvPool is seeded when it is built
-            seed = list(seeds) if self._holds_envs else np.array(seeds) if self._is_ale else seeds[0]
+        seed = self._seed(seeds) if seeds and seeds[0] is not None else None
         observation = self._checks.unpack("reset", self._env.reset(seed=seed))[0]
         first = self._checks.split("reset", observation)[0]
         if isinstance(first, torch.Tensor):
@@ -99,7 +102,7 @@ class VectorEnvs:
         self._to_env = [to_env_dtype(space, self.arrays) for space in self.actions.spaces]
         return self._leaves("reset", observation)
 
-    def step(self, action: list[Array]) -> tuple[list[Array], Any, Ends | None]:
+    def step(self, action: list[Array]) -> Step:
         arrays = self.arrays
         if self.actions.nested:
             sent = self.actions.join(
@@ -188,7 +191,7 @@ class VectorEnvs:
         # Where an episode has ended, the rest of `info` is the next one's.
         if "final_info" in info:
             return arrays.where(self._ended, self._entry(info["final_info"], name, missing, absent), values)
-        if self._is_ale and name in _ALE_GAME_INFO:
+        if name in self.info_of_next_episode:
             return arrays.where(self._ended, absent, values)
         return values
 
@@ -211,17 +214,17 @@ class VectorEnvs:
         return arrays.where(arrays.copy(info[f"_{name}"], BOOL), found, absent)
 
     def restart(self, ended: Array, observation: list[Array]) -> list[Array]:
-        if self.spends_step_on_reset:
+        if self.masked:
             return observation
         if self._ended is not None:  # these rows have reset themselves
             observation, ended = self._after_reset, ended & ~self._ended
             if not (self._cuts_episodes and self.arrays.any(ended)):
                 return observation
         first = self._checks.unpack("reset", self._env.reset(options={"reset_mask": ended}))[0]
-        if self._is_envpool:  # it returns the reset rows alone
-            for leaf, rows in zip(observation, self.observations.split(first), strict=True):
-                leaf[ended] = rows
-            return observation
+        return self._with_first(first, ended, observation)
+
+    def _with_first(self, first: Any, ended: Array, observation: list[Array]) -> list[Array]:
+        """`observation`, with what a reset of the `ended` envs gave."""
         pairs = zip(self._leaves("reset", first, ended), observation, strict=True)
         return [self.arrays.where(ended, new, leaf) for new, leaf in pairs]
 
@@ -232,17 +235,11 @@ class VectorEnvs:
 
     @property
     def capturable_layers(self) -> Mapping[str, object]:
-        layers = [self._env]
-        while isinstance(layers[-1], VectorWrapper):
-            layers.append(layers[-1].env)
+        layers = self._layers()
         kinds = {type(layer) for layer in layers} - {VectorWrapper}
         if not all(vars(kind).get("capturable") is True for kind in kinds):  # a subclass says so itself
             return {}
         return {"env" + ".env" * depth: layer for depth, layer in enumerate(layers)}
-
-    def error_at(self, step: int, problem: str, index: int) -> Exception:
-        self._checks.step = step
-        return self._checks.error(problem, index)
 
     def take_checks(self) -> Any:
         return self._checks.take()
@@ -250,38 +247,28 @@ class VectorEnvs:
     def restore_checks(self, noted: Any) -> None:
         self._checks.restore(*noted)
 
-    def take_log(self) -> EnvLog | None:
-        return self._core.take_log() if isinstance(self._core, RslRlEnv) else None
-
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-        owner = self._owner(name)
-        if owner is None:
-            return list(self._core.call(name, *args, **kwargs))
-        value = getattr(owner, name)
-        return [value(*args, **kwargs) if callable(value) else value]
+        return [called(getattr(self._owner(name), name), args, kwargs)]
 
     def set_attr(self, name: str, value: Any) -> None:
-        owner = self._owner(name)
-        if owner is None:
-            self._core.set_attr(name, [value] * self.count)
-        else:
-            setattr(owner, name, value)
+        setattr(self._owner(name), name, value)
 
     def _owner(self, name: str) -> Any:
-        """None for the envs inside; else the vector env, or the outermost of its wrappers that has `name`."""
-        # Ask first, since an AsyncVectorEnv's processes end at any exception.
-        if self._holds_envs and all(self._core.call("has_wrapper_attr", name)):
-            return None
-        simulator = self._core.layers if isinstance(self._core, RslRlEnv) else []
-        for layer in () if self._holds_envs else (*simulator, self._core):
+        for layer in self._owners():
             if hasattr(layer, name):
                 return layer
-        layer = self._env
-        while isinstance(layer, VectorWrapper):
-            if hasattr(layer, name):
-                return layer
-            layer = layer.env
         raise no_attribute(name)
+
+    def _owners(self) -> list[Any]:
+        """Where `call` and `set_attr` look for a name, in order."""
+        return [self._core, *self._layers()[:-1]]
+
+    def _layers(self) -> list[Any]:
+        """The wrappers from the outside in, and then the env."""
+        layers = [self._env]
+        while isinstance(layers[-1], VectorWrapper):
+            layers.append(layers[-1].env)
+        return layers
 
     def close(self) -> None:
         # Let go of it: ALE's threads last as long as it does, and it complains if it is alive at exit.

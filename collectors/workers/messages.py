@@ -58,7 +58,7 @@ class WorkerInfo:
     pid: int
     envs: int
     policy_spec: PolicySpec
-    masked: bool
+    fields: dict[Key, Field]  # that a batch holds for these envs, and not for all
     env_device: torch.device | None  # None for an env of numpy arrays
     observation: list[np.ndarray]
     built: BuiltPolicy | None

@@ -17,7 +17,6 @@ from collectors.batches.pools import slots_in
 from collectors.captured_rollout import CapturedRollout
 from collectors.envs.interface import Envs
 from collectors.envs.source import EnvSource
-from collectors.envs.teams import TeamEnvs
 from collectors.inference.central import InferenceClient
 from collectors.policy.actor import Actor, PolicyActor
 from collectors.policy.copy_rule import build
@@ -66,10 +65,9 @@ class RolloutWorker:
             if worker_spec.worker == 0:
                 weights = {name: tensor.detach().cpu() for name, tensor in weights_of(self.policy).items()}
                 built = replace(built, weights=weights, unsaved_buffers=unsaved_buffers(self.policy))
-        agents = envs.agents if isinstance(envs, TeamEnvs) else ()
-        masked, device = envs.spends_step_on_reset or bool(agents), envs.arrays.device
+        device = envs.arrays.device
         return WorkerInfo(
-            os.getpid(), envs.count, self._policy_spec, masked, device, observation, built, agents
+            os.getpid(), envs.count, self._policy_spec, envs.fields, device, observation, built, envs.agents
         )
 
     def _take_seeds(self, seeds: Seeds) -> None:
@@ -79,7 +77,7 @@ class RolloutWorker:
 
     def _build_envs(self) -> Envs:
         job = self._worker_spec
-        self._envs = envs = job.source.build(job.worker, self._seeds, job.rules.episode_cap is not None)
+        self._envs = envs = job.source.build(job.worker, self._seeds, job.rules.episode_cap)
         self._first_env = job.worker * envs.count
         self._loop = RolloutLoop(envs, job.rules, self._first_env, job.workers * envs.count, self._heartbeat)
         return envs
@@ -146,7 +144,7 @@ class RolloutWorker:
         if seeds is None:
             return self._loop.start(first_episode)
         self._take_seeds(seeds)
-        if source or self._worker_spec.source.seeded_when_built:
+        if source or self._worker_spec.source.kind.seeded_when_built:
             self._worker_spec = replace(self._worker_spec, source=source or self._worker_spec.source)
             self.close()
             self._build_envs()

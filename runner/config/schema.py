@@ -80,8 +80,6 @@ class EnvConfig:
     action_mask: str | None = None
 
     def __post_init__(self) -> None:
-        if self.stagger and self.backend != "rsl_rl":
-            raise InputError(f"env.stagger=true needs env.backend=rsl_rl, not {self.backend}; leave it out")
         bound = self.action_bound
         require("env.action_bound", bound, bound is None or 0 < bound < 1e30, "a number above 0, or null")
 

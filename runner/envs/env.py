@@ -13,19 +13,16 @@ from gymnasium.envs.registration import EnvSpec
 from collectors import EnvRecipe
 from collectors.batches.layout import ACTION, OBSERVATION
 from collectors.envs.actions import with_action_bound
-from collectors.envs.backends.pettingzoo import agents_of, shared_spaces
+from collectors.envs.interface import require_distinct
 from collectors.envs.mask_wrappers import with_action_mask
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError, InputTypeError
-from collectors.runtime.closing import close_env
 from runner.config.saved import is_python_env
 from runner.config.schema import Config, EnvConfig
 from runner.envs.names import name_of_env
 from runner.envs.wrapper_statistics import (
     OBSERVATIONS,
     WrapperStatistics,
-    last_normalizers_epsilon,
-    normalizers,
 )
 from runner.storage import random_state
 
@@ -42,7 +39,6 @@ TASK_KEYS = (
     "eval.max_steps",
     "collector.max_frames_per_traj",
 )
-OWN_VECTORS = ("native", "jax")  # backends whose envs may be on a device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,60 +59,25 @@ class Env:
     @classmethod
     def inspected(cls, config: EnvConfig, factory: EnvFactory | None) -> Self:
         """Builds the env, looks at it, and closes it."""
-        recipe, inspector = recipe_of(config, factory), _Inspector(resets=config.backend in OWN_VECTORS)
-        if config.backend == "pettingzoo":
-            return cls._with_agents(recipe, factory)
-        trial = dataclasses.replace(recipe, wrappers=(*recipe.wrappers, inspector))
+        recipe = recipe_of(config, factory)
         try:
-            spaces = trial.spaces()
+            found = recipe.describe(resetting=random_state.kept())
         except TypeError as error:
             if factory is None or "must inherit" not in str(error):
                 raise
             raise InputTypeError(
                 f"{error} A function that builds a vector env needs env.backend=native."
             ) from None
-        if factory is not None and config.backend not in OWN_VECTORS:
-            first = inspector.core
-            trial.spaces()
-            _require_new(inspector.core, first)
-        statistics = WrapperStatistics(inspector.statistics, epsilon=inspector.epsilon)
+        if factory is not None and not recipe.kind.may_hold_tensors:
+            require_distinct([found.env, recipe.describe().env])
+        statistics = WrapperStatistics() if found.agents else WrapperStatistics.kept_by(found.env)
         if statistics.names:
             recipe = dataclasses.replace(recipe, wrappers=(*recipe.wrappers, statistics))
-        origins = [kind.__module__ for kind in type(inspector.core).__mro__]
-        is_atari = any(name.startswith(("ale_py", "envpool.atari")) for name in origins)
-        is_atari |= type(inspector.core).__name__ == "AtariGymnasiumEnvPool"
-        return cls(recipe, *spaces, inspector.device, is_atari, statistics)
-
-    @classmethod
-    def _with_agents(cls, recipe: EnvRecipe, factory: EnvFactory | None) -> Self:
-        close_env(env := recipe.make(), recipe.id)
-        if factory is not None:
-            close_env(second := recipe.make(), recipe.id)
-            _require_new(second.unwrapped, env.unwrapped)
-        agents = tuple(map(str, agents_of(env, recipe.id)))
-        return cls(recipe, *shared_spaces(env, recipe.id), None, False, WrapperStatistics(), agents)
-
-
-def _require_new(env: object, earlier: object) -> None:
-    if env is earlier:  # it would train and score without a word, and wrongly
-        raise InputError("the env function returned the same env twice; it must build a new one at each call")
-
-
-class _Inspector:
-    """A wrapper that changes nothing."""
-
-    def __init__(self, resets: bool) -> None:
-        self._resets = resets
-        self.device: torch.device | None = None
-
-    def __call__(self, env: Any) -> Any:
-        self.core, self.statistics = env.unwrapped, tuple(sorted(dict(normalizers(env))))
-        self.epsilon = last_normalizers_epsilon(env) if OBSERVATIONS in self.statistics else None
-        if self._resets:
-            with random_state.kept():
-                leaf = FlatSpace(env.single_observation_space, OBSERVATION).split(env.reset()[0])[0]
-            self.device = leaf.device if isinstance(leaf, torch.Tensor) else None
-        return env
+        core = type(found.env.unwrapped)
+        is_atari = any(kind.__module__.startswith(("ale_py", "envpool.atari")) for kind in core.__mro__)
+        is_atari |= core.__name__ == "AtariGymnasiumEnvPool"
+        spaces = found.observation_space, found.action_space
+        return cls(recipe, *spaces, found.device, is_atari, statistics, found.agents)
 
 
 def recipe_of(config: EnvConfig, factory: EnvFactory | None) -> EnvRecipe:
@@ -134,7 +95,10 @@ def recipe_of(config: EnvConfig, factory: EnvFactory | None) -> EnvRecipe:
         wrappers += (functools.partial(with_action_bound, bound=config.action_bound),)
     if config.action_mask is not None:
         wrappers += (functools.partial(with_action_mask, key=config.action_mask),)
-    return EnvRecipe(config.id, config.backend, config.kwargs, wrappers, config.autoreset, spec)
+    recipe = EnvRecipe(config.id, config.backend, config.kwargs, wrappers, config.autoreset, spec)
+    if config.stagger and not recipe.kind.staggers:
+        raise InputError(f"env.stagger=true needs env.backend=rsl_rl, not {config.backend}; leave it out")
+    return recipe
 
 
 def evaluation_env(config: Config, training: Env, factory: EnvFactory | None) -> Env:

@@ -11,7 +11,7 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from collectors import EnvRecipe
-from collectors.envs.backends.rsl_rl import SharedSimulator, staggered
+from collectors.envs.shared_simulator import SharedSimulator, staggered
 from collectors.errors import InputError
 from runner.config.saved import is_python_env
 from runner.config.schema import Config

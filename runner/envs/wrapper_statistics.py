@@ -65,6 +65,12 @@ class WrapperStatistics:
     values: dict[str, dict[str, Any]] = field(default_factory=dict)  # the mean, var and count of each
     epsilon: float | None = None  # see `last_normalizers_epsilon`
 
+    @classmethod
+    def kept_by(cls, env: Any) -> "WrapperStatistics":
+        """With the names of those that its wrappers keep, and no values yet."""
+        names = tuple(sorted(dict(normalizers(env))))
+        return cls(names, epsilon=last_normalizers_epsilon(env) if OBSERVATIONS in names else None)
+
     def __call__(self, env: Any) -> Any:
         for name, wrapper in normalizers(env):
             for moment, value in self.values.get(name, {}).items():

@@ -2,14 +2,13 @@
 
 from contextlib import ExitStack
 
+from collectors.envs.recipe import BACKENDS
 from collectors.errors import InputError
 from collectors.replay import HindsightReplay
 from collectors.runtime.closing import close_env
 from runner.agent import Agent
 from runner.algorithms.blocks.off_policy import OffPolicy, hindsight_of
 from runner.storage import random_state
-
-BACKENDS = ("separate", "sync", "async")  # those that have single envs
 
 
 def connect_hindsight(agent: Agent, resources: ExitStack) -> None:
@@ -26,9 +25,10 @@ def connect_hindsight(agent: Agent, resources: ExitStack) -> None:
     given = f"algo.replay.hindsight={replay.strategy}"
     if algorithm.offline:
         raise InputError(f"{given} cannot be combined with {name}, which learns from a dataset; leave it out")
-    if config.backend not in BACKENDS:
+    if not agent.env.recipe.kind.has_single_envs:
+        fitting = ", ".join(name for name, kind in BACKENDS.items() if kind.has_single_envs)
         raise InputError(
-            f"{given} cannot be combined with env.backend={config.backend}; use one of {', '.join(BACKENDS)}"
+            f"{given} cannot be combined with env.backend={config.backend}; use one of {fitting}"
         )
     with random_state.kept():
         env = agent.env.recipe.make()

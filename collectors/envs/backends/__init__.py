@@ -1,1 +1,1 @@
-"""The ways of building and stepping the envs of a recipe, one module each."""
+"""The ways of building and stepping the envs of a recipe, one module each, behind `interface.Backend`."""

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
 from gymnasium.vector import VectorEnv, VectorWrapper
 
+from collectors.envs.backends.interface import Backend, EnvSeeds
 from collectors.envs.interface import name_of
 from collectors.errors import SetupError
 from collectors.runtime.imports import import_extra
+
+
+class Jax(Backend):
+    may_hold_tensors = True
+
+    def build(self, seeds: EnvSeeds, first: int) -> VectorEnv:
+        # Or JAX takes most of the learner's GPU.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        import_extra("jax", "jax")
+        return self.wrap(JaxEnv(self.own_vector(len(seeds))))
 
 
 class JaxEnv(VectorWrapper):

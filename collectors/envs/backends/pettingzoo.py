@@ -1,15 +1,20 @@
-"""PettingZoo's parallel envs: finding one by its id, and checking that one policy can play all its agents."""
+"""PettingZoo's parallel envs: finding one by its id, and building it inside its wrappers."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
+from collectors.envs.backends.interface import Backend, Context, Description, EnvSeeds, Recipe
 from collectors.envs.foreign import comes_from
+from collectors.envs.interface import Envs
+from collectors.envs.registry import factory_named
+from collectors.envs.teams import TeamEnvs, agents_of, shared_spaces
 from collectors.errors import SetupError
+from collectors.runtime.closing import build_all, close_env
 from collectors.runtime.imports import import_extra
 
 _IDS = (
@@ -19,15 +24,40 @@ _IDS = (
 )
 
 
+class PettingZoo(Backend):
+    has_agents = True
+
+    def look_up(self, recipe: Recipe) -> EnvSpec:
+        return recipe.spec or EnvSpec("factory", _find_factory(recipe.id))
+
+    def make(self, **kwargs: Any) -> Any:
+        recipe: Any = self.recipe
+        try:
+            env = _require_parallel(self.given(kwargs).create(recipe.spec.entry_point), recipe.id)
+        except ModuleNotFoundError as error:  # PettingZoo's families each have packages of their own
+            raise self.missing(error) from None
+        for wrapper in recipe.wrappers:
+            env = _wrapped(env, wrapper, recipe.id)
+        return env
+
+    def open(self, seeds: EnvSeeds, first: int, episode_cap: int | None) -> Envs:
+        return TeamEnvs(build_all([self.make] * len(seeds)), first, self.recipe.id, episode_cap)
+
+    def describe(self, resetting: Context | None) -> Description:
+        name = self.recipe.id
+        close_env(env := self.make(), name)
+        return Description(env, *shared_spaces(env, name), tuple(map(str, agents_of(env, name))))
+
+
 def _pettingzoo() -> Any:
     return import_extra("pettingzoo", "pettingzoo")
 
 
-def find_factory(env_id: str, import_module: Callable[[str, str], ModuleType]) -> Callable[..., Any]:
+def _find_factory(env_id: str) -> Callable[..., Any]:
     pettingzoo, (module, _, name) = _pettingzoo(), env_id.rpartition(":")
     if module.startswith("."):
         raise SetupError(f"env {env_id!r} names a relative module; {_IDS}")
-    if module and callable(factory := getattr(import_module(module, env_id), name, None)):
+    if (factory := factory_named(env_id)) is not None:
         return factory
     errors = pettingzoo.env_registry.exceptions
     try:
@@ -49,7 +79,7 @@ def _takes_turns(name: str) -> SetupError:
     )
 
 
-def require_parallel(env: Any, name: str) -> Any:
+def _require_parallel(env: Any, name: str) -> Any:
     if isinstance(env, _pettingzoo().AECEnv):
         raise _takes_turns(name)
     if not isinstance(env, _pettingzoo().ParallelEnv):
@@ -58,39 +88,11 @@ def require_parallel(env: Any, name: str) -> Any:
     return env
 
 
-def wrapped(env: Any, wrapper: Callable[[Any], Any], name: str) -> Any:
+def _wrapped(env: Any, wrapper: Callable[[Any], Any], name: str) -> Any:
     kind = getattr(wrapper, "func", wrapper)
     if isinstance(kind, type) and issubclass(kind, gym.Wrapper | gym.vector.VectorWrapper):
         raise SetupError(
             f"{kind.__name__} wraps Gymnasium envs, but {name} is a PettingZoo env; use a wrapper of "
             "parallel envs, such as SuperSuit's or a subclass of pettingzoo.utils.BaseParallelWrapper"
         )
-    return require_parallel(wrapper(env), f"{name} with its wrappers")
-
-
-def agents_of(env: Any, name: str) -> list[Any]:
-    agents = list(getattr(env, "possible_agents", ()))
-    if not agents or len({*map(str, agents)}) < len(agents):
-        raise SetupError(
-            f"{name} has possible_agents={agents}; list there, once each, every agent that can take part"
-        )
-    return agents
-
-
-def shared_spaces(env: Any, name: str) -> tuple[gym.Space, gym.Space]:
-    """The observation and action spaces of one agent, which are those of all."""
-    agents = agents_of(env, name)
-    for kind in ("observation", "action"):
-        groups: list[tuple[gym.Space, list[str]]] = []  # a space cannot be hashed
-        for agent in agents:
-            space = getattr(env, f"{kind}_space")(agent)
-            if (names := next((names for known, names in groups if known == space), None)) is None:
-                groups.append((space, names := []))
-            names.append(str(agent))
-        if len(groups) > 1:
-            listed = "; ".join(f"{space} for {', '.join(names)}" for space, names in groups)
-            raise SetupError(
-                f"the agents of {name} share one policy, but their {kind} spaces differ: {listed}. Give them "
-                "one space with a wrapper, such as SuperSuit's pad_observations_v0 or pad_action_space_v0"
-            )
-    return env.observation_space(agents[0]), env.action_space(agents[0])
+    return _require_parallel(wrapper(env), f"{name} with its wrappers")

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from tensordict import TensorDictBase
 
 from collectors.batches.layout import OBSERVATION
+from collectors.envs.backends.interface import Backend, EnvSeeds, Recipe
 from collectors.envs.env_log import EnvLog
+from collectors.envs.registry import factory_named
 from collectors.envs.results import shown
+from collectors.envs.shared_simulator import close_simulator
 from collectors.envs.spaces import FlatSpace
+from collectors.envs.vector import VectorEnvs
 from collectors.errors import EnvError, InputError, SetupError
-from collectors.runtime.closing import close_env
 from collectors.runtime.devices import canonical, parse_device
 from collectors.runtime.seeding import PrivateRandom
 
@@ -26,25 +31,39 @@ _GROUPS = (Mapping, TensorDictBase)
 _STEP_RESULT = "(observations, rewards, dones, extras), with extras a dict"
 
 
-class SharedSimulator:
-    """Lets one simulator serve one vector env after another. The first opens it, and none closes it."""
+class SimulatedEnvs(VectorEnvs):
+    def take_log(self) -> EnvLog:
+        return self._core.take_log()
 
-    def __init__(self) -> None:
-        self.opened: Any = None
-
-    def get(self, open_it: Callable[[], Any]) -> Any:
-        if self.opened is None:
-            self.opened = open_it()
-        return self.opened
-
-    def close(self) -> None:
-        simulator, self.opened = self.opened, None
-        close_simulator(simulator)
+    def _owners(self) -> list[Any]:
+        return [*self._core.layers, *super()._owners()]
 
 
-def close_simulator(simulator: Any) -> None:
-    if hasattr(simulator, "close"):
-        close_env(simulator, type(simulator).__name__)
+class RslRl(Backend):
+    may_hold_tensors = one_instance = staggers = True
+    step_with = SimulatedEnvs
+
+    def look_up(self, recipe: Recipe) -> EnvSpec:
+        if recipe.spec:
+            return recipe.spec
+        if (factory := factory_named(recipe.id)) is None:
+            raise SetupError(
+                f"env {recipe.id!r} names no class or function; under the rsl_rl backend, give "
+                "module:factory, where factory(num_envs=...) returns the simulator"
+            )
+        return EnvSpec("factory", vector_entry_point=factory)
+
+    def build(self, seeds: EnvSeeds, first: int) -> VectorEnv:
+        recipe: Any = self.recipe
+        open_it = partial(self.create, recipe.spec.vector_entry_point, num_envs=len(seeds))
+        if recipe.shared:
+            return self.wrap(RslRlEnv(recipe.shared.get(open_it), recipe.id, closes_it=False))
+        simulator = open_it()
+        try:
+            return self.wrap(RslRlEnv(simulator, recipe.id))
+        except BaseException:
+            close_simulator(simulator)
+            raise
 
 
 class RslRlEnv(VectorEnv):
@@ -213,12 +232,6 @@ class RslRlEnv(VectorEnv):
                 f"{what} a tensor on {value.device}, but its device is {self.device}; make the two the same"
             )
         return value
-
-
-def staggered(env: RslRlEnv) -> RslRlEnv:
-    """A wrapper that does what rsl_rl's `init_at_random_ep_len` does."""
-    env.stagger()
-    return env
 
 
 def _box(group: torch.Tensor) -> spaces.Box:

@@ -1,0 +1,45 @@
+"""EnvPool's compiled envs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
+
+from collectors.batches.arrays import Array
+from collectors.envs.backends.interface import Backend, EnvSeeds, Recipe
+from collectors.envs.vector import VectorEnvs, require_whole_batches
+from collectors.errors import SetupError
+from collectors.runtime.imports import import_extra
+
+
+class PooledEnvs(VectorEnvs):
+    obeys_reset_mask = True
+
+    def _batch_size(self) -> int:
+        return self._core.config["batch_size"]
+
+    def _seed(self, seeds: Sequence[int | None]) -> None:
+        """It was seeded when it was built."""
+
+    def _with_first(self, first: Any, ended: Array, observation: list[Array]) -> list[Array]:
+        for leaf, rows in zip(observation, self.observations.split(first), strict=True):
+            leaf[ended] = rows  # it returns the reset rows alone
+        return observation
+
+
+class EnvPool(Backend):
+    seeded_when_built = True
+    step_with = PooledEnvs
+
+    def look_up(self, recipe: Recipe) -> EnvSpec | None:
+        if recipe.id not in import_extra("envpool", "envpool").list_all_envs():
+            raise SetupError(f"EnvPool has no env {recipe.id!r}; envpool.list_all_envs() lists its ids")
+        return recipe.spec
+
+    def build(self, seeds: EnvSeeds, first: int) -> VectorEnv:
+        require_whole_batches(self.recipe.kwargs.get("batch_size", 0), len(seeds))
+        make = import_extra("envpool", "envpool").make_gymnasium
+        chosen = [int(gym.utils.seeding.np_random()[0].integers(2**31)) if s is None else s for s in seeds]
+        return self.wrap(self.create(make, self.recipe.id, num_envs=len(seeds), seed=chosen))
