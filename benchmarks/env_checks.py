@@ -21,7 +21,7 @@ class UncheckedSeparate(SeparateEnvs):
     def step(self, action: Any) -> Any:
         per_env, rows = self._unbatch[0](action[0]), np.empty(*self._layouts[0])
         rewards, infos, ends = self._rewards, self._infos, None
-        for index, step, _ in self._steps:
+        for index, step in self._steps:
             rows[index], rewards[index], terminated, truncated, infos[index] = step(per_env[index])
             if terminated or truncated:
                 ends = ends or (np.zeros(self.count, bool), np.zeros(self.count, bool))

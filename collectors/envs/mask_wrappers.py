@@ -13,6 +13,7 @@ from gymnasium.vector.utils import batch_space
 from collectors.batches.arrays import Array
 from collectors.envs.action_masks import DICTS, is_result, masked_space
 from collectors.envs.interface import name_of
+from collectors.envs.vector_results import is_per_env
 
 
 def with_action_mask(env: Any, key: str = "action_mask") -> Any:
@@ -43,10 +44,6 @@ class MaskedEnv(gym.Wrapper):
         if not is_result(result := self.env.step(action), 5):
             return result
         return self._mask.observed(result[0], result[4]), *result[1:]
-
-
-def _is_per_env(value: Any) -> bool:
-    return isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object)
 
 
 class MaskedVector(VectorWrapper):
@@ -81,7 +78,7 @@ class MaskedVector(VectorWrapper):
         return mask.put_in(observation, self._flags(mask.find(observation, info)))
 
     def _flags(self, given: Any) -> Array:
-        if _is_per_env(given) and len(given) == self.num_envs:
+        if is_per_env(given) and len(given) == self.num_envs:
             return np.stack([self._mask.flags(row) for row in given])
         return self._mask.flags(given, self.num_envs)
 
@@ -90,12 +87,12 @@ class MaskedVector(VectorWrapper):
         mask, final, final_info = self._mask, info["final_obs"], info.get("final_info")
         flags = None
         if mask.in_info:
-            if _is_per_env(final_info):
+            if is_per_env(final_info):
                 given = [mask.find(None, one) for one in final_info]
             else:
                 given = mask.find(None, final_info)
             flags = newest & False if given is None else self._flags(given)
-        if not _is_per_env(final):
+        if not is_per_env(final):
             return self._observed(final, None) if flags is None else mask.put_in(final, flags)
         if flags is None:
             return [row if row is None else mask.observed(row, None) for row in final]

@@ -15,13 +15,14 @@ from collectors.batches.layout import BOOL, FLOAT32, Key, successor
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import EnvError, SetupError
 
-NUMBERS = frozenset({float, np.float64, np.float32, int, np.int64, np.int32, bool, np.bool_})
+_NUMBERS = frozenset({float, np.float64, np.float32, int, np.int64, np.int32, bool, np.bool_})
 _INTEGERS = frozenset({int, np.int64, np.int32})
-FLAGS = frozenset({bool, np.bool_})
+_FLAGS = frozenset({bool, np.bool_})
 _RETURNED = {
     "reset": ("observation", "info"),
     "step": ("observation", "reward", "terminated", "truncated", "info"),
 }
+_ALL = slice(None)
 _warned: set[tuple[str, str]] = set()  # evaluation builds its envs again and again
 
 
@@ -93,8 +94,10 @@ class ResultChecks:
         leaves = zip(observations.paths, observations.spaces, observations.dtypes, strict=True)
         self.rules = [Rule.of(*leaf) for leaf in leaves]
         # An array of this dtype and shape needs no further look.
-        self.usual_dtype: np.dtype | None = None
-        self.usual_shape, self._plain = self.rules[0].shape, not observations.nested
+        self._usual_dtype: np.dtype | None = None
+        self._usual_shape, self._plain = self.rules[0].shape, not observations.nested
+        self.leaves: list[np.ndarray] = []  # `transition` writes each observation to its env's row of these
+        self._views: list[Any] = []
         self._bounds = {
             successor(key): (rule, space, *bounds)
             for key, rule, space in zip(observations.fields, self.rules, observations.spaces, strict=True)
@@ -136,14 +139,14 @@ class ResultChecks:
     def observation(self, method: str, observation: Any, index: int) -> list[Any]:
         """The leaves of one env's observation."""
         is_array = type(observation) is np.ndarray
-        if is_array and observation.dtype is self.usual_dtype and observation.shape == self.usual_shape:
+        if is_array and observation.dtype is self._usual_dtype and observation.shape == self._usual_shape:
             return [observation]
         values = self.split(method, observation, index) if self.observations.nested else [observation]
         for rule, value in zip(self.rules, values):  # noqa: B905, as `strict` doubles its cost
             if not rule.fits(value):
                 raise self.misfit(method, rule, value, index)
         if is_array and self._plain and self.rules[0].is_safe(observation.dtype):
-            self.usual_dtype = observation.dtype
+            self._usual_dtype = observation.dtype
         return values
 
     def reset(self, result: Any, index: int) -> list[Any]:
@@ -152,19 +155,46 @@ class ResultChecks:
             self.unpack("reset", result, index)
         return self.observation("reset", result[0], index)
 
-    def transition(self, result: Any, index: int) -> tuple[list[Any], Any, bool, bool, Any]:
-        """One env's result, with its observation as leaves."""
+    def stage(self, count: int) -> bool:
+        """After a reset: whether observations are plain vectors, for which `leaves` is then made once.
+
+        A memoryview takes only its own dtype and shape, and copies a vector sooner than numpy does. So for
+        the usual observation, the check costs nothing.
+        """
+        usual, shape = self._usual_dtype, self._usual_shape
+        fits = usual is not None and len(shape) == 1 and usual in (self.rules[0].dtype, np.dtype(np.float64))
+        self.leaves = [np.empty((count, *shape), usual)] if fits else []
+        self._views = [row.data for leaf in self.leaves for row in leaf]
+        return fits
+
+    def transition(self, result: Any, index: int) -> tuple[Any, Any, Any, Any, Any]:
+        """One env's step, with plain numbers and flags. Its observation is written to `leaves`."""
+        try:
+            observation, reward, terminated, truncated, info = result
+            if self._views:
+                self._views[index][_ALL] = observation
+            else:
+                write_row(self.leaves, index, self.observation("step", observation, index))
+        except (TypeError, ValueError, BufferError):
+            reward = None
+        if type(reward) in _NUMBERS and (
+            terminated is truncated is False or (type(terminated) in _FLAGS and type(truncated) in _FLAGS)
+        ):
+            return observation, reward, terminated, truncated, info
+        return self._unusual_transition(result, index)
+
+    def _unusual_transition(self, result: Any, index: int) -> tuple[Any, Any, bool, bool, Any]:
         observation, reward, terminated, truncated, info = self.unpack("step", result, index)
-        leaves = self.observation("step", observation, index)
-        if type(reward) not in NUMBERS:
+        write_row(self.leaves, index, self.observation("step", observation, index))
+        if type(reward) not in _NUMBERS:
             if not REWARD.fits(reward):
                 raise self.misfit("step", REWARD, reward, index)
             reward = float(reward)
-        if type(terminated) not in FLAGS or type(truncated) not in FLAGS:
+        if type(terminated) not in _FLAGS or type(truncated) not in _FLAGS:
             for rule, flag in ((TERMINATED, terminated), (TRUNCATED, truncated)):
                 if not (flag is None or rule.fits(as_array(flag).squeeze())):
                     raise self.misfit("step", rule, flag, index)
-        return leaves, reward, bool(terminated), bool(truncated), info
+        return observation, reward, bool(terminated), bool(truncated), info
 
     def bounds(self, batch: Mapping[Key, Array]) -> None:
         """Warns, once, of a NaN or a value outside its Box. Many good envs stray, and it is not misread."""
@@ -189,6 +219,11 @@ class ResultChecks:
                     stacklevel=2,
                 )
             self._bounds = {other: bounds for other, bounds in self._bounds.items() if other != key}
+
+
+def write_row(leaves: list[np.ndarray], index: int, values: list[Any]) -> None:
+    for leaf, value in zip(leaves, values):  # noqa: B905, as `strict` doubles its cost
+        leaf[index] = value
 
 
 def _breakable_bounds(space: Space, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray] | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -13,33 +13,15 @@ from collectors.batches.arrays import HostArrays
 from collectors.batches.layout import ACTION, OBSERVATION
 from collectors.envs.actions import to_env_dtype
 from collectors.envs.interface import Envs, Step, called, name_of, no_attribute, require_distinct
-from collectors.envs.results import FLAGS, NUMBERS, ResultChecks, shown
+from collectors.envs.results import ResultChecks, shown, write_row
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import SetupError
-
-_ALL = slice(None)
 
 
 def _unbatcher(space: gym.Space) -> Callable[[np.ndarray], Any]:
     if isinstance(space, gym.spaces.Discrete):
         return np.ndarray.tolist  # envs check and compare a Python int faster than a numpy one
     return to_env_dtype(space, HostArrays())  # a copy, which the env may keep or change
-
-
-def write_row(leaves: list[np.ndarray], index: int, values: list[Any]) -> None:
-    for leaf, value in zip(leaves, values):  # noqa: B905, as `strict` doubles its cost
-        leaf[index] = value
-
-
-class _Row(NamedTuple):
-    """`[:] = observation` checks it, and spreads it over one env's row of each leaf."""
-
-    checks: ResultChecks
-    leaves: list[np.ndarray]
-    env: int
-
-    def __setitem__(self, _: slice, observation: Any) -> None:
-        write_row(self.leaves, self.env, self.checks.observation("step", observation, self.env))
 
 
 class SeparateEnvs(Envs):
@@ -78,55 +60,29 @@ class SeparateEnvs(Envs):
         observation = self._new_observation()
         for index, (env, seed) in enumerate(zip(self._envs, seeds or [None] * self.count, strict=True)):
             write_row(observation, index, self._checks.reset(env.reset(seed=seed), index))
-        self._prepare_rows()
+        self._is_staged = self._checks.stage(self.count)
+        self._steps = list(enumerate(env.step for env in self._envs))
         return observation
 
-    def _prepare_rows(self) -> None:
-        """A memoryview takes only its own dtype and shape, and copies a vector sooner than numpy does.
-
-        So for the usual observation, the check costs nothing.
-        """
-        checks, (shape, dtype) = self._checks, self._layouts[0]
-        usual = checks.usual_dtype
-        self._is_staged = usual is not None and len(shape) == 2 and usual in (dtype, np.dtype(np.float64))
-        self._leaves = [np.empty(shape, usual)] if self._is_staged else []
-        self._steps: list[tuple[int, Any, Any]] = [
-            (
-                index,
-                env.step,
-                self._leaves[0][index].data if self._is_staged else _Row(checks, self._leaves, index),
-            )
-            for index, env in enumerate(self._envs)
-        ]
+    def _per_env(self, action: list[np.ndarray]) -> list[Any]:
+        leaves = [unbatch(leaf) for unbatch, leaf in zip(self._unbatch, action, strict=True)]
+        return [self.actions.join(row) for row in zip(*leaves, strict=True)]
 
     def step(self, action: list[np.ndarray]) -> Step:
-        if self.actions.nested:
-            leaves = [unbatch(leaf) for unbatch, leaf in zip(self._unbatch, action, strict=True)]
-            per_env = [self.actions.join(row) for row in zip(*leaves, strict=True)]
-        else:
-            per_env = self._unbatch[0](action[0])
-        checks, leaves, rewards, infos, ends = self._checks, self._leaves, self._rewards, self._infos, None
+        per_env = self._per_env(action) if self.actions.nested else self._unbatch[0](action[0])
+        checks, rewards, infos, ends = self._checks, self._rewards, self._infos, None
         if not self._is_staged:
-            leaves[:] = self._new_observation()
+            checks.leaves = self._new_observation()
         checks.step += 1
         # Each result is used up at once: that is faster than gathering them and converting after.
-        for index, step, row in self._steps:
+        for index, step in self._steps:
             result = step(per_env[index])
-            try:
-                row[_ALL], reward, terminated, truncated, infos[index] = result
-            except (TypeError, ValueError, BufferError):
-                reward = None
-            if type(reward) in NUMBERS and (
-                terminated is truncated is False or (type(terminated) in FLAGS and type(truncated) in FLAGS)
-            ):
-                rewards[index] = reward
-            else:
-                values, rewards[index], terminated, truncated, infos[index] = checks.transition(result, index)
-                write_row(leaves, index, values)
+            _, rewards[index], terminated, truncated, infos[index] = checks.transition(result, index)
             if terminated or truncated:
                 ends = ends or (np.zeros(self.count, bool), np.zeros(self.count, bool))
                 ends[0][index], ends[1][index] = terminated, truncated
-        return [leaves[0].astype(self._layouts[0][1])] if self._is_staged else leaves.copy(), rewards, ends
+        leaves = checks.leaves
+        return [leaves[0].astype(self._layouts[0][1])] if self._is_staged else leaves, rewards, ends
 
     def info(self, name: str, missing: np.ndarray) -> Any:
         try:

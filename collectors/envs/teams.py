@@ -10,8 +10,8 @@ import numpy as np
 
 from collectors.batches.layout import TEAM_DONE, TEAM_IS_INIT, Key
 from collectors.envs.interface import Lineup, Step, called, no_attribute
-from collectors.envs.results import ResultChecks, shown
-from collectors.envs.separate import SeparateEnvs, write_row
+from collectors.envs.results import ResultChecks, shown, write_row
+from collectors.envs.separate import SeparateEnvs
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import SetupError
 
@@ -112,9 +112,8 @@ class TeamEnvs(SeparateEnvs):
                 leaf[absent] = leaf[teammate]
 
     def step(self, action: list[np.ndarray]) -> Step:
-        leaves = [unbatch(leaf) for unbatch, leaf in zip(self._unbatch, action, strict=True)]
-        actions = [self.actions.join(row) for row in zip(*leaves, strict=True)]
-        observation, ends = self._new_observation(), np.zeros((2, self.count), bool)
+        actions, ends = self._per_env(action), np.zeros((2, self.count), bool)
+        observation = self._checks.leaves = self._new_observation()
         self._rewards, self._infos = [0.0] * self.count, [{}] * self.count
         self._starting = np.zeros(self.count, bool)
         self.flags[TEAM_IS_INIT] = (self._ages == 0).repeat(len(self._ids))
@@ -131,10 +130,8 @@ class TeamEnvs(SeparateEnvs):
         for agent, row in acted.items():
             named = zip(_RETURNED["step"][:4], result[:4], strict=True)
             own = [checks.entry("step", name, values, agent, row) for name, values in named]
-            values, self._rewards[row], ends[0, row], ends[1, row], self._infos[row] = checks.transition(
-                (*own, result[4].get(agent)), row
-            )
-            write_row(observation, row, values)
+            step = checks.unpack("step", (*own, result[4].get(agent)), row)
+            _, self._rewards[row], ends[0, row], ends[1, row], self._infos[row] = checks.transition(step, row)
 
         listed = self._rows(index, self._envs[index].agents)
         going = {agent: row for agent, row in acted.items() if not (ends[0, row] or ends[1, row])}

@@ -14,7 +14,7 @@ from collectors.batches.layout import BOOL, FLOAT32, Key
 from collectors.envs.actions import to_env_dtype
 from collectors.envs.interface import Envs, Step, called, name_of, no_attribute
 from collectors.envs.results import REWARD, TERMINATED, TRUNCATED
-from collectors.envs.vector_results import VectorChecks
+from collectors.envs.vector_results import VectorChecks, is_per_env
 from collectors.errors import SetupError
 from collectors.runtime.devices import CPU, canonical
 
@@ -139,7 +139,7 @@ class VectorEnvs(Envs):
 
     def _with_final(self, leaves: list[Array]) -> list[Array]:
         final, lacking = (self._info or {}).get("final_obs"), self._ended
-        if isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object):
+        if is_per_env(final):
             leaves, lacking = self._with_final_rows(leaves, final)
             if lacking is None:
                 return leaves
@@ -202,7 +202,7 @@ class VectorEnvs(Envs):
         found = info.get(name)
         if found is None:
             return absent
-        if isinstance(found, list) or (isinstance(found, np.ndarray) and found.dtype == object):
+        if is_per_env(found):
             found = np.array([missing if one is None else one for one in found], missing.dtype)
         found = arrays.copy(found, missing.dtype)
         if absent.ndim == 1 and found.shape in ((), (self.count, 1)):  # one for all the envs, or a column

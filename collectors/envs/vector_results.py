@@ -12,8 +12,13 @@ import torch
 from collectors.batches.arrays import Array, torch_dtype
 from collectors.batches.layout import BOOL, OBSERVATION
 from collectors.envs.interface import name_of
-from collectors.envs.results import FLAGS, NUMBERS, ResultChecks, Rule, as_array, shown
+from collectors.envs.results import ResultChecks, Rule, as_array, shown
 from collectors.envs.spaces import FlatSpace
+
+
+def is_per_env(value: Any) -> bool:
+    """As Gymnasium gives what it cannot stack: an object for each env."""
+    return isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object)
 
 
 class _Suspect(NamedTuple):
@@ -104,36 +109,24 @@ class CheckedEnv(gym.Wrapper):
     def __init__(self, env: gym.Env, index: int) -> None:
         super().__init__(env)
         self._checks = ResultChecks(name_of(env), FlatSpace(env.observation_space, OBSERVATION), index)
+        self._staged = False
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         result = self.env.reset(seed=seed, options=options)
         self._checks.reset(result, 0)
+        self._staged = self._staged or self._checks.stage(1)  # for the sake of its faster check
         return result
 
     def step(self, action: Any) -> Any:
         result, checks = self.env.step(action), self._checks
         checks.step += 1
-        try:
-            observation, reward, terminated, truncated, info = result
-        except (TypeError, ValueError):
-            observation = None
-        if (
-            type(observation) is np.ndarray
-            and observation.dtype is checks.usual_dtype
-            and observation.shape == checks.usual_shape
-            and type(reward) in NUMBERS
-            and (terminated is truncated is False or (type(terminated) in FLAGS and type(truncated) in FLAGS))
-        ):
-            if not (terminated or truncated):
-                return result
-        else:
-            _, reward, terminated, truncated, info = checks.transition(result, 0)
-        if terminated or truncated:
-            # Gymnasium keeps these by reference while it resets the env, which may write over them.
-            observation = observation.copy() if type(observation) is np.ndarray else deepcopy(observation)
-            info = (
-                {k: v.copy() if isinstance(v, (np.ndarray, dict)) else v for k, v in info.items()}
-                if info
-                else {}
-            )
+        result = checks.transition(result, 0)
+        if not (result[2] or result[3]):
+            return result
+        # Gymnasium keeps these by reference while it resets the env, which may write over them.
+        observation, reward, terminated, truncated, info = result
+        observation = observation.copy() if type(observation) is np.ndarray else deepcopy(observation)
+        info = (
+            {k: v.copy() if isinstance(v, (np.ndarray, dict)) else v for k, v in info.items()} if info else {}
+        )
         return observation, reward, terminated, truncated, info
