@@ -1,5 +1,6 @@
 """Run folders that earlier releases wrote. fixtures/make.sh made them."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -38,7 +39,8 @@ def test_it_scores_what_it_scored_then(run, capfd):
 
 def test_it_acts_as_it_did_and_its_optimisers_take_the_same_next_steps(run):
     then = torch.load(run.folder / "behaviour.pt")
-    algorithm = load_run(run.folder, "last", "cpu").algorithm
+    (loaded := load_run(run.folder, "last", "cpu")).close()
+    algorithm = loaded.algorithm
     assert_close(behaviour.outputs(algorithm, then["inputs"]), then["outputs"])
     learned = behaviour.outputs_after_learning(algorithm, then["inputs"])
     assert_close(learned, then["outputs_after_learning"], rtol=1e-5, atol=1e-5)
@@ -54,6 +56,9 @@ def test_it_resumes_with_its_history_and_replay(run, resume):
     ]
     if had_replay:
         assert len(ReplayBuffer.load(max(run.folder.glob("checkpoints/*/replay")))) == total
+    if (file := run.folder / "resumed.json").exists():  # the last log entry of the same resume at the release
+        then = {name: x for name, x in json.loads(file.read_text()).items() if not name.startswith("perf/")}
+        assert {name: run.rows[-1][name] for name in then} == pytest.approx(then, rel=1e-3, abs=1e-5)
 
 
 @pytest.mark.parametrize(

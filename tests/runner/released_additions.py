@@ -1,0 +1,60 @@
+"""Additions as researchers wrote them against format 2's release. Never edit one to make a test pass."""
+
+import torch
+from torch import nn
+
+from runner import Callback
+from runner.algorithms.ppo import PPO
+from runner.algorithms.sac import SAC
+
+
+class ReconstructingPPO(PPO):
+    """A layer that PPO's own optimiser adopts."""
+
+    capturable = True
+
+    def __init__(self, setup, settings):
+        super().__init__(setup, settings)
+        self.head = nn.Linear(self.policy.feature_count, setup.observation_space.shape[0]).to(setup.device)
+
+    def loss(self, batch, clip):
+        loss, metrics = super().loss(batch, clip)
+        error = batch.mean((self.head(batch.observation) - batch.observation).square().mean(1))
+        return loss + error, {**metrics, "loss/reconstruction": error}
+
+
+class CuriousSAC(SAC):
+    """A model of the dynamics with its own optimiser and scheduler, and an actor that it has replaced."""
+
+    def build(self, plan):
+        super().build(plan)
+        self.policy.actor.mlp = nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Linear(6, 2))
+        self.model = nn.Linear(4, 3)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.05)
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.95)
+
+    def learn(self, batch):
+        predicted = self.model(torch.cat([batch.observation, batch.action], 1))
+        surprise = (predicted - batch.next_observation).square().mean(1)
+        self.optimizer.zero_grad()
+        surprise.mean().backward()
+        self.optimizer.step()
+        self.scheduler.step()
+        metrics = super().learn(batch._replace(reward=batch.reward + surprise.detach()))
+        return {**metrics, "train/model_steps": self.scheduler.last_epoch}
+
+
+class Tally(Callback):
+    def __init__(self):
+        self.batches, self.rewards = 0, torch.zeros(())
+
+    def on_batch(self, run, batch):
+        self.batches += 1
+        self.rewards += batch["next", "reward"].sum()
+        run.log("train/tally", self.batches + self.rewards)
+
+    def state_dict(self):
+        return {"batches": self.batches, "rewards": self.rewards}
+
+    def load_state_dict(self, state):
+        self.batches, self.rewards = state["batches"], state["rewards"]
