@@ -14,9 +14,10 @@ from tensordict import TensorDict
 
 from collectors.batches.layout import nest
 from collectors.batches.transfer import Transfer
-from collectors.builder import Builder, CollectorSpec, Pipeline
+from collectors.builder import Builder, Pipeline
 from collectors.errors import InputError, InputTypeError
 from collectors.options import BATCH_SOURCES, MAX_BACKLOG, Options
+from collectors.plan import CollectorSpec
 from collectors.policy.tensors import match_weights, weights_of
 from collectors.runtime.checks import MAX_WORKERS, require, require_count, require_one_of
 from collectors.runtime.counters import Counters
@@ -59,8 +60,8 @@ class BaseCollector:
         except BaseException:
             self.shutdown()
             raise
-        self._pipeline, self.weights, self.num_envs = built.pipeline, built.strategy_name, built.num_envs
-        self.agents = built.agents
+        self._pipeline, self.weights = built.pipeline, built.pipeline.plan.strategy
+        self.num_envs, self.agents = built.num_envs, built.agents
         if built.storing_device is not None:
             self._transfer = Transfer(built.storing_device, self._counters, built.frame_keys)
         self.policy = backend.worker.policy if isinstance(backend, LocalBackend) else built.placed[0].policy
@@ -109,7 +110,7 @@ class BaseCollector:
             raise
         counters.wait_seconds += monotonic() - began
         counters.frames += options.frames_per_batch
-        if options.replay_buffer is not None and not self._supervisor.fills_replay:
+        if options.replay_buffer is not None and not pipeline.plan.workers_fill_replay:
             options.replay_buffer.extend(slot.arrays, worker * pipeline.layout.envs)
         arrays = pipeline.pool.hand_out(slot)
         shape = pipeline.layout.envs, pipeline.layout.steps

@@ -43,7 +43,7 @@ class WorkerSpec:
 
 @dataclass(frozen=True)
 class BuiltPolicy:
-    """What a worker's `policy_factory` made. Only the first worker sends its weights."""
+    """A policy, as its trial call showed it. Of workers that build one, only the first sends its weights."""
 
     device: torch.device
     outputs: dict[Key, Field]

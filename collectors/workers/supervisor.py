@@ -27,7 +27,6 @@ class WorkerSupervisor:
     def __init__(self, backend: WorkerBackend, max_restarts: int, counters: Counters) -> None:
         self.backend, self.counters = backend, counters
         self.workers = range(backend.size)
-        self.fills_replay = backend.in_process or backend.maps_slots  # workers write into it themselves
         self.pids: list[int] = []
         self.graphs: str | None = None
         self.env_log = EnvLog()
