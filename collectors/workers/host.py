@@ -23,6 +23,7 @@ from collectors.workers.messages import WorkerFailure
 from collectors.workers.worker import RolloutWorker
 
 HEARTBEAT_STRIDE = 8  # a cache line of doubles for each worker, so that their writes do not contend
+CLAIMS = 1  # the place of `file_locks.claims` in that line, after the heartbeat
 _GRACE_SECONDS = 2
 
 
@@ -32,7 +33,7 @@ class _InnocentWait:
     def __init__(self, heartbeat: Any) -> None:
         self._heartbeat = heartbeat
 
-    def locked_out_by(self, pid: int) -> None:
+    def locked_out(self) -> None:
         self._heartbeat[0] = time.monotonic()
 
 
@@ -49,6 +50,7 @@ def host(connection: socket.socket, index: int, environment: dict[str, str]) -> 
     try:
         heartbeats: SharedBlock = channel.receive()
         heartbeat: Any = memoryview(heartbeats.memory).cast("d")[index * HEARTBEAT_STRIDE :]
+        heartbeat[CLAIMS], file_locks.claims = 0, heartbeat[CLAIMS:]
         watcher = _InnocentWait(heartbeat)
         file_locks.WATCHERS.add(watcher)
 

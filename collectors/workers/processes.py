@@ -19,7 +19,7 @@ from collectors.runtime.checks import require_one_of
 from collectors.runtime.shared_memory import SharedBlock
 from collectors.workers.backend import STARTUP_SECONDS, hang_message, unpicklable
 from collectors.workers.channel import Channel
-from collectors.workers.host import HEARTBEAT_STRIDE, host
+from collectors.workers.host import CLAIMS, HEARTBEAT_STRIDE, host
 from collectors.workers.launch import START_METHODS, launch
 from collectors.workers.messages import RolloutRequest, WorkerFailure
 from collectors.workers.stalls import StallTimer
@@ -109,6 +109,7 @@ class ProcessBackend:
         self._children: dict[int, _Child] = {}
         self._block = SharedBlock.allocate(8 * HEARTBEAT_STRIDE * size)
         self._heartbeats = memoryview(self._block.memory).cast("d")[::HEARTBEAT_STRIDE]
+        self._claims = memoryview(self._block.memory).cast("d")[CLAIMS::HEARTBEAT_STRIDE]
         self._next_check = 0.0
         # Runs when the backend is collected or the program ends, whichever is first.
         self._finalize = Finalize(self, _stop, (self._children,), exitpriority=10)
@@ -178,15 +179,15 @@ class ProcessBackend:
                 if not child.poll.poll(0):  # or it has something to say first
                     raise
 
-    def locked_out_by(self, pid: int) -> None:
+    def locked_out(self) -> None:
         """Killing a worker that hangs frees its lock. The next `receive` reports the hang."""
-        for child in [child for child in self._children.values() if child.pid == pid and not child.failure]:
+        for child in [x for x in self._children.values() if self._claims[x.index] and not x.failure]:
             try:
                 child.check()
             except WorkerError as error:
                 child.failure = error
                 with suppress(ProcessLookupError):
-                    os.killpg(pid, signal.SIGKILL)
+                    os.killpg(child.pid, signal.SIGKILL)
 
     def close(self) -> None:
         self._finalize()

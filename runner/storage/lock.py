@@ -5,9 +5,12 @@ import fcntl
 import logging
 import os
 import re
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+import psutil
 
 from collectors.errors import InputError
 from collectors.runtime.processes import started_at
@@ -83,5 +86,8 @@ def _holder_lives(path: Path) -> bool | None:
 
 def _machine() -> str:
     """Within which a process id means one process."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot}/{Path('/proc/self/ns/pid').stat().st_ino}"
+    try:  # psutil knows of neither, and containers on one host differ only in the second
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{Path('/proc/self/ns/pid').stat().st_ino}"
+    except FileNotFoundError:
+        return f"{socket.gethostname()}/{psutil.boot_time():.0f}"

@@ -187,3 +187,9 @@ def test_a_folder_is_held_for_as_long_as_its_run_lives_and_no_longer(tmp_path, m
         finally:
             run.kill()
             os.kill(helper, signal.SIGKILL)
+
+
+def test_a_folder_is_held_on_a_system_with_no_proc(tmp_path, monkeypatch):
+    monkeypatch.setattr("runner.storage.lock.Path", lambda name: tmp_path / "nowhere")
+    with locked(tmp_path), pytest.raises(Busy, match=f"process {os.getpid()}"), locked(tmp_path):
+        pass
