@@ -6,8 +6,6 @@ import os
 import signal
 import sys
 
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 
 from collectors.errors import InputError
@@ -16,6 +14,7 @@ from runner.cli.job import run_job
 from runner.cli.signals import die_by
 from runner.cli.sweep import run_sweep
 from runner.config import composer
+from runner.config.hydra_internals import Hydra, get_args_parser
 from runner.config.overrides import RESUMED, read_overrides
 
 

@@ -9,8 +9,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 
-from hydra._internal.callbacks import Callbacks
-from hydra._internal.hydra import Hydra
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn
 from hydra.types import HydraContext, RunMode, TaskFunction
@@ -23,6 +21,7 @@ from runner.cli.job import run_job
 from runner.cli.launchers import jobs_kept_apart
 from runner.cli.signals import stop_signals
 from runner.config.composer import parse
+from runner.config.hydra_internals import Hydra, SweepCallbacks
 from runner.config.launch import Sweep
 from runner.config.sweep_options import STUDY
 from runner.distributed.torchrun import one_of_several
@@ -62,7 +61,7 @@ def _run_study(
     from runner.cli.study import Study
 
     config = hydra.compose_config(config_name, overrides, RunMode.MULTIRUN, with_log_configuration=True)
-    study, callbacks = Study(config, folder), Callbacks(config)
+    study, callbacks = Study(config, folder), SweepCallbacks(config)
     sweep_id = sweep_folder.claim(folder)
     callbacks.on_multirun_start(config=config, config_name=config_name)
     context = HydraContext(hydra.config_loader, callbacks)

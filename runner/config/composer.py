@@ -8,19 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
-from hydra import version
-
-# `hydra.main` offers no way to put a user's folder first, nor to compose a saved run's config.
-from hydra._internal.hydra import Hydra
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
-from hydra.core.singleton import Singleton
-from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -29,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from collectors.errors import InputError
 from collectors.runtime.imports import import_extra
 from runner.config.dotted_keys import flatten
+from runner.config.hydra_internals import Hydra, own_hydra
 from runner.config.presets import NONE, PresetLoader
 from runner.config.saved import BUILT_IN
 from runner.config.sweep_options import sweep_options
@@ -39,7 +29,6 @@ from runner.storage.run_folder import launch_name
 
 log = logging.getLogger(__name__)
 
-SINGLETONS: tuple[type, ...] = (GlobalHydra, HydraConfig, JobRuntime, version.VersionBase)
 FREE_TEXT_KEYS = ("name", "record", "dataset", "init_from", "hydra.run.dir", "hydra.sweep.dir")
 SWEEP_PLUGINS = {
     "joblib": "joblib_launcher",
@@ -50,38 +39,29 @@ SWEEP_PLUGINS = {
 
 @contextlib.contextmanager
 def open_hydra(config_dir: str | os.PathLike[str] | None, arguments: list[str]) -> Iterator[Hydra]:
-    """A Hydra application that calls this gets its own singletons back afterwards."""
-    search_path = create_config_search_path(str(BUILT_IN))
-    if config_dir is not None:
-        folder = Path(config_dir).expanduser().resolve()
-        if not folder.is_dir():
-            raise InputError(f"--config-dir {config_dir} is not a folder; check the path")
-        # Hydra would put it last, where a file with a built-in's name is ignored without a word.
-        SourcesRegistry.instance().register(UserFolder)
-        search_path.prepend(
-            "command-line", f"{UserFolder.scheme()}://{folder}", SearchPathQuery(provider="main")
-        )
-        for built_in in sorted(BUILT_IN.rglob("*.yaml")):
-            wanted = built_in.relative_to(BUILT_IN)
-            if (own := folder / wanted).is_file():
-                if own != built_in:
-                    log.warning("%s replaces the built-in file of that name", own)
-            elif wanted.parent.name and (near := misnamed(folder, wanted.as_posix())):
-                log.warning("%s is ignored; to replace the built-in file, rename it to %s", near, wanted)
+    # Hydra would put the user's folder last, where a file with a built-in's name is ignored without a word.
+    first = None if config_dir is None else (UserFolder, _user_folder(config_dir))
     name = launch_name(arguments)
     OmegaConf.register_new_resolver("launch_name", lambda: name, replace=True)
-    theirs = {cls: Singleton._instances.pop(cls) for cls in SINGLETONS if cls in Singleton._instances}
     try:
-        version.setbase("1.3")
-        hydra = Hydra("runner", PresetLoader(search_path))
-        GlobalHydra.instance().initialize(hydra)
-        with sweep_options():
+        with own_hydra(PresetLoader(BUILT_IN, first)) as hydra, sweep_options():
             yield hydra
     finally:
         OmegaConf.clear_resolver("launch_name")
-        for cls in SINGLETONS:
-            Singleton._instances.pop(cls, None)
-        Singleton._instances.update(theirs)
+
+
+def _user_folder(config_dir: str | os.PathLike[str]) -> Path:
+    folder = Path(config_dir).expanduser().resolve()
+    if not folder.is_dir():
+        raise InputError(f"--config-dir {config_dir} is not a folder; check the path")
+    for built_in in sorted(BUILT_IN.rglob("*.yaml")):
+        wanted = built_in.relative_to(BUILT_IN)
+        if (own := folder / wanted).is_file():
+            if own != built_in:
+                log.warning("%s replaces the built-in file of that name", own)
+        elif wanted.parent.name and (near := misnamed(folder, wanted.as_posix())):
+            log.warning("%s is ignored; to replace the built-in file, rename it to %s", near, wanted)
+    return folder
 
 
 def quoted(text: str) -> str:

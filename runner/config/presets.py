@@ -4,9 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_repository import IConfigRepository
-from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.default_element import ResultDefault
 from hydra.core.object_type import ObjectType
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -14,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from collectors.errors import InputError
 from collectors.runtime.checks import require_one_of
 from runner.config.dotted_keys import flatten
+from runner.config.hydra_internals import Loader
 from runner.config.logger_list import logger_choice, with_loggers_apart
 
 NONE = "none"
@@ -29,7 +27,7 @@ class Preset:
         return f"{self.algo}_{self.env}"
 
 
-class PresetLoader(ConfigLoaderImpl):
+class PresetLoader(Loader):
     """Hydra's defaults list can only ask for the file named after the chosen `algo` and `env` options.
 
     Where the composed config calls for another preset, it is composed again with that one. An inherited
@@ -61,8 +59,8 @@ class PresetLoader(ConfigLoaderImpl):
         choices = config.hydra.runtime.choices
         if not (asked := choices.get("preset")):
             return config
-        options = self._repo.get_group_options("preset")
-        name = asked if self._repo.config_exists(f"preset/{asked}") else None
+        options = self.files.get_group_options("preset")
+        name = asked if self.files.config_exists(f"preset/{asked}") else None
         if asked == f"{choices.get('algo')}_{choices.get('env')}":
             preset = next((x for x in self._candidates(config) if x.name in options), None)
             if (preset and preset.name) != name:
@@ -76,24 +74,22 @@ class PresetLoader(ConfigLoaderImpl):
         config.hydra.runtime.choices["preset"] = name
         return config
 
-    def _compose_config_from_defaults_list(
-        self, defaults: list[ResultDefault], repo: IConfigRepository
-    ) -> DictConfig:
-        self._repo, self._files = repo, [str(default.config_path) for default in defaults]
+    def arranged(self, defaults: list[ResultDefault]) -> list[ResultDefault]:
+        self._chosen = [str(default.config_path) for default in defaults]
         self._logger = logger_choice(defaults)
         if self._again:
             defaults = [x for x in defaults if not str(x.config_path).startswith("preset/")]
             if preset := self._again[0]:
                 after = [x.config_path for x in defaults].index(f"algo/{preset.algo}") + 1
-                own = create_defaults_list(repo, f"preset/{preset.name}", [], False, False).defaults
+                own = self.defaults_of(f"preset/{preset.name}")
                 defaults = [*defaults[:after], *own, *defaults[after:]]
-        return super()._compose_config_from_defaults_list(with_loggers_apart(defaults), repo)
+        return with_loggers_apart(defaults)
 
     def _candidates(self, config: DictConfig) -> Iterator[Preset]:
         envs, env = self._lineage("env"), _plain_env(config)
         same_task = [
             name
-            for name in self._repo.get_group_options("env")
+            for name in self.files.get_group_options("env")
             if (own := self._keys_of(name)).get("id") and own.items() <= env.items()
         ]
         # `env.id=Acrobot-v1` alone leaves `env=cartpole` chosen, but that is no longer the task.
@@ -103,12 +99,12 @@ class PresetLoader(ConfigLoaderImpl):
 
     def _lineage(self, group: str) -> list[str]:
         """The chosen option of a group, then those that it extends."""
-        return [x.partition("/")[2] for x in reversed(self._files) if x.startswith(f"{group}/")]
+        return [x.partition("/")[2] for x in reversed(self._chosen) if x.startswith(f"{group}/")]
 
     def _keys_of(self, env: str) -> dict[str, Any]:
         """What an option of the `env` group sets. One that cannot be read matters only once it is chosen."""
         try:
-            file: Any = self._repo.load_config(f"env/{env}")
+            file: Any = self.files.load_config(f"env/{env}")
         except (InputError, OSError):
             return {}
         keys: Any = OmegaConf.to_container(file.config)

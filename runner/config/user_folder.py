@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 
 import yaml
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from collectors.errors import InputError
+from runner.config.hydra_internals import Folder
 from runner.config.text import load_yaml
 
 WHOLE_CONFIG_GROUPS = ("experiment/", "preset/")
@@ -24,7 +24,7 @@ PASTED = {
 log = logging.getLogger(__name__)
 
 
-class UserFolder(FileConfigSource):
+class UserFolder(Folder):
     """Hydra's own reader misses a `# @package` line that follows a comment or a byte-order mark."""
 
     @staticmethod
@@ -32,7 +32,7 @@ class UserFolder(FileConfigSource):
         return "user"
 
     def load_config(self, config_path: str) -> ConfigResult:
-        path = Path(self.path, self._normalize_file_name(config_path))
+        path = self.file(config_path)
         try:
             text = path.read_text(encoding="utf-8-sig")
             keys = load_yaml(text)
