@@ -19,7 +19,6 @@ from runner.storage import random_state
 from runner.storage.checkpoints import Checkpoints, tensors_in
 from runner.storage.run_folder import FILE_ONLY
 from runner.tracking.loggers import Loggers
-from runner.training.advice import where_time_went
 from runner.training.callbacks import Callbacks, Run
 from runner.training.failures import one_line
 from runner.training.intervals import Intervals
@@ -103,14 +102,12 @@ class Trainer:
         return finished
 
     def summary(self) -> dict[str, Any]:
-        counters, seconds = self._source.counters(), self._watch.seconds
+        counters = self._source.counters()
         copies = {name: n for name, n in counters.items() if name.startswith("copies/")}
-        exchange = min(self._learners.seconds, seconds["update"])
-        seconds = seconds | {"update": seconds["update"] - exchange, "exchange": exchange}
         scores = {name: x if math.isfinite(x) else None for name, x in self._scores.at(self.frames).items()}
         graphs = {"graphs/update": str(self._graphs), "graphs/acting": self._source.graphs()}
         totals = {"frames": self.frames, "train_seconds": self._seconds_to_last_update}
-        return totals | scores | copies | graphs | {"time": where_time_went(self.agent, seconds, counters)}
+        return totals | scores | copies | graphs | {"time": self._watch.shares(self._learners.seconds)}
 
     @property
     def _complete(self) -> bool:
