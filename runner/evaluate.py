@@ -42,8 +42,8 @@ def _evaluate(args: argparse.Namespace) -> int:
 
 
 def _report(run: Any, args: argparse.Namespace) -> int:
-    from runner.evaluation.evaluator import statistics
     from runner.evaluation.video import record_video
+    from runner.metrics.episodes import evaluation_metrics
     from runner.tracking.tensor_board import add_evaluation
     from runner.tracking.weights_and_biases import send_evaluation
 
@@ -60,7 +60,7 @@ def _report(run: Any, args: argparse.Namespace) -> int:
         f"return {returns.mean():.2f} +/- {returns.std():.2f} over {len(returns)} episodes "
         f"(min {returns.min():.2f}, max {returns.max():.2f}, mean length {lengths.mean():.1f})"
     )
-    figures = statistics(scores, run.has_success, evaluator.agents)
+    figures = evaluation_metrics(scores, run.has_success, evaluator.agents)
     if evaluator.agents:
         own = [(name, figures.get(f"eval/agent_return/{name}")) for name in evaluator.agents]
         listed = ", ".join(f"{name} {mean:.2f}" for name, mean in own if mean is not None)

@@ -16,9 +16,7 @@ from runner.agent import Agent
 from runner.algorithms.interface import Algorithm
 from runner.envs.env import max_evaluation_steps
 from runner.envs.simulator import Simulator
-from runner.evaluation.scorecard import Scorecard
-from runner.metrics.episodes import scored_steps, success_rate
-from runner.metrics.teams import TeamTracker, team_returns
+from runner.evaluation.playing import Referee, play
 from runner.storage import random_state
 
 log = logging.getLogger(__name__)
@@ -81,10 +79,7 @@ class Evaluator:
     def scores(
         self, algorithm: Algorithm, stop: Stop = lambda: False, training_closed: EnvsClosed | None = None
     ) -> np.ndarray | None:
-        """The `[episodes, 3]` returns, lengths and success flags; None if `stop` cut it short.
-
-        A further column for each of `agents` has its returns.
-        """
+        """Each episode's score, as `EpisodeStatistics` gives it; None if `stop` cut it short."""
         if self.simulator:
             self.simulator.open_to_score(self.episodes, self.seed)
             with training_closed() if self.simulator.trains and training_closed else nullcontext():
@@ -113,24 +108,22 @@ class Evaluator:
         quotas, width = [0] * count, min(self.num_envs or count, count, self.episodes)
         for place in range(width):
             quotas[place * count // width] = len(range(place, self.episodes, width))
-        cards = self._with_retries(algorithm, quotas, 0, stop)
-        return None if cards is None else np.array([score for card in cards for score in card.scores])
+        return self._with_retries(algorithm, quotas, 0, stop)
 
     def _rounds(self, algorithm: Algorithm, stop: Stop) -> np.ndarray | None:
-        scores: list[tuple[float, ...]] = []
+        scores: list[np.ndarray] = []
         width = 1 if self._alone else self.num_envs or MOST_ENVS
         while left := self.episodes - len(scores):
             episodes = left if self.num_envs else min(width, left)
             quotas = [len(range(env, episodes, width)) for env in range(min(width, left))]
-            cards = self._with_retries(algorithm, quotas, len(scores), stop)
-            if cards is None:
+            if (played := self._with_retries(algorithm, quotas, len(scores), stop)) is None:
                 return None
-            scores += [score for card in cards for score in card.scores]
+            scores.extend(played)
         return np.array(scores)
 
     def _with_retries(
         self, algorithm: Algorithm, quotas: list[int], first: int, stop: Stop
-    ) -> list[Scorecard] | None:
+    ) -> np.ndarray | None:
         """A round that fails starts over: keeping what had ended by then would favour short episodes."""
         seed = int(np.random.SeedSequence([self.seed, SEED_OFFSET + first]).generate_state(1)[0])
         for retries_left in range(self.retries, -1, -1):
@@ -139,8 +132,7 @@ class Evaluator:
             try:
                 # An env may draw from the global generators, which are also training's.
                 with random_state.kept(), self._open(algorithm, len(quotas), seed) as collector:
-                    play = self._play_teams if self.agents else self._play
-                    return play(collector, [Scorecard(quota, self.max_steps) for quota in quotas], stop)
+                    return play(collector, self.referees(quotas), self.agents, stop)
             except (Exception, SystemExit) as error:
                 if stop():
                     break
@@ -151,53 +143,32 @@ class Evaluator:
         return None
 
     def _open(self, algorithm: Algorithm, num_envs: int, seed: int) -> Any:
-        Seeds(seed).seed_process(0)  # as a worker does
-        kind: Any = Collector if self.worker is None else MultiSyncCollector
         try:
-            return kind(
-                self.recipe,
-                algorithm.policy,
-                policy_state=algorithm.policy_state,
-                policy_device=self.device,
-                num_envs=num_envs,
-                frames_per_batch=num_envs * (len(self.agents) or 1) * STEPS_PER_BATCH,
-                max_frames_per_traj=self.max_steps if self.agents else None,
-                exploration_type="deterministic" if self.deterministic else "random",
-                record_success="every_step",  # the step limit may end an episode at any
-                seed=seed,
-                **({} if self.worker is None else {"num_workers": 1, **self.worker}),
-            )
+            return self.open(algorithm, num_envs, seed, STEPS_PER_BATCH)
         except (Exception, SystemExit) as error:
             if _would_repeat(error) or self.simulator:
                 raise
             raise _CannotOpen(error) from None
 
-    def _play(self, collector: Any, cards: list[Scorecard], stop: Stop) -> list[Scorecard] | None:
-        # Not `max_frames_per_traj`, which a vector env that cannot reset single envs would refuse.
-        while not all(card.full for card in cards):
-            if stop():
-                return None
-            if all(card.full or card.waits for card in cards):
-                collector.reset()
-                for card in cards:
-                    card.begin()
-            batch = next(collector)
-            steps, screens = scored_steps(batch), batch.get("next").get("observation")
-            watched = self.ends_when_stuck and isinstance(screens, torch.Tensor)
-            for env, card in enumerate(cards):
-                if not (card.full or card.waits):
-                    card.add(steps[env].tolist(), screens[env].numpy() if watched else None)
-        return cards
+    def open(self, algorithm: Algorithm, num_envs: int, seed: int, steps_per_batch: int) -> Any:
+        Seeds(seed).seed_process(0)  # as a worker does
+        kind: Any = Collector if self.worker is None else MultiSyncCollector
+        return kind(
+            self.recipe,
+            algorithm.policy,
+            policy_state=algorithm.policy_state,
+            policy_device=self.device,
+            num_envs=num_envs,
+            frames_per_batch=num_envs * (len(self.agents) or 1) * steps_per_batch,
+            max_frames_per_traj=self.max_steps if self.agents else None,
+            exploration_type="deterministic" if self.deterministic else "random",
+            record_success="every_step",  # the step limit may end an episode at any
+            seed=seed,
+            **({} if self.worker is None else {"num_workers": 1, **self.worker}),
+        )
 
-    def _play_teams(self, collector: Any, cards: list[Scorecard], stop: Stop) -> list[Scorecard] | None:
-        tracker, rows = TeamTracker(len(cards), self.agents), np.arange(collector.num_envs)
-        while not all(card.full for card in cards):
-            if stop():
-                return None
-            for env, score in tracker.add_batch(next(collector), rows):
-                if not cards[env].full:
-                    cards[env].scores.append(tuple(score))
-        return cards
+    def referees(self, quotas: Sequence[int]) -> list[Referee]:
+        return [Referee(quota, self.max_steps, self.ends_when_stuck) for quota in quotas]
 
 
 def _would_repeat(error: BaseException) -> bool:
@@ -206,18 +177,3 @@ def _would_repeat(error: BaseException) -> bool:
 
 def _last_line(error: BaseException) -> str:
     return str(error).strip().splitlines()[-1] if isinstance(error, WorkerError) else repr(error)
-
-
-def statistics(scores: np.ndarray, has_success: bool = False, agents: Sequence[str] = ()) -> dict[str, float]:
-    """`has_success` is for an env that is known to report `is_success`, though it may not have here."""
-    returns, lengths, successes = scores.T[:3]
-    with np.errstate(invalid="ignore"):
-        figures = {
-            "eval/return_mean": float(returns.mean()),
-            "eval/return_std": float(returns.std()),
-            "eval/length_mean": float(lengths.mean()),
-        }
-        figures |= {f"eval/{name}": float(x.mean()) for name, x in team_returns(scores, agents).items()}
-    if has_success or not np.isnan(successes).all():
-        figures["eval/success_rate"] = success_rate(successes)
-    return figures

@@ -27,7 +27,8 @@ from runner.config.evaluation_overrides import overridden
 from runner.config.saved import read_config
 from runner.config.schema import MAX_EPISODES, check_config
 from runner.envs.env import EnvFactory
-from runner.evaluation.evaluator import Evaluator, statistics
+from runner.evaluation.evaluator import Evaluator
+from runner.metrics.episodes import evaluation_metrics
 from runner.networks.nested import only_space
 from runner.storage import random_state
 from runner.storage.checkpoints import BEST, Checkpoints, read_state
@@ -218,4 +219,4 @@ def evaluate_policy(
     with contextlib.closing(load_run(run_dir, checkpoint, device, env, overrides)) as run:
         scores = run.evaluator(episodes, seed).scores(run.algorithm)
     assert scores is not None
-    return statistics(scores, run.has_success, run.evaluation_env.agents)
+    return evaluation_metrics(scores, run.has_success, run.evaluation_env.agents)

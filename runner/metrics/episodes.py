@@ -1,79 +1,146 @@
-"""Raw returns and lengths of episodes, which span batches that may each come from a different worker."""
+"""The returns, lengths and successes of episodes, which span batches that may come from different workers.
+
+The same code runs on numpy arrays and on a device's tensors, where it never makes the host wait.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
+from collectors.batches.arrays import Array
+from collectors.batches.layout import TEAM_DONE, TEAM_IS_INIT
 
-def per_step(tensor: torch.Tensor) -> np.ndarray:
-    """An `[envs, time]` or `[envs, time, 1]` entry of a batch, as an `[envs, time]` array."""
-    return tensor.numpy(force=True).reshape(tensor.shape[:2])
-
-
-def real_steps(batch: TensorDict) -> np.ndarray | None:
-    """None if no step can be one that an env spent on a reset."""
-    mask = batch.get("collector").get("mask", None)
-    return None if mask is None else per_step(mask)
+SUCCESS_RATE, FLAGGED = "success_rate", "episodes with is_success"
 
 
-def scored_steps(batch: TensorDict) -> np.ndarray:
-    """`[envs, time, 4]`: reward, done, success and whether the step is real. It is one read of a device."""
-    columns = [batch.get("next").get(name).reshape(batch.shape) for name in ("reward", "done", "success")]
-    real = batch.get("collector").get("mask", torch.ones_like(columns[1]))
-    return torch.stack([column.float() for column in (*columns, real)], -1).numpy(force=True)
+def _library(array: Array) -> Any:
+    return np if isinstance(array, np.ndarray) else torch
 
 
-def success_rate(flags: np.ndarray) -> float:
-    """Of episodes' last `is_success`, which is NaN where an `info` lacked it. That is no success."""
-    return float(np.mean(np.nan_to_num(flags) != 0))
+def by_agent(column: torch.Tensor, agents: Sequence[str], to_host: bool = False) -> Array:
+    """A batch's `[rows, time]` or `[rows, time, 1]` entry as `[envs, agents, time]`; numpy on the host."""
+    array = column.numpy(force=True) if to_host or column.is_cpu else column
+    return array.reshape(-1, len(agents) or 1, array.shape[1])
 
 
-class EpisodeTracker:
-    def __init__(self, num_envs: int, staggered: bool = False) -> None:
-        """If `staggered`, the episode that follows a reset of all the envs is partial, and is left out."""
-        self._staggered = staggered
-        self._newest, self._partial = np.full((2, num_envs), -2 * num_envs)  # ids of each env's episodes
-        self.running = np.zeros((num_envs, 2))  # each env's return and length so far
+class Steps(NamedTuple):
+    """Each is `[envs, agents, time]`. A Gymnasium env has one agent."""
 
-    def add_batch(self, batch: TensorDict, envs: np.ndarray) -> np.ndarray:
-        """The `[episodes, 3]` returns, lengths and success flags of the episodes that end in this batch."""
-        after, mask = batch.get("next"), real_steps(batch)
-        done = per_step(after.get("done")) if mask is None else per_step(after.get("done")) & mask
-        ended = self.add(envs, per_step(after.get("reward")), per_step(batch.get("is_init")), done, mask)
-        ended = np.column_stack([ended, per_step(after.get("success"))[done]])
-        return ended[self._whole(batch, envs)[done]] if self._staggered else ended
+    # Of the agent:
+    reward: Array
+    done: Array
+    success: Array  # `is_success`, or NaN where an `info` lacked it
+    present: Array
+    # Of the env, whose episode lasts until its last agent has finished:
+    starts: Array
+    ends: Array
+    stepped: Array  # false where a step was spent on a reset
 
-    def _whole(self, batch: TensorDict, envs: np.ndarray) -> np.ndarray:
-        """An env's ids go up by the number of envs, and by more at a reset, which comes between batches."""
-        ids = per_step(batch.get(("collector", "traj_ids")))
-        was_reset = ids[:, 0] - self._newest[envs] > len(self._newest)
-        self._partial[envs] = np.where(was_reset, ids[:, 0], self._partial[envs])
-        self._newest[envs] = ids[:, -1]
-        return ids != self._partial[envs, None]
+    @classmethod
+    def of(cls, batch: TensorDict, agents: Sequence[str], to_host: bool = False) -> Self:
+        def column(group: TensorDict, key: Any) -> Array:
+            return by_agent(group.get(key), agents, to_host)
 
-    def add(
-        self,
-        envs: np.ndarray,
-        reward: np.ndarray,
-        is_init: np.ndarray,
-        done: np.ndarray,
-        mask: np.ndarray | None,
-    ) -> np.ndarray:
-        """The `[episodes, 2]` returns and lengths that end in these `[envs, time]` steps, row by row.
+        after, mask = batch.get("next"), batch.get("collector").get("mask", None)
+        reward, done, success = column(after, "reward"), column(after, "done"), column(after, "success")
+        always = _library(done).ones_like(done)
+        real = always if mask is None else by_agent(mask, agents, to_host)
+        if agents:
+            return cls(
+                reward, done, success, real, column(batch, TEAM_IS_INIT), column(batch, TEAM_DONE), always
+            )
+        return cls(reward, done, success, real, column(batch, "is_init"), done, real)
 
-        Totals restart at `is_init` and not after `done`, which drops an episode that a worker's restart cut.
-        Each episode is summed by itself, so that an infinite reward spoils no other.
+    @property
+    def last(self) -> Array:
+        """`[envs, time]`: the last steps of episodes."""
+        return (self.ends & self.stepped)[:, 0]
+
+
+class EpisodeStatistics:
+    """Keeps each env's episode so far.
+
+    An episode's score is its agents' mean return, its length, its success flag, and then for a team each
+    agent's return, which is NaN if it took no part. It is a success if no agent's last flag says otherwise.
+    """
+
+    def __init__(self, num_envs: int, agents: Sequence[str] = ()) -> None:
+        self._num_envs, self._agents = num_envs, agents
+        self._running: Array = None  # [totals, agents, envs]
+
+    def add(self, steps: Steps, envs: Array | slice = slice(None)) -> Array:
+        """The scores of the episodes that end in the steps of these `envs`, env by env.
+
+        A device cannot pick those out without a wait, so there each step has one, which counts if it is
+        `last`. Totals restart at a first step and not after a last, which drops an episode that a worker's
+        restart cut.
         """
-        if mask is not None:
-            reward, is_init, done = np.where(mask, reward, 0), is_init & mask, done & mask
-        starts = is_init.copy()
-        starts[:, 0] = True
-        piece = starts.cumsum() - 1
-        totals = np.column_stack(
-            [np.bincount(piece, reward.ravel()), np.bincount(piece, None if mask is None else mask.ravel())]
-        )
-        piece = piece.reshape(starts.shape)
+        xp, real = _library(steps.reward), steps.present & steps.stepped
+        # A reward is chosen and never multiplied by a flag, so that an infinite one spoils no other episode.
+        reward = xp.where(real, steps.reward, 0)
+        flagged = real & (steps.done | steps.ends) & ~xp.isnan(steps.success)
+        each = _as_floats([reward, real, flagged, flagged & (steps.success == 0), steps.stepped])
+        each = each.swapaxes(1, 2)  # [totals, agents, envs, time]
+        if self._running is None:
+            self._running = xp.zeros((*each.shape[:2], self._num_envs), dtype=each.dtype, device=each.device)
+
+        begins = (steps.starts & steps.stepped)[:, 0]
         with np.errstate(invalid="ignore"):
-            totals[piece[:, 0]] += np.where(is_init[:, :1], 0, self.running[envs])
-        self.running[envs] = totals[piece[:, -1]]
-        return totals[piece[done]]
+            each[..., 0] += xp.where(begins[:, 0], 0, self._running[..., envs])
+            begins[:, 0] = True  # a piece is as much of one episode as the batch holds
+            piece = begins.reshape(-1).cumsum(0).reshape(begins.shape) - 1
+            totals = _sum_pieces(each.reshape(*each.shape[:2], -1), begins, piece)
+            self._running[..., envs] = totals[..., piece[:, -1]]
+            chosen = piece[steps.last] if xp is np else piece.reshape(-1)
+            return self._scores(totals[..., chosen]) if len(chosen) else np.empty((0, 3 + len(self._agents)))
+
+    def _scores(self, totals: Array) -> Array:
+        xp = _library(totals)
+        returns, steps, flagged, failures, length = (totals[index] for index in range(len(totals)))
+        mean = returns.sum(0) / (steps > 0).sum(0)
+        success = xp.where(flagged.sum(0) > 0, 1 - failures.sum(0).clip(0, 1), np.nan)
+        own = [xp.where(steps[seat] > 0, returns[seat], np.nan) for seat in range(len(self._agents))]
+        return xp.stack([mean, length[0], success, *own], 1)
+
+
+def _as_floats(columns: list[Array]) -> Array:
+    """In float64, the order in which a GPU adds up a few float32 rewards changes nothing."""
+    if isinstance(columns[0], np.ndarray):
+        return np.array(columns, np.float64)
+    widest = torch.float32 if columns[0].is_mps else torch.float64
+    return torch.stack([column.to(widest) for column in columns])
+
+
+def _sum_pieces(values: Array, begins: Array, piece: Array) -> Array:
+    """Along the last axis. Each piece is summed by itself, never as a difference of running sums."""
+    if isinstance(values, np.ndarray):
+        return np.add.reduceat(values, np.flatnonzero(begins), -1)
+    return torch.zeros_like(values).index_add(-1, piece.reshape(-1), values)
+
+
+def episode_figures(scores: Array, agents: Sequence[str]) -> dict[str, tuple[Array, Array]]:
+    """By a metric's name, its value in each episode, and whether that episode has one."""
+    xp = _library(scores)
+    mean, length, success, *own = (scores[:, index] for index in range(scores.shape[1]))
+    flagged = ~xp.isnan(success)
+    every = xp.ones_like(flagged)
+    figures = {"return_mean": (mean, every), "length_mean": (length, every), FLAGGED: (flagged, flagged)}
+    figures[SUCCESS_RATE] = success == 1, every  # an episode without the flag is no success
+    if agents:
+        with np.errstate(invalid="ignore"):
+            figures["team_return_mean"] = xp.where(xp.isnan(mean), np.nan, xp.nansum(scores[:, 3:], 1)), every
+    return figures | {f"agent_return/{name}": (x, ~xp.isnan(x)) for name, x in zip(agents, own, strict=True)}
+
+
+def evaluation_metrics(scores: np.ndarray, has_success: bool, agents: Sequence[str]) -> dict[str, float]:
+    """`has_success` is for an env that is known to report `is_success`, though it may not have here."""
+    figures = episode_figures(scores, agents)
+    with np.errstate(invalid="ignore"):
+        means = {name: values[known].mean() for name, (values, known) in figures.items() if known.any()}
+        means["return_std"] = scores[:, 0].std()
+    if not (means.pop(FLAGGED, False) or has_success):
+        del means[SUCCESS_RATE]
+    return {f"eval/{name}": float(mean) for name, mean in means.items()}

@@ -29,6 +29,7 @@ from runner.envs.env import EnvFactory, describe_task
 from runner.envs.wrapper_statistics import RETURNS
 from runner.evaluation.evaluator import Evaluator
 from runner.learners import Learners
+from runner.metrics.experience import ExperienceMetrics
 from runner.networks.encoders import is_image
 from runner.storage import random_state
 from runner.storage.checkpoints import REPLAY, Checkpoints, ReadOnlyCheckpoints
@@ -275,14 +276,10 @@ def _collector_source(
             config.record, *spaces, config.env.id, run.start_frames, _recording_id(run.folder), cut=False
         )
         resources.callback(recorder.close)
-    source = CollectorSource(
-        config.collector.total_envs * agent.env.rows,
-        config.env.info_keys,
-        recorder,
-        learners,
-        config.env.stagger,
-        agent.env.agents,
+    metrics = ExperienceMetrics(
+        config.collector.total_envs, agent.env.agents, config.env.info_keys, config.env.stagger
     )
+    source = CollectorSource(metrics, recorder, learners)
     name, own_options = COLLECTORS[config.collector.kind]
     options = {key: getattr(config.collector, key) for key in SHARED_OPTIONS + own_options}
     options |= lag_options(config.collector, algorithm, setup.device, agent.env.rows)

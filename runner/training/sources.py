@@ -1,12 +1,9 @@
 """Where the loop's frames come from: a collector, or for an offline algorithm, a count of its updates."""
 
-import logging
-from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict
 
@@ -14,11 +11,7 @@ from collectors.runtime.devices import synchronize
 from runner.datasets import DatasetWriter
 from runner.envs.wrapper_statistics import WrapperStatistics
 from runner.learners import Learners
-from runner.metrics.device_totals import FLAGGED, LAG, LENGTH, RETURN, SUCCESS, DeviceTotals
-from runner.metrics.episodes import EpisodeTracker, per_step, real_steps
-from runner.metrics.teams import TeamTracker, team_returns
-
-log = logging.getLogger(__name__)
+from runner.metrics.experience import ExperienceMetrics, Totals, add_up
 
 COPIES = ("policy_copies", "weight_bytes_copied", "batch_bytes_copied", "acting_bytes_copied")
 COSTS = ("env_seconds", "policy_seconds", "wait_seconds", "worker_restarts")
@@ -32,24 +25,11 @@ class CollectorSource:
     waits_for: torch.device | None = None  # the update's device, if the next rollout must wait for it
 
     def __init__(
-        self,
-        num_envs: int,
-        info_keys: tuple[str, ...],
-        recorder: DatasetWriter | None,
-        learners: Learners,
-        staggered: bool = False,
-        agents: tuple[str, ...] = (),
+        self, metrics: ExperienceMetrics, recorder: DatasetWriter | None, learners: Learners
     ) -> None:
-        self._learners = learners
+        self._metrics, self._recorder, self._learners = metrics, recorder, learners
         self._others: list[dict[str, float]] = []  # the other learners' counters, as of the last row
-        self.policy_version, self._has_success = 0, False
-        self._num_envs, self._info_keys, self._recorder = num_envs, info_keys, recorder
-        self._unseen_info = set(info_keys)
-        self._tracker = EpisodeTracker(num_envs, staggered)
-        self._teams = TeamTracker(num_envs // len(agents), agents) if agents else None
-        self._on_device = DeviceTotals(info_keys, staggered)
-        self._sums: dict[str, float] = defaultdict(float)
-        self._counts: dict[str, int] = defaultdict(int)
+        self.policy_version = 0
 
     def begin(self) -> None:
         """Nothing can refuse the run any more."""
@@ -65,58 +45,17 @@ class CollectorSource:
 
     @property
     def has_success(self) -> bool:
-        self._read_device()
-        return self._has_success
+        return self._metrics.has_success
 
     def observe(self, batch: TensorDict) -> None:
         """Called before the batch goes to the learner's device, from where reading it would mean waiting."""
-        if batch.get("is_init").is_cpu:
-            self._take_in(self._totals_on_host(batch))
-        else:
-            self._on_device.add(batch, self.policy_version)
-            if self._on_device.full:
-                self._read_device()
+        self._metrics.add(batch, self.policy_version)
         if self._recorder is not None:
             self._recorder.write(batch.cpu())
 
     def _read_device(self) -> None:
-        logged = {f"env/{name.lstrip('/')}": x for name, x in self.collector.take_env_log().items()}
-        self._take_in(self._on_device.take() | logged)
-
-    def _totals_on_host(self, batch: TensorDict) -> dict[str, tuple[float, int]]:
-        origin = batch.get("collector")
-        envs = per_step(origin.get("traj_ids"))[:, 0] % self._num_envs
-        lag, real = self.policy_version - per_step(origin.get("policy_version")), real_steps(batch)
-        values = {LAG: lag if real is None else lag[real]}
-        if self._teams is None:
-            ended = self._tracker.add_batch(batch, envs)
-        elif len(ended := np.array([score for _, score in self._teams.add_batch(batch, envs)])):
-            values |= {f"train/{name}": x for name, x in team_returns(ended, self._teams.agents).items()}
-        if len(ended):
-            returns, lengths, flags = ended.T[:3]
-            successes, flagged = np.nan_to_num(flags) != 0, ~np.isnan(flags)
-            values |= {RETURN: returns, LENGTH: lengths, SUCCESS: successes, FLAGGED: flagged}
-        for key in self._info_keys:  # a step whose `info` lacks the key holds NaN
-            entries = batch["next", "info", key].numpy()
-            entries = entries if real is None else entries[real]
-            values[f"train/info/{key}"] = entries[~np.isnan(entries)]
-        with np.errstate(invalid="ignore"):
-            return {name: (float(x.sum(dtype=np.float64)), x.size) for name, x in values.items()}
-
-    def _take_in(self, totals: dict[str, tuple[float, int]]) -> None:
-        """Each metric's sum and count."""
-        flagged, episodes = totals.pop(FLAGGED, (0, 0))
-        self._has_success |= flagged > 0
-        for name, (total, count) in totals.items():
-            if count:
-                self._sums[name] += total
-                self._counts[name] += count
-        for key in [key for key in self._info_keys if key in self._unseen_info]:
-            if f"train/info/{key}" in self._counts:
-                self._unseen_info.discard(key)
-            elif episodes:
-                log.warning("env.info_keys has %r, which a whole episode never reported; check its name", key)
-                self._unseen_info.discard(key)
+        self._metrics.add_env_log(self.collector.take_env_log())
+        self._metrics.read()
 
     def publish_weights(self) -> None:
         self.collector.update_policy_weights_()
@@ -127,30 +66,12 @@ class CollectorSource:
     def metrics(self) -> dict[str, float]:
         """What has happened since the last call, on every rank."""
         self._read_device()
-        self._take_in_other_ranks()
-        row = {name: total / self._counts[name] for name, total in self._sums.items()}
-        if RETURN in row:
-            row["train/episodes"] = self._counts[RETURN]
-            if not self._has_success:
-                del row[SUCCESS]
-        self._sums.clear()
-        self._counts.clear()
-        return row
-
-    def _take_in_other_ranks(self) -> None:
-        mine = self._sums, self._counts, self._has_success, self.collector.stats()
-        first, *others = self._learners.gather(mine)
-        if not others:
-            return
-        self._sums, self._counts, self._has_success, _ = first
-        for sums, counts, has_success, _ in others:
-            self._has_success |= has_success
-            for name in sums:
-                self._sums[name] += sums[name]
-                self._counts[name] += counts[name]
-        self._others = [
-            stats for rank, (*_, stats) in enumerate([first, *others]) if rank != self._learners.rank
-        ]
+        ranks = self._learners.gather((self._metrics.take_totals(), self.collector.stats()))
+        self._others = [stats for rank, (_, stats) in enumerate(ranks) if rank != self._learners.rank]
+        pooled: Totals = {}
+        for totals, _ in ranks:
+            add_up(pooled, totals)
+        return self._metrics.means(pooled)
 
     def _totals(self) -> dict[str, float]:
         return {

@@ -11,8 +11,9 @@ from runner.agent import Agent
 from runner.algorithms.interface import Clock
 from runner.distributed.replay_shares import ReplayShares
 from runner.distributed.replicas import SoleCopy
-from runner.evaluation.evaluator import Evaluator, Stop, statistics
+from runner.evaluation.evaluator import Evaluator, Stop
 from runner.learners import LearnerError, Learners
+from runner.metrics.episodes import evaluation_metrics
 from runner.metrics.stopwatch import Stopwatch
 from runner.metrics.updates import DivergedError, UpdateMetrics, diverged
 from runner.storage import random_state
@@ -243,7 +244,7 @@ class Trainer:
             self._watch.lap("eval")
         if episodes is None:
             return False
-        figures = statistics(
+        figures = evaluation_metrics(
             episodes, self._scores.has_success or self._source.has_success, self._evaluator.agents
         )
         best = self._scores.add(self.frames, figures)

@@ -12,7 +12,7 @@ import runner
 from runner import evaluate, evaluate_policy, load_policy
 from runner.envs.wrapper_statistics import WrapperStatistics
 from runner.evaluation.loading import load_run
-from runner.evaluation.scorecard import STUCK_STEPS
+from runner.evaluation.playing import STUCK_STEPS
 from runner.storage.checkpoints import read_state
 from tests.runner.evaluation.envs import Reading, named
 from tests.runner.runs import DIAL, TINY_PPO

@@ -10,13 +10,11 @@ import torch
 import yaml
 
 import runner
-from collectors import Collector
 from runner.agent import build_agent
 from runner.algorithms.blocks import OffPolicy
 from runner.algorithms.blocks.descent import Descent
 from runner.config.launch import Launch
 from runner.config.schema import check_config
-from runner.metrics.device_totals import DeviceTotals
 from runner.storage.checkpoints import read_state, tensors_in
 from runner.training.trainer import Trainer
 from runner.training.update_count import warn_of_tiny_minibatches
@@ -86,33 +84,6 @@ def test_the_policy_acts_where_the_envs_tensors_are(second_device, tmp_path):
     overrides = "device=cpu", "total_frames=6", "eval.episodes=0"
     summary = on_walk(tmp_path / "run", "ppo", second_device, *overrides).summary
     assert (summary["copies/policy_copies"], summary["copies/acting_bytes_copied"]) == (1, 0)
-
-
-def test_totals_skip_reset_steps_and_episodes_that_were_cut():
-    totals, options = DeviceTotals(["size"]), {"info_keys": ["size"], "record_success": True}
-    with Collector(Walk(2, autoreset="NextStep"), frames_per_batch=8, **options) as collector:
-        totals.add(next(collector), 0)  # env 0 has begun its second episode
-        collector.reset()
-        for _ in range(2):
-            totals.add(next(collector), 1)
-    found = totals.take()
-    assert found["train/return_mean"] == (4 * 3 + 3 * 6, 7)
-    assert found["train/length_mean"] == (4 * 2 + 3 * 3, 7)
-    assert found["train/success_rate"] == (4, 7)
-    assert found["train/info/size"] == (9 * 2 + 9 * 3, 18)
-    assert found["train/policy_lag"] == (2 * 6, 3 * 6)  # six steps of each batch are real
-
-
-def test_totals_leave_out_the_staggered_episode_that_follows_each_reset():
-    totals = DeviceTotals([], staggered=True)
-    with Collector(Walk(2), frames_per_batch=8, record_success=True) as collector:
-        for _ in range(2):
-            totals.add(next(collector), 0)
-        # In 8 steps, env 0 ends four episodes of 1 + 2, and env 1 two of 1 + 2 + 3.
-        assert totals.take()["train/return_mean"] == (3 * 3 + 1 * 6, 4)
-        collector.reset()
-        totals.add(next(collector), 0)
-    assert totals.take()["train/length_mean"] == (2, 1)
 
 
 @CAPTURED

@@ -1,0 +1,135 @@
+"""What training's batches have shown since the last row. A device sums its own, and is read once a row."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from collectors.batches.arrays import Array
+from runner.metrics.episodes import FLAGGED, SUCCESS_RATE, EpisodeStatistics, Steps, by_agent, episode_figures
+
+log = logging.getLogger(__name__)
+
+MAX_UNREAD = 256  # batches
+RETURN = "train/return_mean"
+
+Totals = dict[str, tuple[float, int]]  # each metric's sum and count
+
+
+def add_up(into: Totals, more: Mapping[str, tuple[float, int]]) -> None:
+    for name, (total, count) in more.items():
+        if count:
+            before = into.get(name, (0.0, 0))
+            into[name] = before[0] + float(total), before[1] + int(count)
+
+
+class ExperienceMetrics:
+    def __init__(
+        self,
+        num_envs: int,
+        agents: Sequence[str] = (),
+        info_keys: Sequence[str] = (),
+        staggered: bool = False,
+    ) -> None:
+        """If `staggered`, the episode that follows a reset of all the envs is partial, and is left out."""
+        self._episodes = EpisodeStatistics(num_envs, agents)
+        self._num_envs, self._agents, self._info_keys = num_envs, agents, info_keys
+        self._partial = _PartialEpisodes(num_envs) if staggered else None
+        self._unseen_info, self._had_success = list(info_keys), False
+        self._totals: Totals = {}
+        self._unread: list[torch.Tensor] = []  # of each batch, [2, names]: sums and counts
+        self._unread_names: list[str] = []
+
+    def add(self, batch: TensorDict, policy_version: int) -> None:
+        figures = self._figures(batch, policy_version)
+        if batch.get("is_init").is_cpu:
+            with np.errstate(invalid="ignore"):
+                chosen = {name: values[counted] for name, (values, counted) in figures.items()}
+                self._take_in({name: (x.sum(dtype=np.float64), x.size) for name, x in chosen.items()})
+            return
+        sums = [torch.where(counted, values, 0).sum().float() for values, counted in figures.values()]
+        counts = [counted.sum().float() for _, counted in figures.values()]
+        self._unread.append(torch.stack(sums + counts).reshape(2, -1))
+        self._unread_names = list(figures)
+        if len(self._unread) >= MAX_UNREAD:
+            self.read()
+
+    def _figures(self, batch: TensorDict, policy_version: int) -> dict[str, tuple[Array, Array]]:
+        """By a metric's name, its values and which of them count."""
+        agents, origin = self._agents, batch.get("collector")
+        steps, ids = Steps.of(batch, agents), by_agent(origin.get("traj_ids"), agents)[:, 0]
+        on_host = isinstance(ids, np.ndarray)  # on a device, a batch holds every env in order
+        envs = ids[:, 0] // (len(agents) or 1) % self._num_envs if on_host else slice(None)
+        if self._partial:
+            steps = steps._replace(ends=steps.ends & self._partial.others(ids, envs)[:, None])
+
+        lag = policy_version - by_agent(origin.get("policy_version"), agents)
+        figures = {"train/policy_lag": (lag, steps.present)}
+        if len(scores := self._episodes.add(steps, envs)):
+            ended = True if on_host else steps.last.reshape(-1)
+            for name, (values, known) in episode_figures(scores, agents).items():
+                figures[f"train/{name}"] = values, known & ended
+        for key in self._info_keys:
+            values = by_agent(batch["next", "info", key], agents)
+            reported = values == values  # a step whose `info` lacks the key holds NaN
+            figures[f"train/info/{key}"] = values, steps.present & reported
+        return figures
+
+    def read(self) -> None:
+        """This is where the host waits for the device."""
+        unread, self._unread = self._unread, []
+        if unread:
+            totals = torch.stack(unread).cpu().double().sum(0).T.tolist()
+            self._take_in(dict(zip(self._unread_names, totals, strict=True)))
+
+    def add_env_log(self, logged: Totals) -> None:
+        add_up(self._totals, {f"env/{name.lstrip('/')}": total for name, total in logged.items()})
+
+    def _take_in(self, totals: Totals) -> None:
+        add_up(self._totals, totals)
+        self._unseen_info = [key for key in self._unseen_info if f"train/info/{key}" not in self._totals]
+        while self._unseen_info and RETURN in self._totals:
+            key = self._unseen_info.pop(0)
+            log.warning("env.info_keys has %r, which a whole episode never reported; check its name", key)
+
+    @property
+    def has_success(self) -> bool:
+        """Whether any episode has ended with an `is_success`."""
+        self.read()
+        return self._had_success or f"train/{FLAGGED}" in self._totals
+
+    def take_totals(self) -> Totals:
+        self.read()
+        totals, self._totals = self._totals, {}
+        return totals
+
+    def means(self, totals: Totals) -> dict[str, float]:
+        """The metrics of a row."""
+        row = {name: total / count for name, (total, count) in totals.items()}
+        self._had_success |= bool(row.pop(f"train/{FLAGGED}", False))
+        if RETURN in row:
+            row["train/episodes"] = totals[RETURN][1]
+            if not self._had_success:
+                del row[f"train/{SUCCESS_RATE}"]
+        return row
+
+
+class _PartialEpisodes:
+    """An env's ids go up by the number of envs, and by more at a reset, which comes between batches."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._num_envs = num_envs
+        self._ids: Array = None  # [2, envs]: of each env's newest episode, and of its last partial one
+
+    def others(self, ids: Array, envs: Array | slice) -> Array:
+        """Which of these `[envs, time]` episode ids are of whole episodes."""
+        xp: Any = np if isinstance(ids, np.ndarray) else torch
+        if self._ids is None:
+            self._ids = xp.full((2, self._num_envs), -2 * self._num_envs, device=ids.device)
+        newest, partial = self._ids[0, envs], self._ids[1, envs]
+        partial = xp.where(ids[:, 0] - newest > self._num_envs, ids[:, 0], partial)
+        self._ids[:, envs] = xp.stack([ids[:, -1], partial])
+        return ids != partial[:, None]
