@@ -35,9 +35,8 @@ def _evaluate(args: argparse.Namespace) -> int:
         os.environ.setdefault("MUJOCO_GL", "egl")  # read when MuJoCo is imported
     from runner.evaluation.loading import load_run
 
-    with contextlib.closing(
-        load_run(args.run_dir, args.checkpoint, args.device, None, args.overrides)
-    ) as run:
+    run = load_run(args.run_dir, args.checkpoint, args.device, None, args.overrides)
+    with contextlib.closing(run.envs):
         return _report(run, args)
 
 
@@ -48,8 +47,8 @@ def _report(run: Any, args: argparse.Namespace) -> int:
     from runner.tracking.weights_and_biases import send_evaluation
 
     evaluator = run.evaluator(args.episodes, args.seed)
-    if run.simulator:
-        run.simulator.open_to_score(evaluator.episodes, evaluator.seed, args.video)
+    if evaluator.simulator:
+        evaluator.simulator.open_to_score(evaluator.episodes, evaluator.seed, args.video)
     scores = evaluator.scores(run.algorithm)
     assert scores is not None
     (returns, lengths, _), changes = scores.T[:3], " ".join(args.overrides)

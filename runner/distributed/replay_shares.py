@@ -7,7 +7,7 @@ from pathlib import Path
 from collectors.errors import InputError
 from collectors.replay import ReplayBuffer
 from collectors.replay.shares import restore_share
-from runner.learners import Learners
+from runner.distributed.share import Share
 from runner.storage.checkpoints import REPLAY, Checkpoints
 from runner.storage.run_folder import SCRATCH
 
@@ -15,10 +15,10 @@ log = logging.getLogger(__name__)
 
 
 class ReplayShares:
-    def __init__(self, replay: ReplayBuffer, learners: Learners, checkpoints: Checkpoints) -> None:
-        self._replay, self._learners, self._checkpoints = replay, learners, checkpoints
+    def __init__(self, replay: ReplayBuffer, share: Share, checkpoints: Checkpoints) -> None:
+        self._replay, self._learners, self._checkpoints = replay, share.learners, checkpoints
         self._scratch = checkpoints.folder.parent / SCRATCH
-        self._others = [str(rank) for rank in range(1, learners.count)]
+        self._others = [str(rank) for rank in range(1, share.learners.count)]
         self._handed_in = False
 
     def hand_in(self, frames: int) -> None:

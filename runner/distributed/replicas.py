@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from collectors.errors import InputError
 from runner.algorithms.blocks.state import find_parts
 from runner.algorithms.interface import Algorithm, Clock
+from runner.distributed.share import Share
 from runner.learners import Learners
 from runner.storage.checkpoints import portable, restored
 
@@ -65,6 +66,10 @@ class Replica(SoleCopy):
                 )
         if learners.rank:
             self._algorithm.load_state_dict(restored(first))
+
+
+def replica_of(algorithm: Algorithm, share: Share) -> SoleCopy:
+    return SoleCopy(algorithm) if share.learners.count == 1 else Replica(algorithm, share.learners)
 
 
 def _named_tensors(state: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from runner.distributed.share import Share
 from runner.learners import Learners, Stop
 
 
@@ -13,11 +14,11 @@ def one_of_several() -> bool:
 
 
 @contextmanager
-def joined(timeout: float, stop: Stop) -> Iterator[Learners]:
+def joined(timeout: float, stop: Stop) -> Iterator[Share]:
     if not one_of_several():
-        yield Learners()
+        yield Share(Learners())
         return
     from runner.distributed.group import LearnerGroup
 
     with closing(LearnerGroup(timeout, stop)) as learners:
-        yield learners
+        yield Share(learners)

@@ -17,13 +17,10 @@ from runner.config.saved import is_python_env
 from runner.config.schema import Config
 from runner.envs.env import Env, EnvFactory, evaluation_config, recipe_of, require_same_spaces
 from runner.envs.wrapper_statistics import WrapperStatistics
-from runner.learners import current_learners
 from runner.storage import random_state
 from runner.storage.spaces import restored_space, stored_space
 
 log = logging.getLogger(__name__)
-
-EPISODES_PER_EVALUATION = 10  # by default, training is interrupted once in this many full-length episodes
 
 
 class Simulator:
@@ -32,10 +29,11 @@ class Simulator:
     Workers each open their own, and this one is then evaluation's alone.
     """
 
-    def __init__(self, config: Config, factory: EnvFactory | None, stored: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, config: Config, factory: EnvFactory | None, seed: int, stored: Mapping[str, Any] | None
+    ) -> None:
         self._config, self._shared = config, SharedSimulator()
         self.trains = not stored and config.collector.kind == "single" and config.dataset is None
-        self.frames_between_evaluations = 0
         if stored:
             factory = factory or (functools.partial(_lost, config) if is_python_env(config.env.id) else None)
             spaces = restored_space(stored["observation_space"]), restored_space(stored["action_space"])
@@ -43,7 +41,7 @@ class Simulator:
         else:
             self._require_one_task()
             try:
-                self.env = self._inspected(recipe_of(config.env, factory))
+                self.env = self._inspected(recipe_of(config.env, factory), seed)
             except BaseException:
                 self.close()
                 raise
@@ -54,6 +52,12 @@ class Simulator:
     @property
     def num_envs(self) -> int:
         return int(self._shared.opened.num_envs)
+
+    @property
+    def longest_episode(self) -> float:
+        """In steps; 0 if it does not say."""
+        limit = getattr(self._shared.opened, "max_episode_length", None)
+        return 0 if limit is None else torch.as_tensor(limit).max().item()
 
     def open_to_score(self, episodes: int, seed: int, video: bool = False) -> None:
         """Unless it is open. A simulator is told to render when it opens, so a `video` must ask first."""
@@ -94,16 +98,15 @@ class Simulator:
             random_state.seed_all(seed % 2**32)
             return self._on_shared(recipe).make_vector([None] * self._count_envs(episodes))
 
-    def _inspected(self, recipe: EnvRecipe) -> Env:
+    def _inspected(self, recipe: EnvRecipe, seed: int) -> Env:
         config = self._config
         if config.env.stagger:
             recipe = dataclasses.replace(recipe, wrappers=(staggered, *recipe.wrappers))
-        vector = self._open(recipe, config.eval.episodes, current_learners().seed(config.seed))
+        vector = self._open(recipe, config.eval.episodes, seed)
         spaces = vector.single_observation_space, vector.single_action_space
         vector.close()
         self._warn_of_privileges(list(getattr(spaces[0], "spaces", ())))
         if self.trains:
-            self._space_evaluations()
             recipe = self._on_shared(recipe)
         return Env(recipe, *spaces, vector.unwrapped.device, False, WrapperStatistics())
 
@@ -113,21 +116,6 @@ class Simulator:
                 "The actor sees every observation group (%s), privileged or not; choose with "
                 "algo.actor_observations and algo.critic_observations.",
                 ", ".join(groups),
-            )
-
-    def _space_evaluations(self) -> None:
-        config = self._config
-        limit = getattr(self._shared.opened, "max_episode_length", None)
-        steps = 0 if limit is None else min(torch.as_tensor(limit).max().item(), config.total_frames)
-        frames = int(steps) * config.collector.total_envs * current_learners().count
-        every = config.eval.every_frames
-        self.frames_between_evaluations = EPISODES_PER_EVALUATION * frames
-        if config.eval.episodes and every and every < min(frames, config.total_frames):
-            log.warning(
-                "Each evaluation restarts training's episodes, and with eval.every_frames=%d none can reach "
-                "its time limit; use %d or more, or 0.",
-                every,
-                frames,
             )
 
 

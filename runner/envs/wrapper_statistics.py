@@ -1,6 +1,6 @@
 """The running statistics of Gymnasium's normalising wrappers, which belong to a policy as its weights do."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,6 @@ from gymnasium import ActionWrapper, RewardWrapper, Wrapper, wrappers
 from gymnasium.vector import SyncVectorEnv, VectorActionWrapper, VectorRewardWrapper, VectorWrapper
 
 from collectors.envs.mask_wrappers import MaskedEnv, MaskedVector
-from runner.learners import Learners
 
 OBSERVATIONS, RETURNS = "obs_rms", "return_rms"
 
@@ -92,11 +91,11 @@ class WrapperStatistics:
             each = collector.call(name)
             self.values[name] = _pooled([{"mean": x.mean, "var": x.var, "count": x.count} for x in each])
 
-    def pool(self, learners: Learners) -> None:
-        """Of what each learner has gathered."""
-        if self.names and len(ranks := learners.gather(self.values)) > 1:
-            known = [name for name in self.names if any(name in values for values in ranks)]
-            self.values = {name: _pooled([x[name] for x in ranks if name in x]) for name in known}
+    def pool(self, gathered: Sequence[Mapping[str, dict[str, Any]]]) -> None:
+        """From the `values` of several collectors' envs."""
+        if len(gathered) > 1:
+            known = [name for name in self.names if any(name in values for values in gathered)]
+            self.values = {name: _pooled([x[name] for x in gathered if name in x]) for name in known}
 
     def load(self, values: Mapping[str, dict[str, Any]]) -> None:
         self.values = {name: values[name] for name in self.names if name in values}

@@ -17,6 +17,7 @@ from runner.algorithms.interface import Algorithm
 from runner.envs.env import max_evaluation_steps
 from runner.envs.simulator import Simulator
 from runner.evaluation.playing import Referee, play
+from runner.learners import Stop
 from runner.storage import random_state
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,6 @@ MOST_RETRIES = 8
 STEPS_PER_BATCH = 50
 SEED_OFFSET = 2**31  # keeps evaluation's start states apart from those of training
 
-Stop = Callable[[], object]
 EnvsClosed = Callable[[], AbstractContextManager[None]]
 
 
@@ -55,9 +55,9 @@ class Evaluator:
 
     @classmethod
     def of(cls, agent: Agent, device: torch.device | None = None, supervised: bool = False) -> Self:
-        config, env = agent.config, agent.evaluation_env
+        config, env = agent.config, agent.envs.evaluation
         worker: dict[str, Any] | None = None
-        if supervised and not agent.simulator:
+        if supervised and not agent.envs.simulator:
             options = {"timeout": config.collector.timeout, "start_method": config.collector.start_method}
             worker = {name: value for name, value in options.items() if value is not None}
             worker["weights"] = "central" if env.device is None else "snapshot"
@@ -72,7 +72,7 @@ class Evaluator:
             env.is_atari and config.eval.deterministic,
             worker,
             1 + min(config.collector.max_restarts, MOST_RETRIES),
-            agent.simulator,
+            agent.envs.simulator,
             env.agents,
         )
 

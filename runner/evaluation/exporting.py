@@ -12,8 +12,8 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from collectors.errors import InputError
 from collectors.runtime.files import write_whole
 from collectors.runtime.imports import import_extra
-from runner.agent import build_agent_without_env
 from runner.envs.env import EnvFactory
+from runner.envs.run_envs import RunEnvs
 from runner.evaluation.loading import PathLike, load_run
 from runner.evaluation.standalone import StandalonePolicy
 from runner.storage.checkpoints import tensors_in
@@ -35,7 +35,7 @@ def export_policy(
         raise InputError(f"{path} is a folder; name a file")
     if path.suffix == ".onnx":
         import_extra("onnxscript", "onnx")
-    run = load_run(run_dir, checkpoint, "cpu", env, build=build_agent_without_env)
+    run = load_run(run_dir, checkpoint, "cpu", env, open_envs=RunEnvs.never_stepped)
     policy = StandalonePolicy(run).eval().requires_grad_(False)
     description = {"name": run.config.name, "frames": run.frames, **policy.description()}
     try:

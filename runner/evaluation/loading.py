@@ -22,11 +22,12 @@ from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError, InputTypeError
 from collectors.policy.calling import wrap
 from collectors.runtime.checks import require_count
-from runner.agent import Agent, build_agent
+from runner.agent import Agent, build_agent, check_learner
 from runner.config.evaluation_overrides import overridden
 from runner.config.saved import read_config
 from runner.config.schema import MAX_EPISODES, check_config
 from runner.envs.env import EnvFactory
+from runner.envs.run_envs import RunEnvs
 from runner.evaluation.evaluator import Evaluator
 from runner.metrics.episodes import evaluation_metrics
 from runner.networks.nested import only_space
@@ -59,7 +60,7 @@ def load_run(
     device: str,
     env: EnvFactory | None = None,
     overrides: Sequence[str] = (),
-    build: Callable[..., Agent] = build_agent,
+    open_envs: Callable[..., RunEnvs] = RunEnvs.open,
 ) -> TrainedRun:
     folder = Path(run_dir).expanduser()
     if isinstance(overrides, str):
@@ -69,8 +70,11 @@ def load_run(
     saved = overridden(read_config(folder), overrides)
     config = check_config(saved | {"device": device, "compile": "off", "graphs": "off"})
     path, state = _choose(Checkpoints(folder), os.fspath(checkpoint), config.init_from)
-    with random_state.kept():
-        agent = build(config, env, checkpoint=state)
+    check_learner(config)
+    with random_state.kept(), contextlib.ExitStack() as on_failure:
+        envs = on_failure.enter_context(contextlib.closing(open_envs(config, env, config.seed, state)))
+        agent = build_agent(config, envs)
+        on_failure.pop_all()
     try:
         agent.algorithm.load_state_dict(state["algorithm"])
     except (ValueError, RuntimeError, KeyError) as error:
@@ -80,7 +84,7 @@ def load_run(
             f"with {' '.join(overrides)} the env has the spaces {agent.env.observation_space} and "
             f"{agent.env.action_space}, which the policy was not trained for ({error})"
         ) from None
-    agent.load_statistics(state)
+    envs.load_statistics(state)
     return TrainedRun(
         **vars(agent),
         checkpoint=path,
@@ -109,7 +113,7 @@ class TrainedPolicy:
     def __init__(self, agent: Agent, deterministic: bool = True) -> None:
         algorithm, setup = agent.algorithm, agent.setup
         self.module, self._device = algorithm.policy, setup.device
-        self._recipe = dataclasses.replace(agent.evaluation_env.recipe, shared=None)
+        self._recipe = dataclasses.replace(agent.envs.evaluation.recipe, shared=None)
         space = only_space(setup.observation_space, getattr(self.module, "observation_entries", None))
         self._entries = list(space.keys()) if isinstance(space, gym.spaces.Dict) else []
         self._observations, self._mask = FlatSpace(space, OBSERVATION), mask_in(space)
@@ -161,7 +165,7 @@ class TeamPolicy(TrainedPolicy):
 
     def __init__(self, agent: Agent, deterministic: bool = True) -> None:
         super().__init__(agent, deterministic)
-        self._example = f"{{{agent.evaluation_env.agents[0]!r}: observation, ...}}"
+        self._example = f"{{{agent.envs.evaluation.agents[0]!r}: observation, ...}}"
 
     def reset(self) -> None:
         super().reset()
@@ -216,7 +220,8 @@ def evaluate_policy(
     overrides: Sequence[str] = (),
 ) -> dict[str, float]:
     """The `eval/*` metrics of a run's policy, as `python -m runner.evaluate` scores it."""
-    with contextlib.closing(load_run(run_dir, checkpoint, device, env, overrides)) as run:
+    run = load_run(run_dir, checkpoint, device, env, overrides)
+    with contextlib.closing(run.envs):
         scores = run.evaluator(episodes, seed).scores(run.algorithm)
     assert scores is not None
-    return evaluation_metrics(scores, run.has_success, run.evaluation_env.agents)
+    return evaluation_metrics(scores, run.has_success, run.envs.evaluation.agents)

@@ -154,25 +154,6 @@ class Checkpoints:
         return (self.folder / BEST).rename(self.folder / f"former-best-{frames:012d}.pt")
 
 
-class ReadOnlyCheckpoints(Checkpoints):
-    """For every learner but the first, which writes for them all."""
-
-    def set_aside_after(self, frames: int) -> None:
-        pass
-
-    def save(self, state: Mapping[str, Any], replay: Replay | None) -> None:
-        pass
-
-    def save_best(self, state: Mapping[str, Any]) -> None:
-        pass
-
-    def save_elsewhere(self, state: Mapping[str, Any], replay: Replay | None) -> None:
-        pass
-
-    def load_best(self) -> None:
-        pass
-
-
 def tensors_in(state: Any) -> Iterator[torch.Tensor]:
     if isinstance(state, torch.Tensor):
         yield state

@@ -77,19 +77,17 @@ class _LogFile(logging.FileHandler):
 
 
 @contextlib.contextmanager
-def logging_to(folder: Path, logger: logging.Logger, rank: int = 0) -> Iterator[None]:
-    """Sends the logger's records to standard error and to the run's own log, and nowhere else.
+def logging_to(path: Path, logger: logging.Logger, warnings_from: str | None = None) -> Iterator[None]:
+    """Sends the logger's records to standard error and to the file at `path`, and nowhere else.
 
-    A learner other than the first has a log of its own, and shows only warnings.
+    With `warnings_from`, standard error gets only warnings, marked with that name.
     """
     console = logging.StreamHandler(sys.stderr)
     console.addFilter(lambda record: not hasattr(record, "file_only"))
-    if rank:
+    if warnings_from:
         console.setLevel(logging.WARNING)
-        console.setFormatter(logging.Formatter(f"rank {rank}: %(message)s"))
-    file = _LogFile(
-        folder / (f"runner-{rank}.log" if rank else LOG), encoding="utf-8", errors="backslashreplace"
-    )
+        console.setFormatter(logging.Formatter(f"{warnings_from}: %(message)s"))
+    file = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     before, level = (logger.handlers, logger.propagate), logger.level
     logger.handlers, logger.propagate = [console, file], False

@@ -1,25 +1,48 @@
-"""Fits a batch size that nobody typed to the number of agents, which only the built env tells."""
+"""A batch's size against its envs: whole steps of all their agents, and no thousands of minibatches."""
 
 import logging
 from dataclasses import replace
 
 from runner.agent import Agent
+from runner.config.schema import Config
+from runner.envs.env import Env
 
 log = logging.getLogger(__name__)
 
+MANY_STEPS = 1000  # of the optimiser, in one batch
 
-def with_whole_steps(agent: Agent) -> Agent:
-    """Rounds `frames_per_batch` up, if the collector would refuse it. A resume does the same again."""
-    collector, agents = agent.config.collector, len(agent.env.agents)
-    if not agents or agent.algorithm.offline:
-        return agent
+
+def with_whole_steps(config: Config, env: Env) -> Config:
+    """Rounds up a `frames_per_batch` that the collector would refuse. Only the built env tells its agents."""
+    collector, agents = config.collector, len(env.agents)
+    if not agents or config.dataset is not None:
+        return config
     given, rows = collector.frames_per_batch, collector.total_envs * agents
     may_be_one_workers = collector.asynchronous and collector.batch_from != "all_workers"
     if given * (collector.num_workers if may_be_one_workers else 1) % rows == 0:
-        return agent
+        return config
     frames = given + -given % rows
     log.info(
         f"Batches: {frames:,} frames, as collector.frames_per_batch={given} is not a multiple of "
         f"{collector.total_envs} envs * {agents} agents"
     )
-    return replace(agent, config=replace(agent.config, collector=replace(collector, frames_per_batch=frames)))
+    return replace(config, collector=replace(collector, frames_per_batch=frames))
+
+
+def warn_of_tiny_minibatches(agent: Agent) -> None:
+    """Settings for a few envs make a run on thousands crawl. Tiny is no more than one step of the envs."""
+    collector, settings = agent.config.collector, agent.config.algo.arguments
+    size, frames, envs = settings.get("minibatch_size"), collector.frames_per_batch, collector.total_envs
+    if agent.algorithm.offline or not isinstance(size, int) or not 0 < size <= envs:
+        return
+    if isinstance(epochs := settings.get("epochs"), int):
+        steps, remedy = epochs * frames // size, f"algo.minibatch_size={max(frames // 4, 1)}"
+    elif isinstance(pace := settings.get("updates_per_frame"), int | float):
+        steps, remedy = int(pace * frames), f"algo.updates_per_frame={8 / envs:.2g} and larger minibatches"
+    else:
+        return
+    if steps >= MANY_STEPS:
+        log.warning(
+            f"Each batch from {envs:,} envs takes {steps:,} optimiser steps on minibatches of {size}, "
+            f"which will be nearly all of the run's time; try {remedy}."
+        )

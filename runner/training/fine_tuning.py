@@ -10,8 +10,8 @@ from runner.agent import Agent
 from runner.algorithms.blocks.transfer import transfer
 from runner.config import saved
 from runner.config.dotted_keys import flatten
+from runner.distributed.share import Share
 from runner.envs.wrapper_statistics import OBSERVATIONS
-from runner.learners import Learners
 from runner.networks.encoders import is_image
 from runner.storage.checkpoints import STATE, Checkpoints, read_state, restored
 from runner.storage.spaces import restored_space
@@ -39,21 +39,21 @@ MEANING_KEYS = (
 )
 
 
-def initialize(agent: Agent, checkpoints: Checkpoints, learners: Learners, restarted: bool) -> None:
+def initialize(agent: Agent, checkpoints: Checkpoints, share: Share, restarted: bool) -> None:
     """For a run that has no checkpoint. One that is `restarted` may have its copy already."""
     source = str(agent.config.init_from)
-    found: Any = None
-    if not learners.rank:
+
+    def find() -> tuple[Path, dict[str, Any], dict[str, Any]]:
         copy = checkpoints.load_initial(source) if restarted else None
-        found = (checkpoints.initial, copy, {}) if copy else _read(Path(source), checkpoints.folder.parent)
-    path, state, differing = learners.from_first(found)
+        return (checkpoints.initial, copy, {}) if copy else _read(Path(source), checkpoints.folder.parent)
+
+    path, state, differing = share.agreed(find)
     log.info("Starting from the networks of %s", path)
     try:
         _load(agent, state, differing)
     except InputError as error:
         raise InputError(f"cannot start from init_from={source}: {error}") from None
-    if not learners.rank:
-        checkpoints.save_initial(source, _as_checkpoint(agent))
+    checkpoints.save_initial(source, _as_checkpoint(agent))
 
 
 def _read(source: Path, run: Path) -> tuple[Path, dict[str, Any], dict[str, Any]]:
@@ -97,7 +97,7 @@ def _load(agent: Agent, state: dict[str, Any], differing: dict[str, Any]) -> Non
     statistics = restored(state.get("wrapper_statistics", {}))
     if OBSERVATIONS in statistics and OBSERVATIONS not in agent.env.statistics.names:
         raise InputError("its env has NormalizeObservation and this one does not; add it to env.wrappers")
-    agent.load_statistics(state)
+    agent.envs.load_statistics(state)
     spaces = agent.env.observation_space, agent.env.action_space
     for then, now in zip(map(restored_space, state.get("spaces", ())), spaces, strict=False):
         if [*FlatSpace(then, ()).fields.items()] != [*FlatSpace(now, ()).fields.items()]:
@@ -114,4 +114,9 @@ def _as_typed(value: Any) -> str:
 
 def _as_checkpoint(agent: Agent) -> dict[str, Any]:
     """Enough to start again from, and to load a policy."""
-    return {"frames": 0, "evaluation": {}, "algorithm": agent.algorithm.state_dict(), **agent.env_state()}
+    return {
+        "frames": 0,
+        "evaluation": {},
+        "algorithm": agent.algorithm.state_dict(),
+        **agent.envs.state_dict(),
+    }

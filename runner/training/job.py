@@ -14,14 +14,14 @@ from collectors.runtime.files import write_whole
 from runner.config import saved
 from runner.config.launch import Launch
 from runner.config.schema import Config, check_config
-from runner.distributed.ranks import config_of_rank, folder_of_first
 from runner.distributed.torchrun import joined
-from runner.learners import LearnerError, Learners
+from runner.learners import LearnerError
 from runner.storage import run_folder
 from runner.storage.lock import locked
 from runner.tracking.interface import RunInfo
 from runner.tracking.loggers import Loggers
 from runner.training.failures import one_line
+from runner.training.request import Request
 from runner.training.stopping import Abandoned, StopRequest
 
 if TYPE_CHECKING:
@@ -47,7 +47,6 @@ class Job:
         self._launch, self._stop, self._logger, self._load = launch, stop, logger, load
         self._env, self._callbacks, self.folder = env, callbacks, launch.folder
         self.trainer: Trainer | None = None
-        self._learners = Learners()
         self._loggers: Loggers | None = None
         self._owns_record = False  # a resume that is refused must leave the run as it was
         self._summary: dict[str, Any] = {
@@ -65,44 +64,33 @@ class Job:
         """Returns the run's summary, or records why it failed and raises that."""
         timeout: Any = self._launch.config.get("learner_timeout")
         timeout = timeout if type(timeout) in (int, float) and 1 <= timeout <= 1e6 else 60  # refused later
-        with joined(timeout, lambda: self._stop.cut_short) as self._learners:
+        with joined(timeout, lambda: self._stop.cut_short) as self._share:
             try:
-                if self._learners.rank:
-                    self._follow()
-                else:
-                    self._lead()
+                with contextlib.ExitStack() as held:
+                    changed = self._share.agreed(lambda: self._take_folder(held))
+                    self.folder = held.enter_context(self._share.in_folder(self.folder, self._logger))
+                    with self._noting_failure():
+                        self._train(changed)
             except BaseException as error:
-                self._learners.leave(one_line(error))
+                self._share.leave(one_line(error))
                 raise
         return self._summary
 
-    def _lead(self) -> None:
+    def _take_folder(self, held: contextlib.ExitStack) -> dict[str, str] | None:
         self._changes_since_saved()  # refuses another's folder before so much as a lock file is put in it
         self.folder.mkdir(parents=True, exist_ok=True)
-        with locked(self.folder):
-            changed = self._changes_since_saved()
-            with run_folder.logging_to(self.folder, self._logger):
-                try:
-                    with self._noting_failure():
-                        if changed is None:
-                            self._write_record()
-                        folder_of_first(self.folder, self._learners)
-                        self._train(self._learners.from_first(changed))
-                finally:
-                    self._close()
-
-    def _follow(self) -> None:
-        """A learner other than the first, which keeps the run's record for them all."""
-        self.folder = folder_of_first(self.folder, self._learners)
-        with run_folder.logging_to(self.folder, self._logger, self._learners.rank), self._noting_failure():
-            self._train(self._learners.from_first(None))
+        held.enter_context(locked(self.folder))
+        changed = self._changes_since_saved()
+        held.enter_context(run_folder.logging_to(self.folder / run_folder.LOG, self._logger))
+        held.callback(self._close)
+        return changed
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit, Abandoned) as error:
-            self._learners.leave(one_line(error))
+            self._share.leave(one_line(error))
             # A signal also reaches the workers, and may have ended one that was starting.
             if self._loggers or not self._stop.explains(error):
                 self._summary.update(status="failed", error=one_line(error))
@@ -132,12 +120,14 @@ class Job:
         )
 
     def _train(self, changed: dict[str, str] | None) -> None:
+        share = self._share
+        if changed is None:
+            share.once(self._write_record)
         if self._launch.unresolved:
             raise InputError(self._launch.unresolved)
-        learners = self._learners
-        config = config_of_rank(self._launch.config, learners)
+        config = share.config(self._launch.config)
         saved.check_resumable(changed or {})
-        before = learners.from_first(run_folder.read_summary(self.folder))
+        before = share.agreed(lambda: run_folder.read_summary(self.folder))
         if before.get("status") == "finished" and not GOALS & (changed or {}).keys():
             log.info(
                 "This run has finished its %d frames; raise total_frames to train further.", before["frames"]
@@ -152,27 +142,18 @@ class Job:
         self._load("runner.training.builder")
         from runner.training.builder import build_trainer
 
+        info, typed = self._run_info(config), self._launch.typed
+        request = Request(info, typed, changed, self._env, self._callbacks, self._stop, share)
         with contextlib.ExitStack() as resources:
             with self._stop.waiting_for_envs():
-                run = self._run_info(config)
-                trainer = build_trainer(
-                    config,
-                    self._launch.typed,
-                    run,
-                    changed,
-                    self._env,
-                    self._callbacks,
-                    self._stop,
-                    learners,
-                    resources,
-                )
-            self.trainer, self._loggers = trainer, trainer.loggers
-            if changed is not None and not learners.rank:
-                self._write_record()
+                trainer = build_trainer(config, request, resources)
+            self.trainer, self._loggers = trainer, trainer.reporting.loggers
+            if changed is not None:
+                share.once(self._write_record)
             try:
                 finished = trainer.train()
             finally:
-                self._summary.update(trainer.summary())
+                self._summary.update(trainer.reporting.summary())
         self._summary["status"] = "finished" if finished else "interrupted"
 
     def _run_info(self, config: Config) -> RunInfo:

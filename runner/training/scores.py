@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 class Scores:
     def __init__(
-        self, task: str, checkpoints: Checkpoints, state: Mapping[str, Any] | None, changed: Mapping[str, str]
+        self, task: str, checkpoints: Checkpoints, state: Mapping[str, Any], changed: Mapping[str, str]
     ) -> None:
         """`state` is the checkpoint to resume from, and `changed` the keys that the resume has changed."""
         self._task, self._checkpoints = task, checkpoints

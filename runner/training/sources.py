@@ -1,7 +1,6 @@
 """Where the loop's frames come from: a collector, or for an offline algorithm, a count of its updates."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,13 +8,11 @@ from tensordict import TensorDict
 
 from collectors.runtime.devices import synchronize
 from runner.datasets import DatasetWriter
-from runner.envs.wrapper_statistics import WrapperStatistics
-from runner.learners import Learners
-from runner.metrics.experience import ExperienceMetrics, Totals, add_up
+from runner.distributed.run_totals import RunTotals
+from runner.metrics.experience import ExperienceMetrics
 
 COPIES = ("policy_copies", "weight_bytes_copied", "batch_bytes_copied", "acting_bytes_copied")
 COSTS = ("env_seconds", "policy_seconds", "wait_seconds", "worker_restarts")
-PER_RANK = ("frames", "policy_version", "wait_seconds")  # the other counters add up over the learners
 
 
 class CollectorSource:
@@ -24,11 +21,8 @@ class CollectorSource:
     acts_during_update = False  # in this process, while a device works through the update
     waits_for: torch.device | None = None  # the update's device, if the next rollout must wait for it
 
-    def __init__(
-        self, metrics: ExperienceMetrics, recorder: DatasetWriter | None, learners: Learners
-    ) -> None:
-        self._metrics, self._recorder, self._learners = metrics, recorder, learners
-        self._others: list[dict[str, float]] = []  # the other learners' counters, as of the last row
+    def __init__(self, metrics: ExperienceMetrics, recorder: DatasetWriter | None, totals: RunTotals) -> None:
+        self._metrics, self._recorder, self._totals = metrics, recorder, totals
         self.policy_version = 0
 
     def begin(self) -> None:
@@ -37,11 +31,11 @@ class CollectorSource:
             self._recorder.cut()
 
     def take(self) -> tuple[int, TensorDict | None]:
-        """How many new frames the learners have between them, and this one's batch."""
+        """How many new frames the whole run has, and this process's batch."""
         batch = self.collector.next()
         if self.acts_during_update:  # once the update is queued, a row's read would wait for it
             self._read_device()
-        return batch.numel() * self._learners.count, batch
+        return self._totals.frames(batch.numel()), batch
 
     @property
     def has_success(self) -> bool:
@@ -64,30 +58,13 @@ class CollectorSource:
         self.policy_version += 1
 
     def metrics(self) -> dict[str, float]:
-        """What has happened since the last call, on every rank."""
+        """What has happened since the last call, in the whole run."""
         self._read_device()
-        ranks = self._learners.gather((self._metrics.take_totals(), self.collector.stats()))
-        self._others = [stats for rank, (_, stats) in enumerate(ranks) if rank != self._learners.rank]
-        pooled: Totals = {}
-        for totals, _ in ranks:
-            add_up(pooled, totals)
-        return self._metrics.means(pooled)
-
-    def _totals(self) -> dict[str, float]:
-        return {
-            name: own if name in PER_RANK else own + sum(stats[name] for stats in self._others)
-            for name, own in self.collector.stats().items()
-        }
-
-    def gather(self, statistics: WrapperStatistics) -> None:
-        statistics.gather(self.collector)
-
-    def envs_closed(self) -> AbstractContextManager[None]:
-        return self.collector.envs_closed()
+        return self._metrics.means(self._totals.metrics(self._metrics.take_totals(), self.collector.stats()))
 
     def counters(self) -> dict[str, float]:
         """Totals over the whole run."""
-        stats = self._totals()
+        stats = self._totals.counters(self.collector.stats())
         return {f"copies/{name}": stats[name] for name in COPIES} | {f"perf/{n}": stats[n] for n in COSTS}
 
     def graphs(self) -> str | None:
@@ -96,32 +73,24 @@ class CollectorSource:
     def state_dict(self) -> dict[str, Any]:
         if self._recorder is not None:
             self._recorder.flush_or_warn()  # a resumed run goes on writing from the checkpoint's frames
-        return self.collector.state_dict() | {"counters": self._totals()}
+        return self.collector.state_dict() | {"counters": self._totals.counters(self.collector.stats())}
 
     def load_state_dict(self, state: Mapping[str, Any], frames: int) -> None:
         # An interrupt may have come between the collector's counting a batch and the trainer's.
-        learners = self._learners
-        counters = state["counters"] | {"frames": frames // learners.count}
-        if learners.rank:  # the totals go on in the first
-            counters = {name: counters[name] for name in PER_RANK}
-        self.collector.load_state_dict({**state, "counters": counters, "seed": learners.seed(state["seed"])})
+        self.collector.load_state_dict(self._totals.own_state(state, frames))
         self.policy_version = self.collector.stats()["policy_version"]
 
 
 class DatasetSource:
     """The replay already holds the dataset, and a frame stands for one update."""
 
-    policy_version, has_success, collector, envs_closed = 0, False, None, None
-    acts_during_update = False
+    policy_version, has_success, acts_during_update, collector = 0, False, False, None
 
     def __init__(self, updates_per_call: int) -> None:
         self._updates_per_call = updates_per_call
 
     def begin(self) -> None:
         """Nothing is recorded."""
-
-    def gather(self, statistics: WrapperStatistics) -> None:
-        """No env is stepped."""
 
     def take(self) -> tuple[int, None]:
         return self._updates_per_call, None

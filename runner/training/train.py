@@ -67,7 +67,7 @@ def train(
             launch, StopRequest(), logging.getLogger("runner"), importlib.import_module, env, [*callbacks]
         )
         summary = job.run()
-    policy = job.trainer and policy_of(job.trainer.agent)  # a run that had finished has no trainer
+    policy = job.trainer and policy_of(job.trainer.run.agent)  # a run that had finished has no trainer
     folder = job.folder
     del job
     gc.collect()  # an algorithm refers to itself, and a loop over seeds must not keep each one's replay

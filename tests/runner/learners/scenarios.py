@@ -72,9 +72,9 @@ def learn(case, learners):
 
 
 def halves():
-    with joined(60, lambda: False) as learners:
-        learners.place("cpu")
-        return {case: (learn(case, learners), learn(case, Learners())) for case in HALVES}
+    with joined(60, lambda: False) as share:
+        share.learners.place("cpu")
+        return {case: (learn(case, share.learners), learn(case, Learners())) for case in HALVES}
 
 
 def command(*overrides, callbacks=""):

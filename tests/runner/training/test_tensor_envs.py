@@ -15,9 +15,11 @@ from runner.algorithms.blocks import OffPolicy
 from runner.algorithms.blocks.descent import Descent
 from runner.config.launch import Launch
 from runner.config.schema import check_config
+from runner.envs.run_envs import RunEnvs
 from runner.storage.checkpoints import read_state, tensors_in
+from runner.training.batch_size import warn_of_tiny_minibatches
+from runner.training.reporting import Reporting
 from runner.training.trainer import Trainer
-from runner.training.update_count import warn_of_tiny_minibatches
 from tests.collectors.conftest import CAPTURED
 from tests.collectors.simulators import Clocks
 from tests.collectors.tensor_envs import Walk
@@ -57,18 +59,20 @@ def test_no_batch_makes_the_host_wait_or_crosses(algo, second_device, tmp_path, 
     assert [row[f"train/{name}"] for name in names] == pytest.approx([5, 21 / 5, 12 / 5, 3 / 5, 2.5, 0])
 
 
-@pytest.mark.parametrize(("overlap", "method"), [("false", "_step"), ("true", "_begin_row")])
+@pytest.mark.parametrize(
+    ("overlap", "part", "method"), [("false", Trainer, "_step"), ("true", Reporting, "begin_row")]
+)
 def test_a_simulators_log_and_totals_hold_up_no_batch_and_no_overlap(
-    overlap, method, second_device, tmp_path, monkeypatch
+    overlap, part, method, second_device, tmp_path, monkeypatch
 ):
-    counting, plain = Waits(), getattr(Trainer, method)
+    counting, plain = Waits(), getattr(part, method)
     counting.counts = Counter()
 
     def counted(trainer):
         with counting:
             return plain(trainer)
 
-    monkeypatch.setattr(Trainer, method, counted)
+    monkeypatch.setattr(part, method, counted)
     monkeypatch.setattr(Clocks, "opened", [])
     monkeypatch.setattr(OffPolicy, "update", no_update)
     places = f"device={second_device}", f"+env.kwargs.device={second_device}", f"collector.overlap={overlap}"
@@ -105,7 +109,7 @@ def test_replay_is_resumed_wherever_the_run_now_keeps_it(train, resume):
     step = Trainer._step
 
     def watched(trainer):
-        seen.append((trainer.agent.algorithm.replay.device, len(trainer.agent.algorithm.replay)))
+        seen.append((trainer.run.agent.algorithm.replay.device, len(trainer.run.agent.algorithm.replay)))
         step(trainer)
 
     with mock.patch.object(Trainer, "_step", watched):
@@ -130,6 +134,7 @@ def test_replay_is_resumed_wherever_the_run_now_keeps_it(train, resume):
 )
 def test_thousands_of_tiny_minibatches_get_a_warning(overrides, advice, caplog):
     launch = Launch.compose(["env=tensor_pendulum", "device=cpu", *overrides.split()], 0, None, None, None)
+    config = check_config(launch.config)
     with caplog.at_level(logging.WARNING):
-        warn_of_tiny_minibatches(build_agent(check_config(launch.config)))
+        warn_of_tiny_minibatches(build_agent(config, RunEnvs.open(config, None, 0)))
     assert advice in caplog.text if advice else not caplog.text

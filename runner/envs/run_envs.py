@@ -1,0 +1,75 @@
+"""The envs of one run, for training and for evaluation, and what a checkpoint keeps of them."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from collectors import EnvRecipe
+from collectors.envs.recipe import backend_named
+from runner.config.schema import Config
+from runner.envs.env import Env, EnvFactory, evaluation_env
+from runner.envs.simulator import Simulator
+from runner.envs.wrapper_statistics import OBSERVATIONS, WrapperStatistics
+from runner.storage.checkpoints import portable, restored
+from runner.storage.spaces import restored_space, stored_space
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunEnvs:
+    training: Env
+    evaluation: Env
+    simulator: Simulator | None = None  # which then is both
+
+    @classmethod
+    def open(
+        cls,
+        config: Config,
+        factory: EnvFactory | None,
+        seed: int,
+        checkpoint: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """`checkpoint` is for loading, and spares opening a simulator. The caller closes the result."""
+        if not backend_named(config.env.backend).one_instance:
+            env = Env.inspected(config.env, factory)
+            return cls(env, evaluation_env(config, env, factory))
+        simulator = Simulator(config, factory, seed, checkpoint and checkpoint.get("simulator"))
+        return cls(simulator.env, simulator.evaluation_env, simulator)
+
+    @classmethod
+    def never_stepped(
+        cls, config: Config, factory: EnvFactory | None, seed: int, checkpoint: Mapping[str, Any]
+    ) -> Self:
+        """An older checkpoint lacks the spaces, and its env is looked at."""
+        if "spaces" not in checkpoint:
+            return cls.open(config, factory, seed, checkpoint)
+        observations, actions = map(restored_space, checkpoint["spaces"])
+        names, epsilon = tuple(checkpoint["wrapper_statistics"]), checkpoint["wrapper_epsilon"]
+        statistics = WrapperStatistics(names, epsilon=epsilon)
+        env = Env(EnvRecipe(config.env.id), observations, actions, None, False, statistics)
+        return cls(env, env)
+
+    def close(self) -> None:
+        if self.simulator:
+            self.simulator.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        env = self.training
+        return {
+            "wrapper_statistics": portable(env.statistics.values),
+            "wrapper_epsilon": env.statistics.epsilon,
+            "spaces": [stored_space(env.observation_space), stored_space(env.action_space)],
+            "simulator": self.simulator and self.simulator.state_dict(),
+        }
+
+    def load_statistics(self, checkpoint: Mapping[str, Any]) -> None:
+        """Those of the env's wrappers. Envs that are built from here on get them."""
+        statistics = self.training.statistics
+        statistics.load(restored(checkpoint.get("wrapper_statistics", {})))
+        if OBSERVATIONS in statistics.names and OBSERVATIONS not in statistics.values:
+            log.warning(
+                "This checkpoint lacks the statistics of the env's NormalizeObservation, so the policy does "
+                "not see observations as it did in training."
+            )

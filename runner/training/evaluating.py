@@ -1,0 +1,58 @@
+"""The part of the loop that scores the weights, keeps the best, and stops the run at its target."""
+
+import logging
+import math
+
+import numpy as np
+
+from runner.evaluation.evaluator import Evaluator
+from runner.learners import LearnerError, Stop
+from runner.metrics.episodes import evaluation_metrics
+from runner.storage.run_folder import FILE_ONLY
+from runner.training.failures import one_line
+from runner.training.live_run import LiveRun
+from runner.training.saving import Saving
+
+log = logging.getLogger(__name__)
+
+
+class Evaluating:
+    def __init__(self, run: LiveRun, evaluator: Evaluator, saving: Saving) -> None:
+        self._run, self._evaluator, self._saving = run, evaluator, saving
+
+    def evaluate_or_warn(self) -> None:
+        try:
+            self.evaluate()
+        except LearnerError:
+            raise
+        except (Exception, SystemExit) as error:
+            log.warning("No evaluation at frame %d; training goes on: %s", self._run.frames, one_line(error))
+            log.warning("Its traceback:", exc_info=error, extra=FILE_ONLY)
+
+    def evaluate(self) -> None:
+        """A signal may cut it short, and the run then has no score."""
+        run, episodes = self._run, None
+        run.watch.lap("other")
+        try:
+            if run.gather_wrapper_statistics():
+                episodes = run.learners.on_first(self._play, lambda: run.stop.cut_short)
+        finally:
+            run.watch.lap("eval")
+        if episodes is None:
+            return
+        has_success = run.scores.has_success or run.source.has_success
+        figures = evaluation_metrics(episodes, has_success, self._evaluator.agents)
+        best = run.scores.add(run.frames, figures)
+        run.call("on_evaluation", dict(figures))
+        target = run.agent.config.eval.target_return
+        if target is not None and target <= figures["eval/return_mean"] < math.inf:
+            log.info("Reached eval.target_return=%g at frame %d.", target, run.frames)
+            run.for_callbacks.stop()
+        if best:
+            self._saving.save_or_warn(best=True)
+
+    def _play(self, stop: Stop) -> np.ndarray | None:
+        run, collector = self._run, self._run.source.collector
+        with run.waiting_for_envs():
+            return self._evaluator.scores(run.agent.algorithm, stop, collector and collector.envs_closed)
+        return None

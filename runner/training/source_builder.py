@@ -1,0 +1,142 @@
+"""From a run's config to its data source: a collector with its options, or a dataset."""
+
+import hashlib
+import logging
+import secrets
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+import collectors
+from collectors.errors import InputError
+from collectors.runtime.checks import require_count
+from collectors.runtime.devices import parse_device, resolve_device
+from runner.agent import Agent, has_images, learner_device
+from runner.datasets import DatasetWriter, load_dataset
+from runner.distributed.run_totals import RunTotals
+from runner.distributed.share import Share
+from runner.metrics.experience import ExperienceMetrics
+from runner.storage.run_folder import RECORDING
+from runner.tracking.interface import RunInfo
+from runner.training.acting import acting_graphs
+from runner.training.lag import lag_options
+from runner.training.sources import CollectorSource, DatasetSource, DataSource
+
+log = logging.getLogger(__name__)
+
+WORKER_OPTIONS = ("num_workers", "timeout", "max_restarts")
+# Each kind's class, and the options that it takes besides those that all do.
+COLLECTORS = {
+    "single": ("Collector", ()),
+    "multisync": ("MultiSyncCollector", (*WORKER_OPTIONS, "start_method")),
+    "multiasync": ("MultiAsyncCollector", (*WORKER_OPTIONS, "start_method", "max_backlog")),
+    "ray": ("RayCollector", (*WORKER_OPTIONS, "sync", "address", "resources", "max_backlog")),
+}
+SHARED_OPTIONS = (
+    "frames_per_batch",
+    "max_frames_per_traj",
+    "reset_at_each_iter",
+    "compile_policy",
+)
+
+
+def check_source(agent: Agent) -> None:
+    config, algorithm = agent.config, agent.algorithm
+    name = type(algorithm).__name__
+    if algorithm.offline and config.dataset is None:
+        raise InputError(
+            f"{name} learns from a dataset; give dataset=DIR, which record=DIR writes in any run"
+        )
+    if algorithm.offline:  # no memory limits a batch of updates, and nothing interrupts one
+        require_count("collector.frames_per_batch", config.collector.frames_per_batch, most=100_000_000)
+    if algorithm.offline and config.record is not None:
+        raise InputError(f"{name} collects nothing to record; leave out record={config.record}")
+    if not algorithm.offline and config.dataset is not None:
+        raise InputError(
+            f"{name} collects its own data; leave out dataset={config.dataset}, or use algo=cql or iql"
+        )
+
+
+def build_source(agent: Agent, run: RunInfo, share: Share, resources: ExitStack) -> DataSource:
+    config, setup, algorithm = agent.config, agent.setup, agent.algorithm
+    if not algorithm.offline:
+        return _collector_source(agent, run, share, resources)
+    assert config.dataset is not None
+    assert algorithm.replay is not None
+    size = load_dataset(config.dataset, algorithm.replay, setup.observation_space, setup.action_space)
+    log.info("Loaded %d transitions from %s", size, config.dataset)
+    return DatasetSource(config.collector.frames_per_batch)
+
+
+def _collector_source(agent: Agent, run: RunInfo, share: Share, resources: ExitStack) -> CollectorSource:
+    config, setup, algorithm, recorder = agent.config, agent.setup, agent.algorithm, None
+    if config.record is not None:
+        spaces = setup.observation_space, setup.action_space
+        recorder = DatasetWriter(
+            config.record, *spaces, config.env.id, run.start_frames, _recording_id(run.folder), cut=False
+        )
+        resources.callback(recorder.close)
+    metrics = ExperienceMetrics(
+        config.collector.total_envs, agent.env.agents, config.env.info_keys, config.env.stagger
+    )
+    source = CollectorSource(metrics, recorder, RunTotals(share))
+    name, own_options = COLLECTORS[config.collector.kind]
+    options = {key: getattr(config.collector, key) for key in SHARED_OPTIONS + own_options}
+    options |= lag_options(config.collector, algorithm, setup.device, agent.env.rows)
+    options["cudagraph_policy"], source.why_eager = acting_graphs(agent, policy_devices(agent))
+    if agent.env.device is None and not config.collector.overlap:
+        source.waits_for = setup.device
+    # A policy that has been trained fills replay itself. Its updates still wait for as many frames.
+    random_frames = algorithm.init_random_frames if config.init_from is None else 0
+    source.collector = getattr(collectors, name)(
+        agent.env.recipe,
+        algorithm.policy,
+        policy_state=algorithm.policy_state,
+        init_random_frames=share.part_of(random_frames),
+        replay_buffer=algorithm.replay,
+        num_envs=config.collector.total_envs,
+        total_frames=share.part_of(config.total_frames),
+        weights=config.weights.strategy,
+        policy_device=policy_devices(agent),
+        storing_device=setup.device if algorithm.replay is None else algorithm.replay.device or "cpu",
+        info_keys=config.env.info_keys,
+        record_success=True,
+        observer=source.observe,
+        seed=share.seed(config.seed),
+        **{key: value for key, value in options.items() if value is not None},
+    )
+    resources.enter_context(source.collector)
+    acts_here = config.collector.kind == "single" or source.collector.weights == "central"
+    source.acts_during_update = config.collector.overlap and acts_here
+    return source
+
+
+def policy_devices(agent: Agent) -> torch.device | list[torch.device] | None:
+    """Where the policy acts; None is wherever the learner is."""
+    config, setup = agent.config, agent.setup
+    if config.collector.reserves_gpus and config.policy_device is not None:  # this machine may have none
+        names = config.policy_device
+        if isinstance(names, tuple):
+            return [parse_device(name) for name in names]
+        return parse_device("cuda" if names == "auto" else names)
+    if isinstance(config.policy_device, tuple):
+        return [resolve_device(name) for name in config.policy_device]
+    if config.policy_device is not None:
+        return learner_device(config.policy_device)
+    if agent.env.device is not None and config.collector.kind != "ray":
+        return agent.env.device  # a step's tensors then go nowhere
+    if setup.device.type == "cpu" or config.weights.strategy == "central":
+        return None
+    # A small network's step costs less on the CPU than its trip to the accelerator. Ray's actors have
+    # no accelerator unless they reserve one.
+    stays = has_images(setup.observation_space)
+    return setup.device if stays and config.collector.kind != "ray" else torch.device("cpu")
+
+
+def _recording_id(folder: Path) -> str:
+    """Neither a copy of the run nor a later one in its place shares it, so neither may cut its dataset."""
+    file = folder / RECORDING
+    if not file.exists():
+        file.write_text(secrets.token_hex(8))
+    return hashlib.sha256(bytes(folder.resolve()) + file.read_bytes()).hexdigest()
