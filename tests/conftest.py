@@ -6,6 +6,8 @@ import torch
 
 from tests.loopback import stay_on_loopback
 
+# Not in a package's __init__.py, or every worker that loads a test's env would import pytest.
+pytest.register_assert_rewrite("tests.collectors.checks")
 stay_on_loopback()
 torch.set_num_threads(1)
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  Ray's 15 starves its actors while other tests run

@@ -107,7 +107,16 @@ def recycled_actors(ray_cluster, monkeypatch):
     monkeypatch.setattr(ray, "kill", retire)
 
 
-@pytest.fixture(params=SETUPS)
+def setups(*prefixes):
+    """Those whose names start with one of `prefixes`. Ray takes seconds to start, so its set-ups are slow."""
+    return [
+        pytest.param(name, marks=[pytest.mark.slow] if name.startswith("ray") else [])
+        for name in SETUPS
+        if name.startswith(prefixes)
+    ]
+
+
+@pytest.fixture(params=setups(""))
 def setup(request):
     kind, weights = request.param.split("-")
     if kind.startswith("ray"):
@@ -120,6 +129,15 @@ def setup(request):
 
 def only(*prefixes):
     """Run a test on the set-ups whose names start with one of `prefixes`."""
-    return pytest.mark.parametrize(
-        "setup", [name for name in SETUPS if name.startswith(prefixes)], indirect=True
-    )
+    return pytest.mark.parametrize("setup", setups(*prefixes), indirect=True)
+
+
+# How steps reach a batch: directly, through a shared slot that workers fill together (with actions from the
+# caller) or one each, and through Ray's object store. No weight strategy has a part in that.
+each_transport = only("single-shared", "multisync-central", "multiasync-snapshot", "raysync")
+# For what also depends on when rollouts are ordered.
+each_scheduler = only(
+    "single-shared", "multisync-shared", "multisync-central", "multioverlap", "multiasync-snapshot", "ray"
+)
+# How weights reach a policy.
+each_strategy = only("single-shared", "single-snapshot", "multisync", "raysync")

@@ -31,6 +31,7 @@ def test_torchrls_gae_and_replay_buffer_take_a_batch_unchanged():
     assert torch.equal(sample["next", "observation"], sample["observation"] + 1)
 
 
+@pytest.mark.slow
 def test_a_torchrl_actor_runs_in_workers_with_all_its_outputs():
     from torchrl.modules import ProbabilisticActor
 

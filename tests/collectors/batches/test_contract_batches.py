@@ -1,4 +1,4 @@
-"""What every collector promises about its batches, under every strategy."""
+"""What every collector promises about its batches. The first test runs on every set-up."""
 
 import random
 
@@ -11,6 +11,7 @@ from tensordict.nn import InteractionType, TensorDictModule, interaction_type
 from collectors import env_seed
 from collectors.replay import ReplayBuffer
 from tests.collectors.checks import assert_counts, assert_whole_transitions, real_steps, rows_by_env, values
+from tests.collectors.conftest import each_scheduler, each_transport
 from tests.collectors.policies import Balancer, Recurrent, echo
 from tests.collectors.tiny_envs import Counter, Mirror, counters, vector_of_counters
 
@@ -31,6 +32,7 @@ def test_batches_agree_with_a_hand_stepped_gymnasium_loop(setup):
         assert row["next", "done"].any()
 
 
+@each_transport
 def test_a_batch_has_the_documented_layout_and_flattens_without_a_copy(setup):
     batch = next(setup("CartPole-v1", Balancer(), envs=4, steps=5))
     assert batch.batch_size == (2 if setup.asynchronous else 4, 5)
@@ -51,13 +53,8 @@ def test_a_batch_has_the_documented_layout_and_flattens_without_a_copy(setup):
     )
 
 
-def test_the_policy_sees_each_envs_own_episodes(setup):
-    rows = rows_by_env(setup.rounds(setup(counters([2, 5]), echo, steps=5)), 2)
-    assert values(rows[0], "action")[:5] == [1, 2, 1, 2, 1]
-    assert values(rows[1], "action")[:5] == [1, 2, 3, 4, 5]
-
-
 @pytest.mark.parametrize("seed", range(4))
+@each_transport
 def test_any_sizes_give_unbroken_episodes_with_unique_ids(setup, seed):
     rng = random.Random(f"{seed}{setup.kind}{setup.weights}")
     lengths = [rng.randint(1, 9) for _ in range(2 * rng.randint(1, 4))]
@@ -67,11 +64,13 @@ def test_any_sizes_give_unbroken_episodes_with_unique_ids(setup, seed):
     rows = rows_by_env(setup.rounds(collector, rng.randint(2, 8)), len(lengths))
     for index, row in rows.items():
         assert_counts(row, lengths[index], ending)
+        assert values(row, "action") == values(row, "observation")  # the policy saw this env's own episodes
     ids = [set(values(row, "collector", "traj_ids")) for row in rows.values()]
     assert len(set.union(*ids)) == sum(map(len, ids))
 
 
 @pytest.mark.parametrize("mode", ["next_step", "same_step", "disabled", "opaque"])
+@each_transport
 def test_only_real_steps_count_under_each_autoreset_mode(setup, mode):
     collector = setup(lambda: vector_of_counters([3, 2], mode), echo, envs=2 * setup.workers, steps=5)
     batches = setup.rounds(collector, 4)
@@ -81,6 +80,7 @@ def test_only_real_steps_count_under_each_autoreset_mode(setup, mode):
         assert len(real_steps(row)) >= 13
 
 
+@each_scheduler
 def test_len_is_the_total_rounded_up_and_iteration_ends_there(setup):
     collector = setup(Counter, echo, frames_per_batch=10, total_frames=41)
     assert len(collector) == 5
@@ -89,6 +89,7 @@ def test_len_is_the_total_rounded_up_and_iteration_ends_there(setup):
     assert collector.stats()["frames"] == 50
 
 
+@each_scheduler
 def test_the_usual_loop_copies_no_batch(setup):
     collector = setup(Counter, echo, total_frames=240)
     for batch in collector:
@@ -98,6 +99,7 @@ def test_the_usual_loop_copies_no_batch(setup):
     assert min(stats["env_seconds"], stats["policy_seconds"], stats["wait_seconds"]) > 0
 
 
+@each_scheduler
 def test_no_view_of_a_batch_is_ever_overwritten(setup):
     collector = setup(lambda: Counter(10_000), echo)
     views = [
@@ -115,6 +117,7 @@ def test_no_view_of_a_batch_is_ever_overwritten(setup):
         assert collector.stats()["batch_bytes_copied"] > 0
 
 
+@each_transport
 def test_an_episode_cap_truncates_and_real_terminations_survive(setup):
     collector = setup(counters([3, 9]), echo, steps=4, max_frames_per_traj=3)
     rows = rows_by_env(setup.rounds(collector, 3), 2)
@@ -122,6 +125,7 @@ def test_an_episode_cap_truncates_and_real_terminations_survive(setup):
     assert_counts(rows[1], 3, "truncated")
 
 
+@each_transport
 def test_reset_at_each_iter_truncates_and_real_terminations_survive(setup):
     collector = setup(counters([2, 9]), echo, steps=4, reset_at_each_iter=True)
     rows = rows_by_env(setup.rounds(collector, 3), 2)
@@ -129,6 +133,7 @@ def test_reset_at_each_iter_truncates_and_real_terminations_survive(setup):
     assert_counts(rows[1], 4, "truncated")
 
 
+@each_scheduler
 def test_recurrent_state_runs_across_batches_and_resets_only_where_an_episode_ended(setup):
     state = {"hidden": torch.tensor([10.0])}
     collector = setup(
@@ -146,6 +151,7 @@ def test_recurrent_state_runs_across_batches_and_resets_only_where_an_episode_en
 
 
 @pytest.mark.parametrize("random_policy", [True, False])
+@each_transport
 def test_nested_spaces_keep_their_structure_and_dtypes(setup, random_policy):
     def policy(observation):
         rows = len(observation["image"])
@@ -160,6 +166,7 @@ def test_nested_spaces_keep_their_structure_and_dtypes(setup, random_policy):
     assert set(values(batch, "action", "pair", "0")) == {5, 6, 7}
 
 
+@each_scheduler
 def test_a_seed_gives_the_same_numbers_again_and_another_seed_others(setup):
     def noisy(observation):
         return torch.randint(2, (len(observation),))
@@ -177,6 +184,7 @@ def test_a_seed_gives_the_same_numbers_again_and_another_seed_others(setup):
     assert first_steps(collector) == first
 
 
+@each_scheduler
 def test_reset_starts_new_episodes_with_new_ids(setup):
     collector = setup(lambda: Counter(1000), echo)
     before = {i for batch in setup.rounds(collector) for i in values(batch, "collector", "traj_ids")}
@@ -186,6 +194,7 @@ def test_reset_starts_new_episodes_with_new_ids(setup):
         assert not before & set(values(row, "collector", "traj_ids"))
 
 
+@each_scheduler
 def test_a_curriculum_reaches_wrapped_live_envs(setup):
     collector = setup(lambda: gym.wrappers.TimeLimit(Counter(), 100), echo)
     next(collector)
@@ -200,6 +209,7 @@ def test_a_curriculum_reaches_wrapped_live_envs(setup):
     assert len(set(pids)) == (0 if setup.kind == "single" else 2)
 
 
+@each_scheduler
 def test_a_loaded_state_carries_on_the_counts_without_reusing_ids_or_episodes(setup):
     options = {"frames_per_batch": 40, "total_frames": 200, "seed": 1}
     first = setup("CartPole-v1", Balancer(), **options)
@@ -216,12 +226,14 @@ def test_a_loaded_state_carries_on_the_counts_without_reusing_ids_or_episodes(se
         assert not old & new
 
 
+@each_transport
 def test_chosen_info_entries_are_those_of_the_step(setup):
     batch = next(setup(Counter, echo, steps=4, info_keys=["count", "score"]))
     assert values(batch[0], "next", "info", "count") == [2, 3, 4, 2]
     np.testing.assert_equal(values(batch[0], "next", "info", "score"), [np.nan, np.nan, 10, np.nan])
 
 
+@each_transport
 def test_postproc_and_exploration_type_apply(setup):
     def tell(observation):
         return observation * 0 + (interaction_type() is InteractionType.DETERMINISTIC), observation * 2
@@ -233,6 +245,7 @@ def test_postproc_and_exploration_type_apply(setup):
     assert torch.equal(batch["extra", "double"], batch["observation"] * 2)
 
 
+@each_scheduler
 def test_a_replay_buffer_receives_every_frame(setup):
     replay = ReplayBuffer(1000, seed=0)
     assert len(list(setup(Counter, echo, total_frames=120, replay_buffer=replay))) > 1
@@ -242,6 +255,7 @@ def test_a_replay_buffer_receives_every_frame(setup):
     assert torch.equal(sample["next", "terminated"], sample["action"] == 3)
 
 
+@each_transport
 def test_shutdown_twice_is_safe_and_later_use_says_so(setup):
     collector = setup(Counter, echo)
     collector.shutdown()

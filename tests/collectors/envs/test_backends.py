@@ -24,8 +24,15 @@ def collect(env, policy=None, kind=Collector, **options):
         return torch.cat([next(collector) for _ in range(3)], 1)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("backend", ["sync", "async"])
+@pytest.mark.parametrize(
+    ("backend", "mode"),
+    [
+        *(("sync", mode) for mode in MODES),
+        ("async", "next_step"),
+        ("async", "disabled"),
+        pytest.param("async", "same_step", marks=pytest.mark.slow),
+    ],
+)
 def test_gymnasiums_vector_envs_give_what_separate_envs_give(backend, mode):
     options = {"num_envs": 4, "frames_per_batch": 120, "seed": 0, "max_frames_per_traj": 40}
     recipe = EnvRecipe("CartPole-v1", backend, autoreset=mode)

@@ -17,6 +17,8 @@ from collectors.ray import backend
 from tests.collectors.policies import Constant, echo
 from tests.collectors.tiny_envs import Counter
 
+pytestmark = pytest.mark.slow
+
 
 def run(script, **variables):
     command = [

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 
-from tests.collectors.conftest import only
+from tests.collectors.conftest import each_scheduler, each_strategy, each_transport, only
 from tests.collectors.policies import Buffered, Constant, Uncopyable, Unpicklable, echo
 from tests.collectors.tiny_envs import Counter
 
@@ -43,6 +43,7 @@ def test_only_published_weights_act_unless_the_storage_is_the_learners(setup):
     assert_acts(setup, collector, 7 if setup.weights in ("shared", "central") else 1)
 
 
+@each_strategy
 def test_buffers_reach_the_workers_with_their_dtypes(setup):
     policy = Buffered()
     collector = setup(Counter, policy)
@@ -60,6 +61,7 @@ def test_buffers_reach_the_workers_with_their_dtypes(setup):
         ]
 
 
+@each_strategy
 def test_weights_may_be_a_module_a_tensordict_or_a_state_dict(setup):
     collector = setup(Counter, Constant(1))
     for value, form in enumerate((lambda m: m, TensorDict.from_module, nn.Module.state_dict), start=2):
@@ -70,6 +72,7 @@ def test_weights_may_be_a_module_a_tensordict_or_a_state_dict(setup):
     assert_acts(setup, collector, 4)
 
 
+@each_strategy
 def test_parameters_that_view_one_flat_buffer_stay_views_of_it(setup):
     flat, policy = torch.tensor([5.0, 1.0, 5.0]), Constant()
     policy.value.data = flat[1:2]
@@ -80,6 +83,7 @@ def test_parameters_that_view_one_flat_buffer_stay_views_of_it(setup):
     assert_acts(setup, collector, 7)
 
 
+@each_scheduler
 def test_update_at_each_batch_needs_no_call(setup):
     policy = Constant(1)
     collector = setup(Counter, policy, update_at_each_batch=True)
@@ -87,11 +91,13 @@ def test_update_at_each_batch_needs_no_call(setup):
     assert (next(collector)["action"] == 7).all()
 
 
+@each_strategy
 def test_a_policy_that_cannot_be_deep_copied_works(setup):
     policy = Uncopyable(3)
     assert_acts(setup, setup(Counter, policy, policy_device="cpu"), 3)
 
 
+@each_strategy
 def test_a_policy_that_cannot_be_pickled_acts_itself_or_names_policy_factory(setup):
     policy = Unpicklable(3)
     if (setup.kind, setup.weights) in (("single", "shared"), ("multisync", "central")):
@@ -131,11 +137,13 @@ def test_policies_built_by_a_factory_all_advance(setup):
         (lambda observation: observation[:, 0], r"need float32 of shape \[\d, 1\]"),
     ],
 )
+@each_transport
 def test_an_incompatible_policy_is_a_type_error_in_the_caller(setup, policy, cause):
     with pytest.raises(TypeError, match=cause):
         next(setup(Counter, policy))
 
 
+@each_transport
 def test_a_function_warns_once_that_there_is_nothing_to_send(setup):
     collector = setup(Counter, echo)
     with pytest.warns(UserWarning, match="nothing to send") as caught:
@@ -143,6 +151,7 @@ def test_a_function_warns_once_that_there_is_nothing_to_send(setup):
     assert len(caught) == 1
 
 
+@each_strategy
 def test_a_policy_on_another_device_is_copied_once_and_follows_updates(setup, second_device):
     policy = Constant(1).to(second_device)
     collector = setup(Counter, policy, policy_device="cpu")

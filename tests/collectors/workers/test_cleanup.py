@@ -55,6 +55,7 @@ def named_shared_memory(process):
 
 
 @pytest.mark.parametrize("ending", ["SIGINT", "SIGTERM", "SIGKILL", "exception"])
+@pytest.mark.slow
 def test_no_process_or_shared_memory_outlives_the_program(ending, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -80,6 +81,7 @@ def test_no_process_or_shared_memory_outlives_the_program(ending, tmp_path):
     assert "Process ForkServer" not in errors
 
 
+@pytest.mark.slow
 def test_it_works_in_an_interactive_session():
     lines = "import torch, collectors\nclass P(torch.nn.Linear): pass\n\n"
     lines += "c = collectors.MultiSyncCollector('Pendulum-v1', P(3, 1), frames_per_batch=8)\n"
@@ -90,6 +92,7 @@ def test_it_works_in_an_interactive_session():
     assert "torch.Size([2, 4])" in done.stdout, done.stderr
 
 
+@pytest.mark.slow
 def test_it_works_under_spawn():
     with MultiSyncCollector(
         Counter, Constant(2), num_workers=1, frames_per_batch=8, start_method="spawn"
@@ -123,6 +126,7 @@ def test_shutdown_closes_the_envs(tmp_path):
     assert {int(file.name) for file in tmp_path.iterdir()} == set(collector.worker_pids)
 
 
+@pytest.mark.slow
 def test_a_real_64_mb_dev_shm_gives_no_bus_error():
     mount = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"]
     if subprocess.run([*mount, "true"], capture_output=True, check=False).returncode:

@@ -12,6 +12,7 @@ from tests.collectors.policies import Constant, echo
 from tests.collectors.tiny_envs import Counter, Faulty
 
 with_workers = only("multisync-shared", "multisync-central", "multiasync-snapshot", "ray")
+HANG = pytest.param("hang", marks=pytest.mark.slow)  # it waits out the timeout
 SIGNS = {
     "raise": r"(?s)worker 1 raised KeyError.*in step.*the fifth step broke",
     "exit": r"worker 1 \(pid \d+\) exited with code 7|worker 1, a Ray actor, was lost",
@@ -20,7 +21,7 @@ SIGNS = {
 
 
 @with_workers
-@pytest.mark.parametrize("fault", SIGNS)
+@pytest.mark.parametrize("fault", ["raise", "exit", HANG])
 def test_a_failing_env_gives_a_worker_error_with_the_cause(setup, fault):
     collector = setup([Counter, lambda: Faulty(fault)], echo, timeout=2 if fault == "hang" else 100)
     with pytest.raises(WorkerError, match=SIGNS[fault]) as caught:
@@ -36,7 +37,7 @@ def test_in_one_process_the_envs_own_exception_arrives(setup):
         next(setup(lambda: Faulty("raise"), echo))
 
 
-@only("multi")
+@only("multisync-shared", "multisync-central", "multioverlap", "multiasync-snapshot")
 def test_a_killed_worker_is_named(setup):
     collector = setup(Counter, echo)
     next(collector)
@@ -48,6 +49,7 @@ def test_a_killed_worker_is_named(setup):
 
 
 @only("multisync-shared", "multiasync-snapshot", "raysync")
+@pytest.mark.slow
 def test_slow_steps_and_a_slow_consumer_are_no_hang(setup):
     collector = setup(lambda: Counter(delay=0.1), echo, steps=25, timeout=2)
     assert_whole_transitions(next(collector), 3)
@@ -77,7 +79,7 @@ def test_a_replacement_carries_on_with_whole_data_new_ids_and_the_latest_setting
 
 
 @only("multisync-shared", "multisync-central", "multiasync-snapshot")
-@pytest.mark.parametrize("fault", ["raise", "hang"])
+@pytest.mark.parametrize("fault", ["raise", HANG])
 def test_a_worker_that_raises_or_hangs_is_replaced_with_a_warning(setup, fault, tmp_path):
     timeout = 2 if fault == "hang" else 100
     collector = setup(

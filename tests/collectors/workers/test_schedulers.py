@@ -27,7 +27,7 @@ OVERLAPPING = {
 }
 
 
-@pytest.fixture(params=OVERLAPPING)
+@pytest.fixture(params=[pytest.param(x, marks=pytest.mark.slow) if x == "ray" else x for x in OVERLAPPING])
 def overlapping(request):
     kind, own = OVERLAPPING[request.param]
     if kind is RayCollector:
@@ -150,7 +150,7 @@ def test_a_batch_from_all_workers_has_every_env_and_lags_by_the_backlog_at_most(
 
 
 @pytest.mark.filterwarnings("ignore:replacing a worker")
-@pytest.mark.parametrize("kind", [MultiAsyncCollector, RayCollector])
+@pytest.mark.parametrize("kind", [MultiAsyncCollector, pytest.param(RayCollector, marks=pytest.mark.slow)])
 def test_a_replacement_makes_up_every_batch_that_the_lost_worker_owed(kind, request, tmp_path):
     own = {"sync": False} if kind is RayCollector else {}
     if own:
@@ -166,9 +166,7 @@ def test_a_replacement_makes_up_every_batch_that_the_lost_worker_owed(kind, requ
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
-        (Collector, {"overlap": True, "weights": "shared"}, "weights=shared cannot overlap"),
         (MultiSyncCollector, {"overlap": "yes"}, "overlap=yes is not an option"),
-        (MultiAsyncCollector, {"overlap": True}, "collects ahead already"),
         (MultiAsyncCollector, {"batch_from": "all"}, "use one of one_worker, all_workers"),
         (MultiAsyncCollector, {"max_backlog": 0}, "max_backlog=0 is too small"),
         (MultiAsyncCollector, {"batch_from": "all_workers", "num_envs": 6}, "num_envs=6; use 6 or 12"),

@@ -18,7 +18,7 @@ from collectors.replay.storage import Storage
 from collectors.runtime import closing
 from collectors.weights.snapshot_store import SnapshotStore
 from tests.collectors.checks import still_running, values
-from tests.collectors.conftest import only
+from tests.collectors.conftest import each_transport, only
 from tests.collectors.policies import Constant, echo
 from tests.collectors.tiny_envs import Counter
 
@@ -42,6 +42,7 @@ class Forking(Counter):
             os._exit(0)
 
 
+@pytest.mark.slow
 def test_a_pause_of_every_process_is_no_hang():
     root = Path(__file__).parents[3]
     with psutil.Popen([sys.executable, "-c", PAUSED], cwd=root, stdout=subprocess.PIPE, text=True) as program:
@@ -65,6 +66,7 @@ def test_a_large_message_to_a_stopped_worker_obeys_the_timeout(setup, monkeypatc
         collector.set_attr("pay", bytes(2_000_000))
 
 
+@pytest.mark.slow
 def test_a_death_is_named_although_a_fork_of_the_env_lives_on():
     with MultiSyncCollector(
         Forking, num_workers=1, frames_per_batch=2, start_method="spawn", timeout=None
@@ -89,7 +91,7 @@ def test_an_env_that_fails_to_close_costs_only_a_warning(monkeypatch, close, war
     assert signal.getsignal(signal.SIGURG) == before
 
 
-@only("single-shared", "multisync-central", "multiasync-snapshot", "raysync")
+@each_transport
 def test_closed_envs_come_back_new_with_their_settings(setup):
     collector = setup(lambda: Counter(1000), echo, steps=2)
     collector.set_attr("pay", 5.0)
