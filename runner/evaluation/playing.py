@@ -46,7 +46,7 @@ class Referee:
                 self.begin()
             elif self._length >= min(self._max_steps, self._last_news + STUCK_STEPS):
                 self.episodes_left -= 1
-                self.waits = steps.ends[env, :, t] = True
+                self.waits, steps.ends[env, :, t] = True, True
             if not self.playing:
                 steps.stepped[env, :, t + 1 :] = False
                 return

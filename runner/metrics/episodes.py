@@ -49,9 +49,8 @@ class Steps(NamedTuple):
         always = _library(done).ones_like(done)
         real = always if mask is None else by_agent(mask, agents, to_host)
         if agents:
-            return cls(
-                reward, done, success, real, column(batch, TEAM_IS_INIT), column(batch, TEAM_DONE), always
-            )
+            starts, ends = column(batch, TEAM_IS_INIT), column(batch, TEAM_DONE)
+            return cls(reward, done, success, real, starts, ends, always)
         return cls(reward, done, success, real, column(batch, "is_init"), done, real)
 
     @property

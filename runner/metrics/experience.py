@@ -13,7 +13,9 @@ from runner.metrics.episodes import FLAGGED, SUCCESS_RATE, EpisodeStatistics, St
 
 log = logging.getLogger(__name__)
 
-MAX_UNREAD = 256  # batches
+MAX_UNREAD = 256  # sums that a device holds
+# Summing takes 80 launches and keeping a batch 10, so a device sums small batches together.
+FRAMES_PER_SUM, BATCHES_PER_SUM = 65_536, 64
 RETURN = "train/return_mean"
 
 Totals = dict[str, tuple[float, int]]  # each metric's sum and count
@@ -40,46 +42,59 @@ class ExperienceMetrics:
         self._partial = _PartialEpisodes(num_envs) if staggered else None
         self._unseen_info, self._had_success = list(info_keys), False
         self._totals: Totals = {}
-        self._unread: list[torch.Tensor] = []  # of each batch, [2, names]: sums and counts
+        self._kept: list[list[torch.Tensor]] = []  # of each batch, its `Steps` and its other columns
+        self._unread: list[torch.Tensor] = []  # each [2, names]: sums and counts
         self._unread_names: list[str] = []
 
     def add(self, batch: TensorDict, policy_version: int) -> None:
-        figures = self._figures(batch, policy_version)
-        if batch.get("is_init").is_cpu:
-            with np.errstate(invalid="ignore"):
-                chosen = {name: values[counted] for name, (values, counted) in figures.items()}
-                self._take_in({name: (x.sum(dtype=np.float64), x.size) for name, x in chosen.items()})
-            return
-        sums = [torch.where(counted, values, 0).sum().float() for values, counted in figures.values()]
-        counts = [counted.sum().float() for _, counted in figures.values()]
-        self._unread.append(torch.stack(sums + counts).reshape(2, -1))
-        self._unread_names = list(figures)
-        if len(self._unread) >= MAX_UNREAD:
-            self.read()
-
-    def _figures(self, batch: TensorDict, policy_version: int) -> dict[str, tuple[Array, Array]]:
-        """By a metric's name, its values and which of them count."""
         agents, origin = self._agents, batch.get("collector")
         steps, ids = Steps.of(batch, agents), by_agent(origin.get("traj_ids"), agents)[:, 0]
         on_host = isinstance(ids, np.ndarray)  # on a device, a batch holds every env in order
         envs = ids[:, 0] // (len(agents) or 1) % self._num_envs if on_host else slice(None)
         if self._partial:
             steps = steps._replace(ends=steps.ends & self._partial.others(ids, envs)[:, None])
-
         lag = policy_version - by_agent(origin.get("policy_version"), agents)
+        infos = [by_agent(batch["next", "info", key], agents) for key in self._info_keys]
+        if on_host:
+            chosen = {
+                name: x[counted] for name, (x, counted) in self._figures(steps, envs, lag, infos).items()
+            }
+            with np.errstate(invalid="ignore"):
+                self._take_in({name: (x.sum(dtype=np.float64), x.size) for name, x in chosen.items()})
+            return
+        self._kept.append([column.clone() for column in (*steps, lag, *infos)])
+        if len(self._kept) >= min(FRAMES_PER_SUM / batch.numel(), BATCHES_PER_SUM):
+            self._sum_on_device()
+            if len(self._unread) >= MAX_UNREAD:
+                self.read()
+
+    def _sum_on_device(self) -> None:
+        columns, self._kept = [torch.cat(each, -1) for each in zip(*self._kept, strict=True)], []
+        steps, (lag, *infos) = Steps(*columns[: len(Steps._fields)]), columns[len(Steps._fields) :]
+        figures = self._figures(steps, slice(None), lag, infos)
+        sums = [torch.where(counted, values, 0).sum().float() for values, counted in figures.values()]
+        counts = [counted.sum().float() for _, counted in figures.values()]
+        self._unread.append(torch.stack(sums + counts).reshape(2, -1))
+        self._unread_names = list(figures)
+
+    def _figures(
+        self, steps: Steps, envs: Array | slice, lag: Array, infos: list[Array]
+    ) -> dict[str, tuple[Array, Array]]:
+        """By a metric's name, its values and which of them count."""
         figures = {"train/policy_lag": (lag, steps.present)}
         if len(scores := self._episodes.add(steps, envs)):
-            ended = True if on_host else steps.last.reshape(-1)
-            for name, (values, known) in episode_figures(scores, agents).items():
+            ended = True if isinstance(scores, np.ndarray) else steps.last.reshape(-1)
+            for name, (values, known) in episode_figures(scores, self._agents).items():
                 figures[f"train/{name}"] = values, known & ended
-        for key in self._info_keys:
-            values = by_agent(batch["next", "info", key], agents)
+        for key, values in zip(self._info_keys, infos, strict=True):
             reported = values == values  # a step whose `info` lacks the key holds NaN
             figures[f"train/info/{key}"] = values, steps.present & reported
         return figures
 
     def read(self) -> None:
         """This is where the host waits for the device."""
+        if self._kept:
+            self._sum_on_device()
         unread, self._unread = self._unread, []
         if unread:
             totals = torch.stack(unread).cpu().double().sum(0).T.tolist()

@@ -53,7 +53,9 @@ def test_an_infinite_reward_spoils_only_its_own_episode():
     assert statistics.add(one_agent([[1]], [[0]], [[1]], [[1]]))[:, :2].tolist() == [[5, 2]]
 
 
-def test_totals_skip_reset_steps_and_episodes_that_were_cut(place):
+@pytest.mark.parametrize("together", [1, 2, 64])
+def test_totals_skip_reset_steps_and_episodes_that_were_cut(place, together, monkeypatch):
+    monkeypatch.setattr("runner.metrics.experience.BATCHES_PER_SUM", together)
     metrics, options = ExperienceMetrics(2, (), ["size"]), {"info_keys": ["size"], "record_success": True}
     with Collector(Walk(2, autoreset="NextStep"), frames_per_batch=8, **options) as collector:
         metrics.add(next(collector).to(place), 0)  # env 0 has begun its second episode
