@@ -24,16 +24,13 @@ from runner.config.composer import parse
 from runner.config.hydra_internals import Hydra, SweepCallbacks
 from runner.config.launch import Sweep
 from runner.config.sweep_options import STUDY
-from runner.distributed.torchrun import one_of_several
+from runner.distributed.torchrun import refuse_sweep
 from runner.storage import run_folder
 
 
 def run_sweep(hydra: Hydra, config_name: str, overrides: list[str], config: DictConfig) -> int:
     """Runs every job, whatever becomes of the others, and returns the exit status."""
-    if one_of_several():
-        raise InputError(
-            "torchrun's learners make one run, and this is a sweep; start one torchrun for each run"
-        )
+    refuse_sweep()
     in_file = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
     by_key = {item.key_or_group: item for item in map(parse, in_file + overrides)}
     if "hydra.run.dir" in by_key and "hydra.sweep.dir" not in by_key:

@@ -1,8 +1,7 @@
 """A learner's copy of the algorithm, which must stay the same as every other's."""
 
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from tensordict import TensorDict
@@ -13,7 +12,7 @@ from runner.algorithms.blocks.state import find_parts
 from runner.algorithms.interface import Algorithm, Clock
 from runner.distributed.share import Share
 from runner.learners import Learners
-from runner.storage.checkpoints import portable, restored
+from runner.storage.checkpoints import named_tensors, portable, restored
 
 ROUNDING = 1e-4  # relative; processors of two kinds may round one step differently
 
@@ -51,11 +50,11 @@ class Replica(SoleCopy):
     def align(self, starting: bool = False) -> None:
         """Takes rank 0's state if any differs. Once training has begun, more than rounding is an error."""
         learners, state = self._learners, portable(self._algorithm.state_dict())
-        mine = dict(_named_tensors(state))
+        mine = dict(named_tensors(state))
         if len(set(learners.gather(_checksum(mine)))) == 1:
             return
         first = learners.from_first(state)
-        theirs = dict(_named_tensors(first))
+        theirs = dict(named_tensors(first))
         apart = [name for name in mine | theirs if _differ(mine.get(name), theirs.get(name))]
         for rank, names in enumerate(learners.gather(apart)):
             if names and not starting:
@@ -70,14 +69,6 @@ class Replica(SoleCopy):
 
 def replica_of(algorithm: Algorithm, share: Share) -> SoleCopy:
     return SoleCopy(algorithm) if share.learners.count == 1 else Replica(algorithm, share.learners)
-
-
-def _named_tensors(state: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(state, Tensor):
-        yield path.lstrip("."), state
-    elif isinstance(state, Mapping | list | tuple):
-        for key, item in state.items() if isinstance(state, Mapping) else enumerate(state):
-            yield from _named_tensors(item, f"{path}.{key}")
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> int:

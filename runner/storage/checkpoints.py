@@ -154,12 +154,16 @@ class Checkpoints:
         return (self.folder / BEST).rename(self.folder / f"former-best-{frames:012d}.pt")
 
 
-def tensors_in(state: Any) -> Iterator[torch.Tensor]:
+def named_tensors(state: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(state, torch.Tensor):
-        yield state
+        yield path.lstrip("."), state
     elif isinstance(state, Mapping | list | tuple):
-        for item in state.values() if isinstance(state, Mapping) else state:
-            yield from tensors_in(item)
+        for key, item in state.items() if isinstance(state, Mapping) else enumerate(state):
+            yield from named_tensors(item, f"{path}.{key}")
+
+
+def tensors_in(state: Any) -> Iterator[torch.Tensor]:
+    return (tensor for _, tensor in named_tensors(state))
 
 
 def portable(value: Any) -> Any:

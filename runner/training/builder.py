@@ -46,7 +46,7 @@ log = logging.getLogger(__name__)
 
 
 def build_trainer(config: Config, request: Request, resources: ExitStack) -> Trainer:
-    """Each step reads what the earlier ones have made, and changes none of it."""
+    """In one direction: no step needs what a later one makes."""
     share = request.share
 
     # The config

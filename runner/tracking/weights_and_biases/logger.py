@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 import queue
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from collectors.errors import InputError
 from collectors.runtime.checks import require_one_of
 from runner.config.dotted_keys import flatten
+from runner.storage.run_folder import read_summary
 from runner.tracking.interface import RunInfo
 from runner.tracking.metrics_file import rows_before_resume
 from runner.tracking.weights_and_biases.client import (
@@ -154,18 +154,16 @@ def send_evaluation(folder: Path, result: Mapping[str, float | Path]) -> None:
 
 def _send_evaluation(folder: Path, link: Link, result: Mapping[str, float | Path]) -> None:
     try:
-        summary = folder / "summary.json"
+        summary = read_summary(folder)
         # Joining a run that is still training would end it.
-        joins = link.online_id is not None and summary.exists()
+        joins = link.online_id is not None and "status" in summary
         why_offline = login_problem() or (None if link.online_id else "so was the run")
         remote = _open(
             folder, link, (joins and link.online_id) or _new_id(), why_offline, job_type="evaluate"
         )
         # Without `frames`, and under names of its own, the result leaves the training curves as they were.
         remote.log({f"evaluate/{name.rpartition('/')[2]}": _as_media(x) for name, x in result.items()})
-        _finish(
-            remote, json.loads(summary.read_bytes())["status"] if remote.id == link.online_id else "finished"
-        )
+        _finish(remote, summary["status"] if remote.id == link.online_id else "finished")
     except Exception as error:
         log.warning("W&B did not get the evaluation (%s)", first_line(error))
 
