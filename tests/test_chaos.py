@@ -9,6 +9,8 @@ from scripts.chaos.cases import Case
 from scripts.chaos.soak import soak
 from tests.runner.runs import ROOT
 
+pytestmark = pytest.mark.slow
+
 CASES = {0: "disk stays full", 13: "console closed", 22: "run killed", 128: "run killed"}
 
 

@@ -10,6 +10,8 @@ import submitit
 from runner import Callback
 from tests.runner.runs import DIAL, ROOT, Run, start, wait_for
 
+pytestmark = pytest.mark.slow
+
 COMMANDS = {
     # Runs each task in the background, and again for as long as it has been requeued.
     "sbatch": """

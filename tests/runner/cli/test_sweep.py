@@ -35,8 +35,10 @@ def test_ctrl_c_ends_the_whole_sweep(train):
     assert not sweep.job(1).folder.exists()
 
 
-@pytest.mark.parametrize("name", ["multirun.yaml", "optimization_results.yaml", "optuna.journal"])
-@pytest.mark.parametrize("sweeper", ["basic", "optuna"])
+@pytest.mark.parametrize(
+    ("sweeper", "name"),
+    [("basic", "multirun.yaml"), ("optuna", "optimization_results.yaml"), ("optuna", "optuna.journal")],
+)
 def test_a_sweep_overwrites_no_file_of_the_users(command, tmp_path, sweeper, name):
     (tmp_path / name).write_text("mine")
     sweep = command("-m", *DIAL, f"hydra/sweeper={sweeper}", "seed=0,1", "hydra.sweep.dir=.")
@@ -83,6 +85,7 @@ def test_joblib_jobs_save_when_the_sweep_is_stopped(tmp_path):
     assert not run_folder.holds_run(jobs[2].folder)
 
 
+@pytest.mark.slow
 def test_submitit_runs_jobs_locally(tmp_path):
     args = ("hydra/launcher=submitit_local", "seed=-1,0")
     process = start("-m", *DIAL, *args, "logger=none", "hydra.sweep.dir=sweep", cwd=tmp_path)
@@ -106,6 +109,7 @@ def test_each_experiment_runs(train, experiment, narrowed, jobs):
     assert len({sweep.job(number).summary["name"] for number in range(jobs)}) == jobs
 
 
+@pytest.mark.slow
 def test_the_fastest_cartpole_experiment_solves_it_on_the_median_seed(train):
     runs = [train("experiment=fastest_cartpole", f"seed={seed}", folder=f"run{seed}") for seed in range(3)]
     assert sorted(run.summary["eval/return_mean"] for run in runs)[1] >= 475

@@ -46,9 +46,12 @@ def dataset(tmp_path_factory):
     return folder / "data"
 
 
+# Workers see only the policy, so they get one algorithm of each kind of policy.
 @pytest.mark.usefixtures("noise_from_the_cpu")
-@pytest.mark.parametrize("collector", ["single", "multisync"])
-@pytest.mark.parametrize("algo", ONLINE)
+@pytest.mark.parametrize(
+    ("algo", "collector"),
+    [(algo, "single") for algo in ONLINE] + [(algo, "multisync") for algo in ("ppo", "dqn", "sac", "td3")],
+)
 def test_it_trains_on_a_second_device_with_one_copy_acting_on_the_cpu(train, second_device, algo, collector):
     run = train(*tiny(algo), f"collector={collector}", f"device={second_device}", "graphs=off")
     assert has_learned(run), run.err

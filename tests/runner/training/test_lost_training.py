@@ -52,7 +52,8 @@ def files_limited_to(size):
 def test_a_fatal_error_saves_the_weights_if_they_are_sound(train, resume, mishap, saved):
     run = train(*DIAL, f"algo.mishap={mishap}", "algo.mishap_at=50", f"total_frames={200 if saved else 50}")
     assert (run.summary["status"], run.checkpoints) == ("failed", saved)
-    assert resume(run, "algo.mishap=null", "total_frames=200").column("frames") == EVERY_TEN
+    again = resume(run, "algo.mishap=null", "total_frames=200")
+    assert (again.column("frames"), "starts over" in again.err) == (EVERY_TEN, not saved)
 
 
 def test_a_worker_that_dies_with_no_restart_left_costs_no_training(train, tmp_path):

@@ -176,12 +176,6 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_not_started_over(train, resu
     assert run.column("frames") == EVERY_TEN
 
 
-def test_a_run_that_ended_before_its_first_checkpoint_starts_over(train, resume):
-    again = resume(train(*stopped("nan_loss", 50)), "algo.mishap=null")
-    assert "starts over" in again.err
-    assert again.column("frames") == EVERY_TEN
-
-
 def test_a_finished_run_with_no_checkpoint_is_not_started_over(train, resume):
     run = train(*DIAL, "checkpoint.keep=0")
     assert "no checkpoint" in resume(run, "total_frames=300", "checkpoint.keep=2").err

@@ -276,8 +276,10 @@ def test_a_state_that_cannot_be_saved_is_refused_before_any_training(tmp_path):
     assert Run(tmp_path / "run").summary["frames"] == 0
 
 
-@pytest.mark.parametrize("collector", ["single", "multisync"])
-@pytest.mark.parametrize(("hook", "frames"), [("on_batch", 40), ("on_evaluation", 200)])
+@pytest.mark.parametrize(
+    ("hook", "frames", "collector"),
+    [("on_batch", 40, "single"), ("on_batch", 40, "multisync"), ("on_evaluation", 200, "single")],
+)
 def test_an_interrupt_saves_and_is_raised_again(hook, frames, collector, tmp_path, capfd):
     with pytest.raises(KeyboardInterrupt):
         dial(f"collector={collector}", callbacks=[Faulty(hook, KeyboardInterrupt())])
@@ -344,6 +346,7 @@ def test_a_vector_env_object_is_called_with_the_number_of_envs():
     assert result.summary["eval/length_mean"] == 200
 
 
+@pytest.mark.slow
 def test_the_documented_examples_run():
     names = {}
     for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL):

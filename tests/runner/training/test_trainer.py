@@ -5,15 +5,19 @@ from runner.metrics.updates import UpdateMetrics
 from runner.storage.checkpoints import read_state
 from tests.runner.runs import DIAL, TINY_PPO
 
-STRATEGIES = {
-    "single": ("shared",),
-    "multisync": ("shared", "central"),
-    "multiasync": ("shared", "snapshot", "copy"),
-}
 IDLE = (*DIAL, "algo.peak=0")  # its action stays 0, so that every episode's return is its length
 
 
-@pytest.mark.parametrize(("collector", "weights"), [(c, w) for c in STRATEGIES for w in STRATEGIES[c]])
+# Synchronous training is the same however the weights are shared, as the next test shows.
+@pytest.mark.parametrize(
+    ("collector", "weights"),
+    [
+        ("multisync", "shared"),
+        pytest.param("single", "shared", marks=pytest.mark.slow),
+        pytest.param("multisync", "central", marks=pytest.mark.slow),
+        *(pytest.param("multiasync", x, marks=pytest.mark.slow) for x in ("shared", "snapshot", "copy")),
+    ],
+)
 def test_ppo_solves_cartpole(train, collector, weights):
     run = train(f"collector={collector}", f"weights={weights}", "eval.every_frames=0")
     assert run.summary["eval/return_mean"] >= 475
@@ -33,7 +37,7 @@ def test_synchronous_training_is_the_same_however_the_weights_are_shared(train, 
 @pytest.mark.parametrize(
     ("args", "kind"),
     [
-        (["graphs=check"], "recorded graph"),
+        pytest.param(["graphs=check"], "recorded graph", marks=pytest.mark.slow),
         pytest.param(["device=cuda"], "CUDA graph", marks=pytest.mark.cuda),
     ],
 )

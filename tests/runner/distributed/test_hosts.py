@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from tests.runner.algorithms.building import same_state
-from tests.runner.learners.launching import SCRIPT, TORCHRUN, environment, outcome
-from tests.runner.learners.scenarios import CODE
+from tests.runner.distributed.launching import SCRIPT, TORCHRUN, environment, outcome
+from tests.runner.distributed.scenarios import CODE
 from tests.runner.runs import Run
+
+pytestmark = pytest.mark.slow
 
 UNSHARE = ("unshare", "--net", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc")
 RAY = Path(sys.executable).with_name("ray")

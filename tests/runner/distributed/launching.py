@@ -7,7 +7,7 @@ import sys
 from tests.runner.runs import ROOT
 
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
-SCRIPT = ("-m", "tests.runner.learners.scenarios")
+SCRIPT = ("-m", "tests.runner.distributed.scenarios")
 
 
 def environment(**more):

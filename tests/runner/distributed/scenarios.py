@@ -19,9 +19,9 @@ from runner.distributed.torchrun import joined
 from runner.learners import Learners
 from runner.training import intervals
 from tests.runner.algorithms.building import rollout, small
-from tests.runner.learners.user_code import RANK, Curious, Watch
+from tests.runner.distributed.user_code import RANK, Curious, Watch
 
-CODE = "tests.runner.learners.user_code"
+CODE = "tests.runner.distributed.user_code"
 ENV = ("env=gym", f"env.id={CODE}:Ranked-v0", "logger=none", "device=cpu", "algo.hidden=[8]")
 SIZES = ("collector.num_envs=2", "collector.frames_per_batch=32", "total_frames=128", "log_every_frames=32")
 PPO = (*ENV, *SIZES, "algo.epochs=2", "algo.minibatch_size=16", "eval.episodes=2")

@@ -11,10 +11,12 @@ import torch
 from runner import train as train_here
 from runner.storage.checkpoints import read_state, restored
 from tests.runner.algorithms.building import same_state
-from tests.runner.learners.launching import SCRIPT, TORCHRUN, environment, outcome
-from tests.runner.learners.scenarios import HALVES, SAC, SCENARIOS
-from tests.runner.learners.user_code import Watch
+from tests.runner.distributed.launching import SCRIPT, TORCHRUN, environment, outcome
+from tests.runner.distributed.scenarios import HALVES, SAC, SCENARIOS
+from tests.runner.distributed.user_code import Watch
 from tests.runner.runs import ROOT, Run
+
+pytestmark = pytest.mark.slow
 
 ON_ONE_HOST = [*SCENARIOS][: [*SCENARIOS].index("SIGKILL") + 1]  # which ends the launch
 RANK_1 = f"rank 1 (on {socket.gethostname()})"
