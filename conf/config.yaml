@@ -47,7 +47,7 @@ collector:
   resources: {}  # Ray: what each actor reserves
 
 env:
-  backend: separate  # separate, sync, async, native, envpool, ale, jax, rsl_rl or pettingzoo
+  backend: separate  # separate, sync, async, native, envpool, ale, jax, rsl_rl, pettingzoo or module:Class
   autoreset: same_step  # for the sync and async backends: same_step, next_step or disabled
   kwargs: {}
   wrappers: []  # each is {_target_: a.Wrapper, its_argument: value}

@@ -71,6 +71,7 @@ def die_at_line(buffer, lines):
     buffer.extend(batch)
 
 
+@pytest.mark.slow
 def test_a_writer_killed_at_any_line_leaves_whole_entries_and_a_usable_buffer():
     lengths = set()
     for lines in itertools.count():
