@@ -59,17 +59,15 @@ class InProcessWeights:
         return weights_of(self._distinct[0].policy)
 
 
-class SharedWeights:
+class SharedWeights(InProcessWeights):
     """Workers map the storage of the placed policies."""
 
     def __init__(self, plan: WeightPlan) -> None:
-        self._plan = plan
-        structures = {placed: pack(placed.policy) for placed in dict.fromkeys(plan.placed)}
+        super().__init__(plan)
+        structures = {placed: pack(placed.policy) for placed in self._distinct}
         self._packed = {
             p: (structure, SharedInPlace(weights_of(p.policy))) for p, structure in structures.items()
         }
-        self._block = SharedBlock.allocate(8)
-        self._version = self._block.array((1,), np.int64)
         for placed in structures:
             synchronize(placed.device)
 
@@ -77,9 +75,6 @@ class SharedWeights:
         return _SharedReceiver(
             self._block, self._plan.asynchronous, packed=self._packed[self._plan.placed[worker]]
         )
-
-    def reference(self) -> None:
-        """There is only one set of weights."""
 
     def publish(self, weights: Weights, version: int) -> None:
         # Usually nothing moves. But a buffer that was assigned anew has left the shared storage.
