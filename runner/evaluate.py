@@ -36,7 +36,7 @@ def _evaluate(args: argparse.Namespace) -> int:
     from runner.evaluation.loading import load_run
 
     run = load_run(args.run_dir, args.checkpoint, args.device, None, args.overrides)
-    with contextlib.closing(run.envs):
+    with contextlib.closing(run):
         return _report(run, args)
 
 

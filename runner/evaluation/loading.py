@@ -43,6 +43,9 @@ class TrainedRun(Agent):
     frames: int
     has_success: bool
 
+    def close(self) -> None:
+        self.envs.close()
+
     def evaluator(self, episodes: int | None, seed: int | None) -> Evaluator:
         """By default, with the run's own settings."""
         episodes = (
@@ -220,8 +223,7 @@ def evaluate_policy(
     overrides: Sequence[str] = (),
 ) -> dict[str, float]:
     """The `eval/*` metrics of a run's policy, as `python -m runner.evaluate` scores it."""
-    run = load_run(run_dir, checkpoint, device, env, overrides)
-    with contextlib.closing(run.envs):
+    with contextlib.closing(load_run(run_dir, checkpoint, device, env, overrides)) as run:
         scores = run.evaluator(episodes, seed).scores(run.algorithm)
     assert scores is not None
     return evaluation_metrics(scores, run.has_success, run.envs.evaluation.agents)
