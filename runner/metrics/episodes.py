@@ -69,6 +69,7 @@ class EpisodeStatistics:
     def __init__(self, num_envs: int, agents: Sequence[str] = ()) -> None:
         self._num_envs, self._agents = num_envs, agents
         self._running: Array = None  # [totals, agents, envs]
+        self._no_scores = np.empty((0, 3 + len(agents)))
 
     def add(self, steps: Steps, envs: Array | slice = slice(None)) -> Array:
         """The scores of the episodes that end in the steps of these `envs`, env by env.
@@ -88,13 +89,16 @@ class EpisodeStatistics:
 
         begins = (steps.starts & steps.stepped)[:, 0]
         with np.errstate(invalid="ignore"):
+            if xp is np and not (begins | steps.ends[:, 0]).any():  # as in most batches of a single step
+                self._running[..., envs] += each.sum(-1)
+                return self._no_scores
             each[..., 0] += xp.where(begins[:, 0], 0, self._running[..., envs])
             begins[:, 0] = True  # a piece is as much of one episode as the batch holds
             piece = begins.reshape(-1).cumsum(0).reshape(begins.shape) - 1
             totals = _sum_pieces(each.reshape(*each.shape[:2], -1), begins, piece)
             self._running[..., envs] = totals[..., piece[:, -1]]
             chosen = piece[steps.last] if xp is np else piece.reshape(-1)
-            return self._scores(totals[..., chosen]) if len(chosen) else np.empty((0, 3 + len(self._agents)))
+            return self._scores(totals[..., chosen]) if len(chosen) else self._no_scores
 
     def _scores(self, totals: Array) -> Array:
         xp = _library(totals)
