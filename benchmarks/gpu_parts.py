@@ -12,7 +12,7 @@ from benchmarks.harness import Result, compare, interleave
 from benchmarks.tasks import CHEETAH, PONG, STEPS, Plain, batches_of
 from benchmarks.tensor_env import finishing
 from collectors import Collector, EnvRecipe, MultiSyncCollector
-from collectors.graphs import EAGER_CALLS
+from collectors.capture.graph import EAGER_CALLS
 from runner.algorithms.interface import Clock
 from tests.runner.algorithms.building import ALL, OFF_POLICY, ON_POLICY, build, rollout
 

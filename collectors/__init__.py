@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from collectors.errors import WorkerError
+from collectors.runtime.imports import drop_unusable_cache_folder
 from collectors.workers.launch import start_worker_server
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ _HOMES = {
     "env_seed": "runtime.seeding",
     "split_trajectories": "batches.trajectories",
 }
+
+drop_unusable_cache_folder()
 
 
 def __getattr__(name: str) -> Any:

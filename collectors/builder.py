@@ -14,6 +14,7 @@ from collectors.batches.arrays import HostArrays
 from collectors.batches.frames import FrameMemory, indexable, new_frames, no_frames
 from collectors.batches.layout import BOOKKEEPING, BatchLayout, Field, Key, as_key, nest, successor
 from collectors.batches.pools import MAX_LEASES, DevicePool, Pool, PrivatePool, SharedPool
+from collectors.capture.acting import actor_for
 from collectors.envs.interface import info_defaults
 from collectors.envs.source import EnvSource
 from collectors.errors import InputError, PolicyError, SetupError
@@ -172,7 +173,7 @@ class Builder:
         rows = self.num_envs if isinstance(acting.policy, CudaGraphModule) else None
         for one in placed:
             if one.policy is not None:
-                self._actors[one] = PolicyActor(one.policy, one.device, self._envs.policy_spec, rows)
+                self._actors[one] = actor_for(one.policy, one.device, self._envs.policy_spec, rows)
         outputs = probe(self._actors[acting], self._envs.observation) if self._actors else {}
         tried = BuiltPolicy(acting.device, outputs, weights_of(acting.policy), unsaved_buffers(acting.policy))
         wanted = [d or self._spec.in_worker(p.device) for d, p in zip(self._devices, placed, strict=True)]
@@ -279,7 +280,8 @@ class Builder:
             return kind(self._supervisor, pool, strategy, self._plan.backlog)
         on_demand = SyncScheduler(self._supervisor, pool, strategy, server)
         if isinstance(strategy, DelayedWeights):
-            return SecondStreamScheduler(on_demand, strategy, self.placed[0].device)
+            apart = self._envs.follows_streams and self.placed[0].device.type == "cuda"
+            return SecondStreamScheduler(on_demand, strategy, self.placed[0].device if apart else None)
         return on_demand
 
 

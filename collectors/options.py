@@ -11,8 +11,8 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import InteractionType
 
+from collectors.capture.executor import GRAPH_MODES
 from collectors.errors import InputTypeError
-from collectors.graphs import MODES as GRAPH_MODES
 from collectors.runtime.checks import MAX_ENVS, require_count, require_one_of
 from collectors.runtime.devices import DeviceLike
 from collectors.runtime.shared_memory import require_memory

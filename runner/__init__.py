@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import collectors  # noqa: F401, as it must come before tensordict
+
 if TYPE_CHECKING:
     from runner.evaluation.exporting import export_policy
     from runner.evaluation.loading import evaluate_policy, load_policy

@@ -49,10 +49,11 @@ def build_agent(config: Config, envs: RunEnvs, scratch_dir: Path | None = None) 
         device,
         total_frames=config.total_frames,
         seed=config.seed,
-        compile="off" if config.compile == "auto" else config.compile,  # auto needs the built algorithm
+        compile=config.compile,
         precision=config.precision,
         scratch_dir=scratch_dir,
         graphs=config.graphs,
+        frames_per_batch=config.collector.frames_per_batch,
         num_envs=config.collector.total_envs * env.rows,
         batch_device=canonical(env.device) if env.device and config.collector.kind == "single" else None,
     )

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.loopback import stay_on_loopback
+from tests.stand_in_gpu import StandInGpu
 
 # Not in a package's __init__.py, or every worker that loads a test's env would import pytest.
 pytest.register_assert_rewrite("tests.collectors.checks")
@@ -16,6 +17,12 @@ os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  Ray's 15 starves its ac
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def stand_in_gpu():
+    with StandInGpu().installed() as gpu:
+        yield gpu
 
 
 @functools.cache

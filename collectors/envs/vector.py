@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -99,8 +100,12 @@ class VectorEnvs(Envs):
         first = self._checks.split("reset", observation)[0]
         if isinstance(first, torch.Tensor):
             self.arrays = DeviceArrays(canonical(first.device))
-        self._to_env = [to_env_dtype(space, self.arrays) for space in self.actions.spaces]
         return self._leaves("reset", observation)
+
+    @cached_property
+    def _to_env(self) -> list[Callable[[Array], Array]]:
+        """Made once, since a graph reads the bounds' tensors where they were."""
+        return [to_env_dtype(space, self.arrays) for space in self.actions.spaces]
 
     def step(self, action: list[Array]) -> Step:
         arrays = self.arrays

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,13 +14,10 @@ from tensordict.nn import set_interaction_type
 from collectors.batches.arrays import Array, Arrays, HostArrays
 from collectors.batches.frames import resident
 from collectors.batches.layout import Field, Key
-from collectors.graphs import ACTING_PRIORITY, Captured, Graphs
-from collectors.policy.calling import Flat, check_outputs, is_trusted, wrap
-from collectors.policy.speedups import compiled, modules_of, padded, phase_of, selecting
+from collectors.policy.calling import Flat, check_outputs, is_trusted, padded, wrap
 from collectors.policy.staging import StagedStep, is_staged
 from collectors.runtime.devices import CPU, synchronize
-from collectors.runtime.python_state import python_state
-from collectors.runtime.seeding import PrivateRandom, SeparateGpuState
+from collectors.runtime.seeding import PrivateRandom
 
 Columns = Mapping[Key, Array]  # a batch's arrays, viewed as [time, envs, ...]
 Act = Callable[[int, list[Array]], list[Array]]  # (t, observation leaves) -> action leaves
@@ -39,7 +35,7 @@ class PolicySpec:
     trust_policy: bool | None
     exploration: str
     compile_policy: bool | Mapping[str, Any]
-    graphs: str  # a mode of `Graphs`
+    graphs: str  # a mode of the executor
     observations: dict[Key, Field] = field(default_factory=dict)  # these two are known once envs exist
     actions: dict[Key, Field] = field(default_factory=dict)
 
@@ -55,31 +51,18 @@ class PolicyActor:
         if rows:
             self.call = replace(self.call, function=padded(self.call.function, rows))
         self.is_staged = False
-        self.graphs = Graphs("the policy", "off", device)
         self._function = self.call.function
         self._random: AbstractContextManager[Any] = nullcontext()
-        self._gpu_state: AbstractContextManager[Any] = nullcontext()
         self._arrays: Arrays = HostArrays()
         self._recorded: list[Key] = []
         self._checked = False
-        self._steps: dict[int, tuple[StagedStep, Captured]] = {}  # by the number of envs
-        self.phase: Hashable = None
+        self._steps: dict[int, tuple[StagedStep, Callable[[], Any]]] = {}  # by the number of envs
         self._bytes_copied = 0
-        self.watched: dict[str, object] = {}  # whose Python attributes captured work could read
 
     def prepare(self, outputs: list[Key], arrays: Arrays) -> PolicyActor:
         """Get ready to record `outputs`, which are those besides the action."""
-        spec = self.policy_spec
-        self.watched.update(modules_of(self.policy))
         self._recorded, self._arrays = outputs, arrays
-        self.is_staged = is_staged(arrays.device, self.device, spec.graphs)
-        if spec.compile_policy:
-            self._function = compiled(self._function, spec.compile_policy)
-        state = partial(python_state, self.watched)
-        self.graphs = Graphs("the policy", spec.graphs, self.device, state, ACTING_PRIORITY)
-        if not (self.is_staged or self.graphs.eager_because):
-            captured = self.graphs.capture(selecting(self._function, self.outputs))
-            self._function = lambda inputs: captured(inputs, phase=self.phase)
+        self.is_staged = is_staged(arrays.device, self.device, self.policy_spec.graphs)
         return self
 
     @property
@@ -88,22 +71,20 @@ class PolicyActor:
 
     def seed(self, seed: int | None) -> None:
         self._random = nullcontext() if seed is None else PrivateRandom(seed, self.device)
-        if seed is not None and self.device.type == "cuda" and not self.graphs.eager_because:
-            self._gpu_state = SeparateGpuState(self.device)
-        self.graphs.forget()  # a graph draws from the state that it was captured with
+
+    @property
+    def graphs(self) -> str | None:
+        """Whether acting is captured, if that was asked for."""
+        return None
 
     def report(self) -> tuple[int, str | None]:
-        """The bytes that have crossed devices since the last report, and whether acting is captured."""
+        """The bytes that have crossed devices since the last report, and `graphs`."""
         copied, self._bytes_copied = self._bytes_copied, 0
-        return copied, None if self.graphs.mode == "off" else str(self.graphs)
+        return copied, self.graphs
 
     @contextmanager
     def acting(self) -> Iterator[None]:
-        steady: AbstractContextManager[None] = nullcontext()
-        if not self.graphs.eager_because:
-            self.phase, steady = phase_of(self.policy), self.graphs.steady_state()
-        exploration = set_interaction_type(self.policy_spec.exploration)
-        with torch.no_grad(), exploration, self._gpu_state, self._random, steady:
+        with torch.no_grad(), set_interaction_type(self.policy_spec.exploration), self._random:
             yield
 
     @contextmanager
@@ -125,6 +106,9 @@ class PolicyActor:
             self._checked = True
         return outputs
 
+    def _launcher(self, step: StagedStep) -> Callable[[], Any]:
+        return step
+
     def _bind_staged(self, columns: Columns, inputs: list[Key], outputs: list[Key]) -> Act:
         """Its steps read the observation from `columns`, where the loop has just put it."""
         rows, device = columns[inputs[0]].shape[1], self.device
@@ -132,7 +116,7 @@ class PolicyActor:
             fields = {key: Field(columns[key].shape[2:], columns[key].dtype) for key in (*inputs, *outputs)}
             given, taken = ({key: fields[key] for key in keys} for keys in (inputs, outputs))
             step = StagedStep(self._checking, given, taken, rows, device)
-            self._steps[rows] = step, self.graphs.capture(step)
+            self._steps[rows] = step, self._launcher(step)
         step, launch = self._steps[rows]
         reads = [(step.inputs[key], columns[key]) for key in inputs]
         writes = [(columns[key], step.outputs[key]) for key in outputs]
@@ -142,7 +126,7 @@ class PolicyActor:
         def act(t: int, observation: list[Array]) -> list[Array]:
             for staged, column in reads:
                 staged[...] = column[t]
-            arrived = launch(phase=self.phase)
+            arrived = launch()
             for key, frames in kept:  # queued while the policy runs, and outside the graph as its place moves
                 frames[t].copy_(arrived[key])
             synchronize(device)

@@ -137,6 +137,19 @@ def _by_position(
     return call
 
 
+def padded(function: Callable[[Flat], Flat], rows: int) -> Callable[[Flat], Flat]:
+    """For a policy that takes one batch size only, as a `CudaGraphModule` does once it has been captured."""
+
+    def call(inputs: Flat) -> Flat:
+        count = len(next(iter(inputs.values())))
+        if count == rows:
+            return function(inputs)
+        repeated = {key: x[torch.arange(rows, device=x.device) % count] for key, x in inputs.items()}
+        return {key: value[:count] for key, value in function(repeated).items()}
+
+    return call
+
+
 def check_outputs(outputs: Flat, expected: Mapping[Key, Field], count: int) -> None:
     for key, (shape, dtype) in expected.items():
         name = "/".join(key)

@@ -2,7 +2,10 @@
 
 import gc
 import importlib
+import os
 import sys
+import warnings
+from pathlib import Path
 from types import ModuleType
 
 from collectors.errors import MissingPackageError
@@ -35,3 +38,13 @@ def import_for_good(*modules: str) -> None:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def drop_unusable_cache_folder() -> None:
+    """tensordict imports torch's compiler, and that import fails if the compiler cannot make its cache."""
+    if folder := os.environ.get("TORCHINDUCTOR_CACHE_DIR"):
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            del os.environ["TORCHINDUCTOR_CACHE_DIR"]
+            warnings.warn(f"TORCHINDUCTOR_CACHE_DIR={folder} is ignored: {error.strerror}", stacklevel=2)

@@ -63,6 +63,8 @@ class WorkerInfo:
     observation: list[np.ndarray]
     built: BuiltPolicy | None
     agents: tuple[str, ...]  # of a PettingZoo env, each of which counts among `envs`
+    # A simulator's own kernels, such as Warp's, are in order only with torch's default stream.
+    follows_streams: bool = True
 
 
 @dataclass(frozen=True)

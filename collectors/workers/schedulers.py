@@ -10,8 +10,9 @@ from typing import Protocol
 import torch
 
 from collectors.batches.pools import Pool, Slot
+from collectors.capture.acting import ACTING_PRIORITY
+from collectors.capture.cuda import lease_stream
 from collectors.errors import WorkerError
-from collectors.graphs import ACTING_PRIORITY
 from collectors.inference.central import InferenceServer
 from collectors.weights.delayed import DelayedWeights
 from collectors.weights.interface import WeightStrategy
@@ -71,9 +72,10 @@ class SecondStreamScheduler:
     A batch is collected on demand, from the weights that were newest when the last one was delivered.
     """
 
-    def __init__(self, scheduler: Scheduler, weights: DelayedWeights, device: torch.device) -> None:
+    def __init__(self, scheduler: Scheduler, weights: DelayedWeights, gpu: torch.device | None) -> None:
+        """With no `gpu`, rollouts stay on the caller's stream, and so have the lag but do not overlap."""
         self._scheduler, self._weights = scheduler, weights
-        self._stream = torch.cuda.Stream(device, ACTING_PRIORITY) if device.type == "cuda" else None
+        self._stream = lease_stream(self, gpu, ACTING_PRIORITY) if gpu else None
         self._delivered: Slot | None = None  # held, as the queued update reads it during the next rollout
         self._settled = False
 
@@ -82,9 +84,13 @@ class SecondStreamScheduler:
             self._advance()
         elif self._settled:  # the caller has touched the envs, on its own stream
             self._join_streams()
-        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            worker, slot = self._scheduler.next(random_batches, batches_left)
-        self._advance()
+        try:
+            with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+                worker, slot = self._scheduler.next(random_batches, batches_left)
+        finally:
+            self._join_streams()
+        self._weights.advance()
+        self._join_streams()
         self._delivered, self._settled = slot, False
         return worker, slot
 

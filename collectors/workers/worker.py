@@ -14,7 +14,8 @@ import torch
 from collectors.batches.arrays import Array
 from collectors.batches.layout import Key
 from collectors.batches.pools import slots_in
-from collectors.captured_rollout import CapturedRollout
+from collectors.capture.acting import CapturedActor, actor_for
+from collectors.capture.rollout import CapturedRollout
 from collectors.envs.interface import Envs
 from collectors.envs.source import EnvSource
 from collectors.inference.central import InferenceClient
@@ -25,6 +26,7 @@ from collectors.policy.random_actor import RandomActor
 from collectors.policy.tensors import unsaved_buffers, weights_of
 from collectors.rollout import RolloutLoop
 from collectors.runtime.closing import close_env
+from collectors.runtime.devices import CPU
 from collectors.runtime.seeding import Seeds
 from collectors.workers.messages import (
     BuiltPolicy,
@@ -66,9 +68,10 @@ class RolloutWorker:
                 weights = {name: tensor.detach().cpu() for name, tensor in weights_of(self.policy).items()}
                 built = replace(built, weights=weights, unsaved_buffers=unsaved_buffers(self.policy))
         device = envs.arrays.device
-        return WorkerInfo(
+        info = WorkerInfo(
             os.getpid(), envs.count, self._policy_spec, envs.fields, device, observation, built, envs.agents
         )
+        return replace(info, follows_streams=device in (None, CPU) or bool(envs.capturable_layers))
 
     def _take_seeds(self, seeds: Seeds) -> None:
         self._seeds = seeds
@@ -98,10 +101,10 @@ class RolloutWorker:
         if rollout_spec.served and self._wait_for_action:
             self._actor = InferenceClient(list(envs.actions.fields), self._wait_for_action)
         elif self.policy is not None:
-            actor = PolicyActor(self.policy, rollout_spec.policy_device, self._policy_spec)
+            actor = actor_for(self.policy, rollout_spec.policy_device, self._policy_spec)
             self._actor = actor.prepare(rollout_spec.outputs, envs.arrays)
-            if envs.arrays.device == actor.device and not actor.graphs.eager_because:
-                self._captured = CapturedRollout(actor)
+            if isinstance(actor, CapturedActor) and envs.arrays.device == actor.device:
+                self._captured = None if actor.executor.eager_because else CapturedRollout(actor)
         self._seed_actors()
 
     def _seed_actors(self) -> None:
@@ -122,6 +125,8 @@ class RolloutWorker:
                 k: arrays.zeros(a.shape, a.dtype) if staged else torch.from_numpy(a) for k, a in batch.items()
             }
         version = rollout_spec.receiver.acquire(request.weights_ref)
+        if isinstance(actor, CapturedActor):
+            actor.executor.inputs_move = not isinstance(version, int)  # the learner writes in mid-rollout
         captured = self._captured if actor is self._actor else None
         env_seconds, policy_seconds = (
             captured.run(self._loop, target, version) if captured else self._loop.run(target, actor, version)

@@ -29,6 +29,7 @@ class Setup:
     graphs: str = "auto"
     num_envs: int | None = None  # in all
     batch_device: torch.device | None = None  # of a tensor env that this process steps
+    frames_per_batch: int = 2048
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Algorithm(Protocol):
 
     Building is cheap and touches no file, since it is also how a trained policy is loaded. It raises
     `ValueError` for spaces or settings that the algorithm cannot use. One that captures its update also has
-    `update_graphs`, its `collectors.graphs.Graphs`. One that obeys `env.action_mask` says
+    `update_graphs`, its `collectors.capture.executor.Executor`. One that obeys `env.action_mask` says
     `masks_actions = True`.
     """
 

@@ -8,20 +8,17 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor
 
 from collectors.errors import InputError
-from collectors.graphs import Captured
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
-from runner.algorithms.blocks.metrics import copied, mean_of
+from runner.algorithms.blocks.metrics import mean_of
 from runner.algorithms.blocks.on_policy import Experience, OnPolicy, OnPolicySettings, approx_kl
 from runner.algorithms.blocks.schedules import SCHEDULES
 from runner.networks.nested import pick, split_rows
 
 ADAPTIVE_KL, ADAPTIVE_RATES = 0.01, (1e-5, 1e-2)  # the default target, and the range of the rate
-MAX_GRAPH_STEPS = 512  # each is about 150 kernels, and capturing takes time and memory for every one
 
 
 @dataclass(frozen=True)
@@ -61,10 +58,17 @@ class PPO(OnPolicy):
         if adaptive:
             self.descend.scale_rate(self.__rate_factor)
 
-        epochs, taken = [], []
+        epochs: list[Metrics] = []
+        taken: list[Tensor] = []
         for _ in range(settings.epochs):
-            epochs.append(self.__epoch(self.minibatches(batch), clip, skip))
-            if target_kl and not adaptive:  # a graph cannot break, so its later steps change nothing
+            minibatches = self.minibatches(batch)  # even if unused, so that later noise is the same
+            if taken and self.update_graphs.is_known(skip):
+                epochs.append(epochs[-1])  # it counts for nothing
+            else:
+                epochs.append(
+                    mean_of([self.descend(minibatch, clip, skip=skip) for minibatch in minibatches])
+                )
+            if target_kl and not adaptive:  # a graph cannot stop, so its later steps change nothing
                 taken.append(1 - skip)
                 skip = skip.maximum(self.__kl_in(epochs[-1]) > target_kl)
         metrics = mean_of(epochs, taken or None)
@@ -80,8 +84,9 @@ class PPO(OnPolicy):
             return [batch]
         return split_rows(pick(batch, torch.rand(rows, device=self.setup.device).argsort()), count)
 
-    def __steps(self, minibatches: Sequence[Experience], clip: Tensor, skip: Tensor) -> Metrics:
-        return mean_of([self.descend(minibatch, clip, skip=skip) for minibatch in minibatches])
+    def steps_on(self, frames: int) -> tuple[int, int]:
+        rows = min(frames, self.settings.minibatch_size)
+        return self.settings.epochs * (frames // rows), rows
 
     def __adapt_rate(self, kl: Tensor, target: float, skip: Tensor) -> None:
         """The next update's rate falls after a KL of over twice the target, and rises after under half."""
@@ -107,25 +112,3 @@ class PPO(OnPolicy):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self.__rate_factor.fill_(state.get("rate_factor", 1.0))
-
-    # An update that is too large for one graph has a graph for each run of minibatches.
-
-    def fits_one_graph(self, batch: TensorDict) -> bool:
-        rows = len(batch) if self.policy.memory else batch.numel()
-        minibatches = max(1, min(rows, batch.numel() // self.settings.minibatch_size))
-        return self.settings.epochs * minibatches <= self.__steps_per_graph(batch.numel() // rows)
-
-    def __steps_per_graph(self, time: int) -> int:
-        return max(1, MAX_GRAPH_STEPS // (1 + time // 8))  # a recurrent cell adds kernels at each time step
-
-    def __epoch(self, minibatches: Sequence[Experience], clip: Tensor, skip: Tensor) -> Metrics:
-        if not self.update_graphs.ready_to_replay:
-            return self.__steps(minibatches, clip, skip)
-        size = self.__steps_per_graph(minibatches[0].weight[0].numel())
-        runs = [minibatches[start : start + size] for start in range(0, len(minibatches), size)]
-        means = [copied(self.__captured_steps(run, clip, skip)) for run in runs]
-        return mean_of(means, [torch.full_like(skip, len(run)) for run in runs] if len(runs) > 1 else None)
-
-    @cached_property
-    def __captured_steps(self) -> Captured:
-        return self.update_graphs.capture(self.__steps)

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from collectors.capture.executor import break_graph
 from collectors.errors import InputError
 from runner.distributed.roll_call import RollCall, meet
 from runner.learners import CURRENT, LearnerError, Learners, Stop, T
@@ -83,6 +84,7 @@ class LearnerGroup(Learners):
         return int(np.random.SeedSequence([seed, self.rank]).generate_state(1)[0]) if self.rank else seed
 
     def _exchange(self, what: str, collective: Callable[[], object]) -> None:
+        break_graph()
         if self._lost is None:
             self._roll.mine.waiting_for = what
             try:

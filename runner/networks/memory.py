@@ -57,8 +57,6 @@ class Memory(nn.Module):
     def output(self, state: Tensor) -> Tensor:
         return state[:, : self.size]
 
-    # Compiling would unroll the loop, and take minutes for a long batch.
-    @torch.compiler.disable
     def unroll(self, features: Tensor, state: Tensor, is_init: Tensor) -> Tensor:
         """The state after each step, given that before the first and `[envs, time]` episode starts.
 

@@ -8,8 +8,7 @@ from dataclasses import replace
 import torch
 
 from collectors.errors import InputError
-from collectors.graphs import Graphs
-from runner.agent import Agent, build_agent, check_learner, has_images
+from runner.agent import Agent, build_agent, check_learner
 from runner.config.schema import Config
 from runner.distributed.checkpoints import checkpoints_of, resume_randomness
 from runner.distributed.replay_shares import ReplayShares
@@ -18,7 +17,6 @@ from runner.envs.env import describe_task
 from runner.envs.run_envs import RunEnvs
 from runner.envs.wrapper_statistics import RETURNS
 from runner.evaluation.evaluator import Evaluator
-from runner.learners import Learners
 from runner.storage import random_state
 from runner.storage.checkpoints import Checkpoints
 from runner.storage.run_folder import SCRATCH
@@ -28,7 +26,6 @@ from runner.tracking.loggers import Loggers
 from runner.tracking.metrics_file import MetricsFile
 from runner.training.batch_size import warn_of_tiny_minibatches, with_whole_steps
 from runner.training.callbacks import Callbacks
-from runner.training.compiling import compile_if_it_gains
 from runner.training.evaluating import Evaluating
 from runner.training.fine_tuning import initialize
 from runner.training.hindsight import connect_hindsight
@@ -40,6 +37,7 @@ from runner.training.resuming import State, resume
 from runner.training.saving import Saving
 from runner.training.scores import Scores
 from runner.training.source_builder import build_source, check_source, policy_devices
+from runner.training.speed import update_executor, use_threads
 from runner.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -57,14 +55,17 @@ def build_trainer(config: Config, request: Request, resources: ExitStack) -> Tra
     callbacks = Callbacks([*(callback.partial()() for callback in config.callbacks), *request.callbacks])
 
     # The task and the algorithm
+    threads = torch.get_num_threads()
+    resources.callback(torch.set_num_threads, threads)
+    torch.set_num_threads(config.threads or 1)
     agent = _agent(config, request, resources)
-    graphs = _update_graphs(agent, share.learners)
+    graphs = update_executor(agent)
+    use_threads(agent, graphs, threads, resources)
     checkpoints = checkpoints_of(share, request.info.folder, config.checkpoint.keep)
     replay = _replay_to_save(agent, request, checkpoints)
     state = _load(agent, request, checkpoints, replay, callbacks)
     history = {key: state[key] for key in ("logged_frames", "unwritten_rows") if key in state}
     run = replace(request.info, start_frames=state.get("frames", 0), **history)
-    compile_if_it_gains(agent, run.start_frames)
 
     # The source
     source = build_source(agent, run, share, resources)
@@ -88,9 +89,6 @@ def _agent(config: Config, request: Request, resources: ExitStack) -> Agent:
     share, scratch = request.share, request.info.folder / SCRATCH
     share.agreed(lambda: shutil.rmtree(scratch, ignore_errors=True))  # a killed run's
     resources.callback(share.once, lambda: shutil.rmtree(scratch, ignore_errors=True))
-    threads = torch.get_num_threads()
-    resources.callback(torch.set_num_threads, threads)
-    torch.set_num_threads(config.threads or 1)  # on a small network, more only wait for each other
 
     envs = RunEnvs.open(config, request.env, share.seed(config.seed))
     resources.callback(envs.close)
@@ -101,25 +99,10 @@ def _agent(config: Config, request: Request, resources: ExitStack) -> Agent:
 
     with share.averaging():
         agent = build_agent(config, envs, scratch)
-    if has_images(agent.setup.observation_space):
-        torch.set_num_threads(config.threads or threads)
     check_source(agent)
     connect_hindsight(agent, resources)
     warn_of_tiny_minibatches(agent)
     return agent
-
-
-def _update_graphs(agent: Agent, learners: Learners) -> Graphs:
-    config, algorithm, setup = agent.config, agent.algorithm, agent.setup
-    if (graphs := getattr(algorithm, "update_graphs", None)) is None:
-        graphs = Graphs("the update", config.graphs, setup.device)
-        graphs.run_eagerly(
-            f"{type(algorithm).__name__} is not an OnPolicy or OffPolicy, and has no update_graphs"
-        )
-    if learners.count > 1:
-        graphs.run_eagerly(f"its {learners.count} learners exchange gradients, which no graph holds")
-    log.info("Update: %s", graphs)
-    return graphs
 
 
 def _replay_to_save(agent: Agent, request: Request, checkpoints: Checkpoints) -> ReplayShares | None:

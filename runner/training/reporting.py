@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from collectors.graphs import Graphs
+from collectors.capture.executor import Executor
 from runner.tracking.loggers import Loggers
 from runner.training.live_run import LiveRun
 
@@ -11,7 +11,7 @@ SECONDS_PER_PROGRESS = 0.5
 
 
 class Reporting:
-    def __init__(self, run: LiveRun, loggers: Loggers, graphs: Graphs, logged_frames: int) -> None:
+    def __init__(self, run: LiveRun, loggers: Loggers, graphs: Executor, logged_frames: int) -> None:
         self._run, self.loggers, self._graphs, self.logged_frames = run, loggers, graphs, logged_frames
         self._begun: dict[str, float] = {}
         self._rate_since = run.frames, run.watch.training

@@ -19,9 +19,9 @@ from runner.distributed.share import Share
 from runner.metrics.experience import ExperienceMetrics
 from runner.storage.run_folder import RECORDING
 from runner.tracking.interface import RunInfo
-from runner.training.acting import acting_graphs
 from runner.training.lag import lag_options
 from runner.training.sources import CollectorSource, DatasetSource, DataSource
+from runner.training.speed import acting_options
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +33,7 @@ COLLECTORS = {
     "multiasync": ("MultiAsyncCollector", (*WORKER_OPTIONS, "start_method", "max_backlog")),
     "ray": ("RayCollector", (*WORKER_OPTIONS, "sync", "address", "resources", "max_backlog")),
 }
-SHARED_OPTIONS = (
-    "frames_per_batch",
-    "max_frames_per_traj",
-    "reset_at_each_iter",
-    "compile_policy",
-)
+SHARED_OPTIONS = ("frames_per_batch", "max_frames_per_traj", "reset_at_each_iter")
 
 
 def check_source(agent: Agent) -> None:
@@ -84,7 +79,8 @@ def _collector_source(agent: Agent, run: RunInfo, share: Share, resources: ExitS
     name, own_options = COLLECTORS[config.collector.kind]
     options = {key: getattr(config.collector, key) for key in SHARED_OPTIONS + own_options}
     options |= lag_options(config.collector, algorithm, setup.device, agent.env.rows)
-    options["cudagraph_policy"], source.why_eager = acting_graphs(agent, policy_devices(agent))
+    speedups, source.why_eager = acting_options(agent, policy_devices(agent))
+    options |= speedups
     if agent.env.device is None and not config.collector.overlap:
         source.waits_for = setup.device
     # A policy that has been trained fills replay itself. Its updates still wait for as many frames.

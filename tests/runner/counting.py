@@ -10,9 +10,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from collectors.capture import replay
 from collectors.collector import BaseCollector
 from collectors.policy.staging import StagedStep
-from collectors.runtime.recorder import Recorder
 from collectors.workers.schedulers import SyncScheduler
 from runner.algorithms.blocks import OffPolicy, OnPolicy
 from runner.algorithms.blocks.descent import Descent
@@ -76,16 +76,16 @@ def counted_calls_of(methods, overrides, counting):
 
 def launches_in(methods, overrides, graphs):
     """The graphs replayed, the operations in them, and the others called, once all is captured."""
-    counting, replay = Calls(), Recorder.replay
+    counting, run_calls = Calls(), replay.run_calls
 
-    def one_launch(recorder):
-        counting.counts.update(graphs=1, in_graphs=len(recorder._calls))
+    def one_launch(calls):
+        counting.counts.update(graphs=1, in_graphs=len(calls))
         with _disable_current_modes():
-            replay(recorder)
+            run_calls(calls)
 
-    with mock.patch.object(Recorder, "replay", one_launch):
+    with mock.patch.object(replay, "run_calls", one_launch):
         batches = counted_calls_of(methods, [*overrides, "device=cpu", f"graphs={graphs}"], counting)
-    # `check` goes on making a dry run now and then, which CUDA graphs do not.
+    # Now and then a call is a dry run.
     return min(batches[-3:], key=lambda counts: counts["calls"])
 
 

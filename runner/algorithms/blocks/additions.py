@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from collectors.errors import InputError
-from runner.algorithms.blocks.descent import Descent
+from runner.algorithms.blocks.descent import Descent, backward
 from runner.algorithms.blocks.state import check_fit, find_parts, load_modules, save_modules
 from runner.learners import current_learners
 from runner.storage.checkpoints import portable, restored
@@ -48,19 +48,16 @@ class Additions:
             elif isinstance(part, nn.Parameter):
                 names.setdefault(part, name)
         self._unowned = {p: name for p, name in names.items() if p.requires_grad and p not in self._owned}
-        self._tell_descents()
-
-    def _tell_descents(self) -> None:
         for part in self._parts.values():
-            if isinstance(part, Descent):
-                part.backward, part.unowned = self._backward, list(self._unowned)
+            if isinstance(part, Descent) and getattr(part.backward, "__self__", None) is not self:
+                part.backward = self._backward
 
     def _backward(self, descent: Descent, loss: Tensor) -> None:
         candidates = [parameter for parameter in self._unowned if parameter.grad is None]
         if descent not in self._examined:
             self._examined.add(descent)
             candidates += _parameters_behind(loss) - self._owned - self._unowned.keys()
-        loss.backward(inputs=[*descent.trained, *candidates])
+        backward(descent, loss, candidates)
         reached = {parameter for parameter in candidates if parameter.grad is not None}
         if self._unowned:  # every learner adopts what any one's data has reached
             anywhere = current_learners().any(*(parameter in reached for parameter in self._unowned))
@@ -86,7 +83,6 @@ class Additions:
     def _adopt(self, descent: Descent, parameter: Tensor) -> None:
         descent.add(parameter, _moments_name(self._unowned.pop(parameter)))
         self._owned.add(parameter)
-        self._tell_descents()
 
     def check_first_update(self) -> None:
         """Refuse a parameter that the subclass's own `backward()` has reached, and nothing has moved."""

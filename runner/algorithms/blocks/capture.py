@@ -1,52 +1,48 @@
-"""Decides whether an update, or acting, may be captured. A graph must never change the result."""
+"""An algorithm's executor, which captures its update where it may and where that pays."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
+import logging
+import math
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from collectors.graphs import Graphs
-from collectors.runtime.python_state import python_state
+from collectors.capture.executor import Executor
+from collectors.capture.python_state import modules_of
+from collectors.capture.workload import Workload
+from collectors.envs.spaces import walk
+from runner.algorithms.blocks.descent import Descent
 from runner.algorithms.blocks.state import find_parts
+from runner.algorithms.interface import Setup
+from runner.networks.encoders import is_image
 
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+log = logging.getLogger(__name__)
+
+LARGE_IMAGE = 4096  # values
 
 
-def opts_in(thing: object) -> bool:
-    """Only a class's own body counts: a subclass may have Python state that its parent lacks."""
-    return vars(type(thing)).get("capturable") is True
+def executor_for(algorithm: Any, steps: float, rows: int) -> Executor:
+    """The whole run takes `steps` of the optimisers, each on a minibatch of `rows`."""
+    setup, descents = algorithm.setup, [x for x in find_parts(algorithm).values() if isinstance(x, Descent)]
+    weights = sum(parameter.numel() for descent in descents for parameter in descent.trained)
+    workload = Workload(int(steps), 0, weights * rows, has_large_images(setup))
+    owners = partial(_owners, algorithm)
+    return Executor(
+        "the update", setup.device, setup.graphs, setup.compile, workload, owners, warn=log.warning
+    )
 
 
-def modules_of(algorithm: Any) -> dict[str, object]:
-    """By their dotted paths, with the algorithm itself as `self`."""
+def has_large_images(setup: Setup) -> bool:
+    return any(
+        is_image(x) and math.prod(x.shape or ()) >= LARGE_IMAGE for _, x in walk(setup.observation_space)
+    )
+
+
+def _owners(algorithm: Any) -> dict[str, object]:
     owners: dict[str, object] = {"self": algorithm}
     for name, part in find_parts(algorithm).items():
         if isinstance(part, nn.Module):
-            owners |= dict(part.named_modules(prefix=f"self.{name}"))
+            owners |= modules_of(part, f"self.{name}")
     return owners
-
-
-def graphs_for(algorithm: Any) -> Graphs:
-    owners = modules_of(algorithm)
-    foreign = {name: owner for name, owner in owners.items() if not _is_known_module(owner)}
-    setup = algorithm.setup
-    graphs = Graphs("the update", setup.graphs, setup.device, functools.partial(python_state, foreign))
-    if cause := why_not_capturable(owners):
-        graphs.run_eagerly(cause)
-    return graphs
-
-
-def why_not_capturable(owners: Mapping[str, object]) -> str | None:
-    for name, owner in owners.items():
-        if not (_is_known_module(owner) or opts_in(owner)):
-            return f"{type(owner).__qualname__} does not say `capturable = True` in its own body"
-        if any(getattr(owner, hooks, None) for hooks in HOOKS):
-            return f"{name.removeprefix('self.')} has a hook, which a replay would not call"
-    return None
-
-
-def _is_known_module(owner: object) -> bool:
-    return isinstance(owner, nn.Module) and type(owner).__module__.startswith(("torch.nn.", "runner."))

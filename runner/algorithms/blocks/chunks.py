@@ -25,15 +25,14 @@ def in_chunks(function: Callable[..., Tensor], rows: int, *inputs: Any) -> Tenso
 class ChunkedDescent(Descent):
     """For a loss whose metrics and value are means over the rows of its first argument."""
 
-    def _fill_grad_eagerly(self, inputs: Sequence[Any]) -> Metrics:
+    def _fill_grad(self, inputs: Sequence[Any]) -> Metrics:
         batch, *rest = inputs
         if (rows := len(batch.weight)) < 2 * CHUNK_ROWS:
-            return super()._fill_grad_eagerly(inputs)
+            return super()._fill_grad(inputs)
         means: Metrics = {}
         for chunk in split_rows(batch, rows // CHUNK_ROWS):
             loss, metrics = compute_loss(self, [chunk, *rest])
             share = len(chunk.weight) / rows
             self.backward(self, share * loss)
             means = {name: means.get(name, 0) + share * mean.detach() for name, mean in metrics.items()}
-        self._has_stepped = True
         return means

@@ -1,16 +1,16 @@
-"""One step of gradient descent on a loss: precision, compiling, clipping and Adam."""
+"""One step of gradient descent on a loss: precision, clipping and Adam."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from collectors.capture.executor import piece
 from collectors.runtime.checks import require_one_of
 from runner.algorithms.interface import Setup
 from runner.learners import current_learners
@@ -18,7 +18,6 @@ from runner.learners import current_learners
 Metrics = dict[str, Tensor]
 Loss = Callable[..., tuple[Tensor, Metrics]]
 
-COMPILE_MODES = ("off", "default", "reduce-overhead")
 PRECISIONS = ("float32", "tf32", "bfloat16")
 OPTIMIZERS = ("adam", "rmsprop")
 
@@ -32,6 +31,7 @@ class Descent(nn.Module):
     """
 
     steps: Tensor
+    unread_by_graphs = ("_lr", "rate_factor")  # they read `rate`
 
     def __init__(
         self,
@@ -46,7 +46,6 @@ class Descent(nn.Module):
         norm_metric: str | None = None,
     ) -> None:
         super().__init__()
-        require_one_of("compile", setup.compile, COMPILE_MODES)
         require_one_of("precision", setup.precision, PRECISIONS)
         self.loss, self._lr, self.max_grad_norm, self.epsilon = loss, lr, max_grad_norm, epsilon
         # RMSprop is Adam without momentum and with a shorter memory.
@@ -56,12 +55,8 @@ class Descent(nn.Module):
         self.rate = torch.full((), lr, device=setup.device)
         self.device_type, self.autocast = setup.device.type, setup.precision == "bfloat16"
         self._tf32 = setup.precision == "tf32" and self.device_type == "cuda"
-        self._compiled_gradients = None if setup.compile == "off" else _compiled(_gradients)
-        self._on_compile_failure: Callable[[Exception], None] | None = None
-        self._has_stepped = False
-        # An algorithm sets these two, to look after the parameters that a subclass has added.
-        self.backward: Callable[[Descent, Tensor], None] = _backward
-        self.unowned: list[Tensor] = []
+        # An algorithm sets this, to look after the parameters that a subclass has added.
+        self.backward: Callable[[Descent, Tensor], None] = backward
 
         self.trained = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
         self.means = [self._zeros(f"mean{index}", like) for index, like in enumerate(self.trained)]
@@ -82,13 +77,6 @@ class Descent(nn.Module):
         self.squares.append(self._zeros(f"square{name}", parameter))
         self._counts.append(self._zeros(f"steps{name}", self.steps))
 
-    def compile_loss(self, on_failure: Callable[[Exception], None]) -> None:
-        """If only the compiled loss raises, the step is taken eagerly, and `on_failure` gets the error."""
-        self._compiled_gradients, self._on_compile_failure = _compiled(_gradients), on_failure
-
-    def run_eagerly(self) -> None:
-        self._compiled_gradients = None
-
     @property
     def lr(self) -> float:
         return self._lr
@@ -106,38 +94,31 @@ class Descent(nn.Module):
 
     def forward(self, *inputs: Any, skip: Tensor | None = None) -> Metrics:
         """`skip` is a float scalar, 1 to leave everything as it is: the device decides, not the host."""
-        self._zero_grad()
-        with _tensor_cores() if self._tf32 else nullcontext():
-            metrics = self._fill_grad(inputs)
-        metrics = {name: metric.detach() for name, metric in metrics.items()}
+        return self._descend(inputs, skip)
+
+    @piece
+    def _descend(self, inputs: Sequence[Any], skip: Tensor | None) -> Metrics:
+        gradients, metrics = self._gradients(inputs)
+        for parameter, gradient in zip(self.trained, gradients, strict=True):
+            parameter.grad = gradient
         metrics = current_learners().average_step(self, self.trained, metrics)
         with torch.no_grad():
             norm = self._step(skip)
         self._zero_grad()  # a subclass's own optimiser may share these parameters
         return metrics if self.norm_metric is None or norm is None else {**metrics, self.norm_metric: norm}
 
-    def _fill_grad(self, inputs: Sequence[Any]) -> Metrics:
-        """The first step is never compiled, nor one that reaches a parameter which has no optimiser yet."""
-        if not (self._compiled_gradients and self._has_stepped):
-            return self._fill_grad_eagerly(inputs)
-        try:
-            gradients, metrics = self._compiled_gradients(self, inputs)
-        except Exception as error:
-            if self._on_compile_failure is None:
-                raise
-            metrics = self._fill_grad_eagerly(inputs)
-            self._on_compile_failure(error)
-            return metrics
-        if any(gradient is not None for gradient in gradients[len(self.trained) :]):
-            return self._fill_grad_eagerly(inputs)
-        for parameter, gradient in zip(self.trained, gradients, strict=False):
-            parameter.grad = gradient
-        return metrics
+    @piece
+    def _gradients(self, inputs: Sequence[Any]) -> tuple[list[Tensor | None], Metrics]:
+        self._zero_grad()
+        with _tensor_cores() if self._tf32 else nullcontext():
+            metrics = self._fill_grad(inputs)
+        return [parameter.grad for parameter in self.trained], {
+            name: x.detach() for name, x in metrics.items()
+        }
 
-    def _fill_grad_eagerly(self, inputs: Sequence[Any]) -> Metrics:
+    def _fill_grad(self, inputs: Sequence[Any]) -> Metrics:
         loss, metrics = compute_loss(self, inputs)
         self.backward(self, loss)
-        self._has_stepped = True
         return metrics
 
     def _zero_grad(self) -> None:
@@ -199,25 +180,11 @@ def compute_loss(descent: Descent, inputs: Sequence[Any]) -> tuple[Tensor, Metri
         return descent.loss(*inputs)
 
 
-def _backward(descent: Descent, loss: Tensor) -> None:
-    loss.backward(inputs=descent.trained)
-
-
-def _gradients(descent: Descent, inputs: Sequence[Any]) -> tuple[Sequence[Tensor | None], Metrics]:
-    """Each in its parameter's layout and in memory of its own, as `backward` leaves them."""
-    loss, metrics = compute_loss(descent, inputs)
-    parameters = [*descent.trained, *descent.unowned]
-    pairs = zip(parameters, torch.autograd.grad(loss, parameters, allow_unused=True), strict=True)
-    gradients = [None if grad is None else torch.empty_like(p).copy_(grad) for p, grad in pairs]
-    return gradients, {name: metric.detach() for name, metric in metrics.items()}
-
-
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # The compiler keeps only a few graphs for each code object, so each optimiser gets a copy of the code.
-    compiled = torch.compile(FunctionType(function.__code__.replace(), globals()), dynamic=False)
-    # These switches have no public names. With the backward pass compiled apart, SAC is slower than it is
-    # eager; and by default, a hook that is added after compiling would never be called.
-    return torch._dynamo.config.patch(trace_autograd_ops=True, skip_nnmodule_hook_guards=False)(compiled)
+def backward(descent: Descent, loss: Tensor, others: Sequence[Tensor] = ()) -> None:
+    """A parameter may have been frozen since its optimiser was made, and so may all."""
+    learning = [parameter for parameter in (*descent.trained, *others) if parameter.requires_grad]
+    if learning and loss.requires_grad:
+        loss.backward(inputs=learning)
 
 
 @contextmanager

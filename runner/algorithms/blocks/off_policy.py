@@ -14,15 +14,15 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from collectors.graphs import Captured, Graphs
+from collectors.capture.executor import Executor
+from collectors.capture.recorder import forbid_in_graph
 from collectors.replay import DeviceReplay, HindsightReplay, ReplayBuffer
 from collectors.replay.hindsight import STRATEGIES
 from collectors.replay.on_device import MAX_N_STEP
 from collectors.runtime.checks import require
-from collectors.runtime.recorder import forbid_in_graph
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.additions import Additions
-from runner.algorithms.blocks.capture import graphs_for
+from runner.algorithms.blocks.capture import executor_for
 from runner.algorithms.blocks.descent import Descent, Loss, Metrics
 from runner.algorithms.blocks.metrics import RunningMeans
 from runner.algorithms.blocks.observations import chosen_entries
@@ -161,13 +161,14 @@ class OffPolicy:
     offline: ClassVar[bool] = False
     policy: Any
     policy_state = None
+    unread_by_graphs = ("_OffPolicy__frames", "_OffPolicy__updates")
 
     def __init__(self, setup: Setup, settings: Any) -> None:
         self.setup, self.settings = setup, settings
         require_fit(settings, setup.device, samples=True)
         self.init_random_frames = 0 if self.offline else settings.init_random_frames
         self.updates_per_frame = 1 if self.offline else settings.updates_per_frame
-        self.frames = self.updates = 0  # the frames that have had their updates, and those updates
+        self.frames = self.updates = 0
         self.descents: list[Descent] = []
         space, layers = setup.observation_space, (settings.hidden, settings.activation, settings.network)
         with seeded(setup.seed):
@@ -218,6 +219,16 @@ class OffPolicy:
     def updates(self, count: int) -> None:
         self.__updates = count
 
+    @property
+    def frames(self) -> int:
+        """Those that have had their updates."""
+        forbid_in_graph("it reads self.frames, which a graph would keep as it was; fill a tensor in `update`")
+        return self.__frames
+
+    @frames.setter
+    def frames(self, count: int) -> None:
+        self.__frames = count
+
     def _updates_earned(self, frames: int) -> int:
         # The nudge keeps a product such as 0.29 * 100 from falling just short of a whole number.
         return math.floor(max(frames - self.init_random_frames, 0) * self.updates_per_frame + 1e-6)
@@ -232,9 +243,9 @@ class OffPolicy:
         for descent in self.descents:
             descent.scale_rate(SCHEDULES[self.settings.lr_schedule](so_far))
         self.replay.beta = self.settings.replay.beta + so_far * (1 - self.settings.replay.beta)
-        self.__additions.connect()
-        for done in range(0, owed, self.minibatches_per_draw):
-            self._learn_from_draw(min(owed - done, self.minibatches_per_draw))
+        with self.update_graphs.running():
+            for done in range(0, owed, self.minibatches_per_draw):
+                self._learn_from_draw(min(owed - done, self.minibatches_per_draw))
         self.__additions.check_first_update()
         self.frames = clock.frames
         metrics: dict[str, Any] = self.__means.take()
@@ -244,7 +255,8 @@ class OffPolicy:
 
     def _learn_from_draw(self, count: int) -> None:
         sample = self.replay.sample((count, self.settings.minibatch_size))
-        for update in self.__captured_update.on_parts(self.transitions(sample), count, split_rows):
+        captured = self.update_graphs.capture(self.__update)
+        for update in captured.on_parts(self.transitions(sample), count, split_rows):
             self.__updates += 1
             self.__means.count(*update(frozenset(n for n in self.__intervals if self.__updates % n == 0)))
         if self.prioritized:
@@ -273,7 +285,7 @@ class OffPolicy:
             batch = map_tensors(lambda tensor: tensor.pin_memory().to(device, non_blocking=True), batch)
         elif device.type != "cpu":
             batch = map_tensors(lambda tensor: tensor.to(device), batch)
-        return self.__captured_preparation(batch)
+        return self.update_graphs.capture(self.__prepare)(batch)
 
     def __prepare(self, batch: Transitions) -> Transitions:
         normalizer = self.policy.normalizer
@@ -299,17 +311,9 @@ class OffPolicy:
     # from those of a subclass.
 
     @cached_property
-    def update_graphs(self) -> Graphs:
+    def update_graphs(self) -> Executor:
         self.__additions.connect()  # here, for a subclass with an `update` of its own
-        return graphs_for(self)
-
-    @cached_property
-    def __captured_preparation(self) -> Captured:
-        return self.update_graphs.capture(self.__prepare)
-
-    @cached_property
-    def __captured_update(self) -> Captured:
-        return self.update_graphs.capture(self.__update)
+        return executor_for(self, self._updates_earned(self.setup.total_frames), self.settings.minibatch_size)
 
     @cached_property
     def __additions(self) -> Additions:

@@ -12,10 +12,11 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from collectors.graphs import Captured, Graphs
+from collectors.capture.executor import Executor, piece
+from collectors.capture.python_state import opts_in
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.additions import Additions
-from runner.algorithms.blocks.capture import graphs_for, opts_in
+from runner.algorithms.blocks.capture import executor_for
 from runner.algorithms.blocks.chunks import ChunkedDescent, in_chunks
 from runner.algorithms.blocks.descent import OPTIMIZERS, Descent, Loss, Metrics
 from runner.algorithms.blocks.estimators import ESTIMATORS, Estimate, Trajectories, vtrace
@@ -160,14 +161,18 @@ class OnPolicy:
         # A graph would keep the numbers that it was captured with.
         self.__policy_version.fill_(clock.policy_version)
         self.__progress.fill_(so_far)
-        work = self.__captured_update if self.fits_one_graph(batch) else self.__update
+        work = self.update_graphs.capture(self.__update)
         metrics = copied(work(batch, self.__progress if opts_in(self) else so_far))
         self.__additions.check_first_update()
         return metrics
 
-    def __update(self, batch: TensorDict, so_far: float | Tensor) -> Metrics:
+    @piece
+    def __prepare(self, batch: TensorDict) -> tuple[Experience, Tensor]:
         fresh = self.lag_limit.fresh(batch["collector", "policy_version"], self.__policy_version)
-        experience = self.experience(batch, fresh)
+        return self.experience(batch, fresh), fresh
+
+    def __update(self, batch: TensorDict, so_far: float | Tensor) -> Metrics:
+        experience, fresh = self.__prepare(batch)
         skip = (current_learners().sum(experience.weight.sum()) == 0).float()
         metrics = self.learn(experience, so_far, skip=skip)
 
@@ -181,9 +186,9 @@ class OnPolicy:
             stale = (real & ~fresh).sum() / real.sum().clamp(min=1)
         return {**diagnostics, **metrics, "train/entropy": entropy, "train/stale_fraction": stale}
 
-    def fits_one_graph(self, batch: TensorDict) -> bool:
-        """If not, `learn` captures its own parts."""
-        return True
+    def steps_on(self, frames: int) -> tuple[int, int]:
+        """About how many optimiser steps `learn` takes on a batch of `frames`, and on how many at a time."""
+        return 1, frames
 
     def evaluate(self, batch: Experience) -> tuple[Experience, Tensor, Tensor, Tensor]:
         """The batch as `[steps]`, and each step's log-probability, distribution and value as of now."""
@@ -192,6 +197,7 @@ class OnPolicy:
             features = self.policy.encoder(batch.observation)
         else:
             assert batch.hidden is not None
+            assert batch.is_init is not None
             state, is_init, batch = batch.hidden[:, 0], batch.is_init, merge_time(batch)
             features = memory.output(memory.unroll(self.policy.encoder(batch.observation), state, is_init))
         parameters = self.policy.masked(self.policy.distribution_for(features), batch.observation)
@@ -282,13 +288,10 @@ class OnPolicy:
     # from those of a subclass.
 
     @cached_property
-    def update_graphs(self) -> Graphs:
+    def update_graphs(self) -> Executor:
         self.__additions.connect()  # here, for a subclass with an `update` of its own
-        return graphs_for(self)
-
-    @cached_property
-    def __captured_update(self) -> Captured:
-        return self.update_graphs.capture(self.__update)
+        steps, rows = self.steps_on(self.setup.frames_per_batch)
+        return executor_for(self, steps * self.setup.total_frames / self.setup.frames_per_batch, rows)
 
     @cached_property
     def __additions(self) -> Additions:

@@ -9,7 +9,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from collectors import Collector, EnvRecipe, MultiSyncCollector
-from collectors.graphs import CaptureError, Graphs
+from collectors.capture.executor import Executor
+from collectors.capture.replay import CaptureError
 from collectors.runtime.seeding import SeparateGpuState
 from collectors.workers.supervisor import WorkerSupervisor
 from tests.collectors.checks import assert_whole_transitions, rows_by_env
@@ -244,7 +245,7 @@ def test_a_graph_that_acts_on_a_second_stream_leaves_the_learners_random_numbers
 
     def draws(acts):
         torch.manual_seed(0)
-        learning, acting = (Graphs(name, "on", device) for name in ("the update", "the policy"))
+        learning, acting = (Executor(name, device, "on") for name in ("the update", "the policy"))
         learn = learning.capture(lambda: sum(torch.randn(2**22, device=device) for _ in range(100))[:4])
         act, private = acting.capture(lambda: torch.randn(4, device=device)), SeparateGpuState(device)
         learned, stream = [], torch.cuda.Stream()

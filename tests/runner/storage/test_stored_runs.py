@@ -39,7 +39,7 @@ def test_it_scores_what_it_scored_then(run, capfd):
 
 def test_it_acts_as_it_did_and_its_optimisers_take_the_same_next_steps(run):
     then = torch.load(run.folder / "behaviour.pt")
-    (loaded := load_run(run.folder, "last", "cpu")).close()
+    (loaded := load_run(run.folder, "last", "cpu")).envs.close()
     algorithm = loaded.algorithm
     assert_close(behaviour.outputs(algorithm, then["inputs"]), then["outputs"])
     learned = behaviour.outputs_after_learning(algorithm, then["inputs"])

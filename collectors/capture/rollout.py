@@ -1,4 +1,4 @@
-"""The stepping loop under CUDA graphs, for an env whose tensors are on the policy's device."""
+"""The stepping loop as graphs, for an env whose tensors are on the policy's device."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from collectors.batches.layout import Key
-from collectors.policy.actor import PolicyActor
+from collectors.capture.acting import CapturedActor
 from collectors.rollout import Carry, RolloutLoop, time_major
 
 MAX_GRAPH_STEPS = 256  # each is about 70 kernels, and capturing takes time and memory for every one
@@ -32,13 +32,13 @@ class CapturedRollout:
     Graphs write at fixed addresses, so they fill columns of their own, which are then copied to the batch.
     """
 
-    def __init__(self, actor: PolicyActor) -> None:
+    def __init__(self, actor: CapturedActor) -> None:
         self._actor, self._whole = actor, False
         self._columns: dict[Key, Tensor] = {}
         self._queue: list[tuple[Key, int, Tensor]] = []
         self._cursor = torch.zeros(1, dtype=torch.int64, device=actor.device)  # the step under way
-        self._captured_steps = actor.graphs.capture(self._steps)
-        self._captured_step = actor.graphs.capture(self._step)
+        self._captured_steps = actor.executor.capture(self._steps)
+        self._captured_step = actor.executor.capture(self._step)
 
     def run(self, loop: RolloutLoop, batch: Mapping[Key, Tensor], version: Any) -> tuple[float, float]:
         """As `RolloutLoop.run`. The time of a graph that holds the env counts as the env's."""
@@ -47,7 +47,7 @@ class CapturedRollout:
         columns, self._loop = self._columns, loop
         short = len(next(iter(columns.values()))) <= MAX_GRAPH_STEPS
         self._whole = bool(envs.capturable_layers) and short and isinstance(version, int)
-        actor.watched.update(envs.capturable_layers if self._whole else {})
+        actor.env_layers = envs.capturable_layers if self._whole else {}
         loop.clear(columns, version)
         began, policy_seconds = monotonic(), 0.0
         with actor.acting():
@@ -67,8 +67,8 @@ class CapturedRollout:
         return seconds - policy_seconds, policy_seconds
 
     def __str__(self) -> str:
-        graphs = self._actor.graphs
-        return f"{graphs}{', each a whole rollout' * (self._whole and not graphs.eager_because)}"
+        executor = self._actor.executor
+        return f"{executor}{', each a whole rollout' * (self._whole and not executor.eager_because)}"
 
     def _steps(self, carry: Carry) -> tuple[Carry, Any]:
         act = self._actor.bind(self._columns)

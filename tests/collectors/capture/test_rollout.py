@@ -2,21 +2,24 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from gymnasium.vector import VectorWrapper
-from tensordict.nn import TensorDictModule
 from torch import nn
 
 from collectors import Collector
+from collectors.capture.replay import CaptureError
 from collectors.envs.tensor_pendulum import TensorPendulum
 from collectors.errors import EnvError
-from collectors.graphs import CaptureError
 from tests.collectors.conftest import CAPTURED
 from tests.collectors.tensor_envs import Walk
 
 
 class Remembering(nn.Module):
+    capturable = True
+
     def __init__(self):
         super().__init__()
         self.layer = nn.Linear(1, 1)
@@ -33,9 +36,9 @@ class Opaque(Walk):
 def batches(env, device, mode, **options):
     torch.manual_seed(0)
     module = Remembering().to(device)
-    policy = TensorDictModule(module, ["observation", "hidden", "is_init"], ["action", ("next", "hidden")])
+    module.in_keys, module.out_keys = ["observation", "hidden", "is_init"], ["action", ("next", "hidden")]
     options |= {"policy_state": {"hidden": torch.ones(1)}, "info_keys": ["size"], "record_success": True}
-    with Collector(env, policy, frames_per_batch=6, seed=0, cudagraph_policy=mode, **options) as collector:
+    with Collector(env, module, frames_per_batch=6, seed=0, cudagraph_policy=mode, **options) as collector:
         found = []
         for turn in range(9):
             found.append(next(collector).to_dict())
@@ -71,11 +74,64 @@ def test_a_replay_calls_no_python_of_the_pendulum_and_starts_new_episodes(device
     env, policy = TensorPendulum(64, device, max_episode_steps=2), nn.Linear(3, 1).to(device)
     with Collector(env, policy, frames_per_batch=128, seed=0, cudagraph_policy=mode) as collector:
         cos, sin, speed = torch.cat([next(collector)["observation"][:, 0] for _ in range(7)]).T
-    assert calls["x"] == 5 * 2  # four eager rollouts, and the capture
+    assert calls["x"] == (4 if device == "cpu" else 6) * 2  # three eager rollouts, the proof and any capture
     assert len(speed.unique()) == 7 * 64
     for uniform in (speed, sin.atan2(cos) / torch.pi):
         assert uniform.abs().max() <= 1
         assert (uniform.mean().item(), uniform.var().item()) == pytest.approx((0, 1 / 3), abs=0.1)
+
+
+@pytest.mark.parametrize("kind", [Walk, Opaque])
+def test_compiled_rollouts_give_the_same_batches(kind):
+    expected, _ = batches(kind(2), "cpu", "off")
+    found, graphs = batches(kind(2), "cpu", "off", compile_policy=True)
+    torch.testing.assert_close(found, expected, equal_nan=True)
+    assert graphs.startswith("compiled as")
+    assert graphs.endswith("each a whole rollout") == (kind is Walk)
+
+
+@pytest.mark.parametrize("options", [{"cudagraph_policy": "check"}, {"compile_policy": True}], ids=str)
+def test_an_env_that_advances_through_a_numpy_view_is_caught_by_its_values(options):
+    class Drifting(Walk):
+        capturable = True
+
+        def __init__(self):
+            super().__init__(2)
+            self.view = np.zeros(2, np.float32)
+            self.time = torch.from_numpy(self.view)
+
+        def step(self, actions):
+            self.view += 1
+            observation, _, *rest = super().step(actions)
+            return observation, self.time.clone(), *rest
+
+    expected = (
+        pytest.raises(CaptureError, match="numpy")
+        if "cudagraph_policy" in options
+        else pytest.warns(match="numpy")
+    )
+    with Collector(Drifting(), nn.Linear(1, 1), frames_per_batch=4, **options) as collector, expected:
+        rewards = torch.cat([next(collector)["next", "reward"][0, :, 0] for _ in range(10)])
+        assert rewards.tolist() == list(range(1, 21))
+
+
+def test_float64_bounds_outlive_a_reset_and_so_does_the_graph():
+    class Narrow(Walk):
+        capturable, steps = True, []
+
+        def step(self, actions):
+            Narrow.steps.append(1)
+            observation, _, *rest = super().step(actions)
+            return observation, (actions[:, 0] == 0.1).float(), *rest
+
+    env, policy = Narrow(2), nn.Sequential(nn.Hardtanh(-0.1, 0.1), nn.Threshold(1, 0.1))
+    env.single_action_space = Box(-0.1, 0.1, (1,), np.float64)
+    with Collector(env, policy, frames_per_batch=2, cudagraph_policy="check") as collector:
+        for turn in range(7):
+            assert next(collector)["next", "reward"].all()  # the nearest float32 has become the bound
+            if turn == 4:
+                collector.reset()
+    assert len(Narrow.steps) == 4
 
 
 def test_a_wrapper_must_opt_in_too():

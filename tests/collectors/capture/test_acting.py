@@ -26,15 +26,16 @@ def test_a_compiled_policy_follows_updates(setup):
     assert_follows_updates(setup, setup(Counter, policy, compile_policy={"backend": "aot_eager"}), policy)
 
 
-def test_a_compiled_policy_acts_as_the_eager_one_does():
-    policy = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
-    batches = []
-    for compile_policy in (False, True):
-        with Collector(
-            "Pendulum-v1", policy, num_envs=2, frames_per_batch=20, seed=0, compile_policy=compile_policy
-        ) as c:
-            batches.append(next(c))
-    torch.testing.assert_close(batches[0].to_dict(), batches[1].to_dict(), atol=1e-4, rtol=1e-4)
+@only("single", "multi")
+def test_a_policy_of_plain_layers_is_compiled_by_the_executor_and_follows_updates(setup):
+    policy = nn.Linear(3, 1)
+    collector = setup("Pendulum-v1", policy, compile_policy=True)
+    for _ in range(4):
+        policy.reset_parameters()
+        collector.update_policy_weights_()
+        for batch in setup.fresh(collector):
+            torch.testing.assert_close(batch["action"], policy(batch["observation"]))
+    assert collector.graphs.startswith("compiled as")
 
 
 @only("single", "multi")

@@ -1,0 +1,264 @@
+"""The executor, which decides what work is captured, in what pieces, and by which back end.
+
+Work is a function of tensors that reads no value back and keeps its state in tensors, written in place. With
+no back end, the same function is simply called.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only  # which knows TensorDicts
+
+from collectors.capture.cuda import CudaGraphs
+from collectors.capture.fixed_inputs import FixedInputs, copied, signature_of
+from collectors.capture.fused import Fused, FusedCudaGraphs
+from collectors.capture.graph import EAGER_CALLS, Graph
+from collectors.capture.native.backend import Compiled
+from collectors.capture.python_state import Owners, State, python_state, why_not_capturable
+from collectors.capture.replay import Backend, CaptureError, Work
+from collectors.capture.workload import Workload
+from collectors.runtime.checks import require_one_of
+
+GRAPH_MODES = ("auto", "on", "off", "check")
+COMPILE_MODES = ("auto", "off", "default", "reduce-overhead")
+MAX_GRAPHS = 64  # for one function; further shapes and phases run eagerly
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_running: ContextVar[Executor | None] = ContextVar("executor", default=None)
+
+
+class Executor:
+    """Captures all of one owner's functions, or from the first failure on, none.
+
+    `graphs` and `compile` are as in the config. `owners` gives the objects whose attributes the work could
+    read or change, as a replay would not; unless `trusted`, their classes must opt in. `priority` is that of
+    its CUDA streams.
+    """
+
+    has_failed = False
+    inputs_move = False  # set while another process may write to tensors that the work reads
+
+    def __init__(
+        self,
+        name: str,
+        device: torch.device,
+        graphs: str = "auto",
+        compile: str = "off",
+        workload: Workload = Workload(),  # noqa: B008, as it is frozen
+        owners: Callable[[], Owners] = dict,
+        trusted: bool = False,
+        priority: int = 0,
+        warn: Callable[[str], object] = warnings.warn,
+        eager_because: str | None = None,
+    ) -> None:
+        require_one_of("graphs", graphs, GRAPH_MODES)
+        require_one_of("compile", compile, COMPILE_MODES)
+        self.name, self.device, self.mode, self.workload = name, device, graphs, workload
+        self.strict, self._warn = graphs in ("on", "check"), warn
+        self._find_owners, self._owners, self._trusted = owners, owners(), trusted
+        self.functions: dict[Hashable, Captured] = {}
+        self.state: State = {}
+        self.phase: Hashable = None
+        self.under_way: Captured | None = None  # the function that is being captured, or tried
+        self.eager_because: str | None = None
+        chosen = eager_because or self._choose(compile, priority)
+        self.backend = Backend() if isinstance(chosen, str) else chosen
+        if cause := chosen if isinstance(chosen, str) else why_not_capturable(self._owners, trusted):
+            self.run_eagerly(cause)
+        elif cause := self.backend.problem():
+            self.fail(cause)
+
+    def _choose(self, compile: str, priority: int) -> Backend | str:
+        """The back end, or why there is none."""
+        forced, kind = compile not in ("auto", "off"), self.device.type
+        if self.mode == "check":
+            return Backend()
+        if self.mode == "off" and not forced:
+            return "graphs=off"
+        if kind == "cuda" and self.mode == "off":
+            return Fused()
+        if kind == "cuda":
+            return (FusedCudaGraphs if forced else CudaGraphs)(self.device, priority)
+        if kind != "cpu":
+            return f"it runs on {kind}"
+        cause = None if forced else "compile=off" if compile == "off" else self.workload.why_not_compile
+        return f"it runs on cpu, and {cause}" if cause else Compiled()
+
+    def capture(self, function: Callable[..., Any]) -> Captured:
+        if function not in self.functions:
+            self.functions[function] = Captured(self, function)
+        return self.functions[function]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """For many calls with none of a user's code between them: Python state is read only once."""
+        if _running.get() is not self and not self.eager_because:
+            self._refresh()
+        token = _running.set(self)
+        try:
+            yield
+        finally:
+            _running.reset(token)
+
+    def _refresh(self) -> None:
+        before, self.state = self.state, self.read_state()
+        if self.state != before:  # a module or a hook may have been added
+            self._owners = self._find_owners()
+            self.state = self.read_state()
+            if cause := why_not_capturable(self._owners, self._trusted):
+                self.run_eagerly(cause)
+                self._warn(f"{self.name} goes on eagerly, as {cause}")
+
+    def read_state(self) -> State:
+        return python_state(self._owners)
+
+    def is_too_large(self, calls: int) -> bool:
+        """Whether the function under way is to be captured in its pieces, and not whole."""
+        function = self.under_way
+        assert function is not None
+        function.is_split |= function.repeats_a_piece and calls > self.backend.max_calls
+        return function.is_split
+
+    def is_known(self, flag: Tensor) -> bool:
+        """Whether a flag is set and Python may branch on it: not in a graph, nor between a GPU's."""
+        return bool((self.eager_because or (flag.is_cpu and self.under_way is None)) and flag)
+
+    def run_eagerly(self, cause: str) -> None:
+        """For work that is not meant to be captured."""
+        if self.mode == "on":
+            raise CaptureError(f"graphs=on, but {self.name} cannot be captured: {cause}; or use graphs=auto")
+        self.eager_because = self.eager_because or cause
+        self.forget()
+
+    def fail(self, cause: str) -> None:
+        """For work that was meant to be captured, and cannot be."""
+        if self.strict:
+            raise CaptureError(f"{self.name} cannot be captured: {cause}")
+        self.has_failed = True
+        self.run_eagerly(cause)
+        self._warn(f"{self.name} goes on eagerly, as it cannot be captured: {cause}")
+
+    def forget(self) -> None:
+        """Capture anew, after a change that neither the owners nor the work's tensors show."""
+        self.state = {}
+        for function in self.functions.values():
+            function.cases.clear()
+
+    def __str__(self) -> str:
+        if self.eager_because:
+            return f"eager ({self.eager_because})"
+        count = sum(case.replay is not None for one in self.functions.values() for case in one.cases.values())
+        if not count:
+            return f"{self.backend.pending} after {EAGER_CALLS} eager calls"
+        return self.backend.done.format(count) + "s" * (count > 1)
+
+
+class Captured:
+    """Call it as you would the function. What it returns is overwritten by the next call.
+
+    Inputs are tensors in any nest of tuples, dicts and TensorDicts, and are copied to where the graph reads.
+    `phase` names all that the function's Python branches depend on, and each phase gets a graph of its own.
+    """
+
+    def __init__(self, executor: Executor, function: Callable[..., Any]) -> None:
+        self._executor, self._function = executor, function
+        self._inputs: dict[Hashable, FixedInputs] = {}
+        self.cases: dict[Hashable, Graph] = {}
+        self.pieces: set[Hashable] = set()  # those that it has called, in the call under way
+        self.repeats_a_piece = self.is_split = False
+
+    def __call__(self, *inputs: Any, phase: Hashable = None) -> Any:
+        if (fixed := self._fix(inputs)) is None:
+            return self._run(None, lambda: self._function(*inputs), phase)
+        return self._run(fixed, lambda: self._function(*fixed.nest()), phase)
+
+    def without_inputs(self) -> Callable[[Hashable], Any]:
+        """For a function that takes none, a quicker call that takes only the phase."""
+        return functools.partial(self._run, FixedInputs((), self._executor.device), self._function)
+
+    def on_parts(
+        self, whole: Any, count: int, split: Callable[[Any, int], Any]
+    ) -> Iterator[Callable[[Hashable], Any]]:
+        """For each of `count` equal parts of the rows of `whole`, a call that takes only the phase.
+
+        A graph picks its own part, so that each call is one launch. Eager calls get views from `split`.
+        """
+        if (fixed := self._fix((whole, count))) is None:
+            parts = (functools.partial(self._function, part) for part in split(whole, count))
+            return (functools.partial(self._run, None, part) for part in parts)
+        cursor = fixed.cursor.zero_()
+
+        def pick(rows: Tensor) -> Tensor:
+            return rows.unflatten(0, (count, -1)).index_select(0, cursor)[0]
+
+        def work() -> Any:
+            part = tree_map_only(Tensor, pick, fixed.nest()[0])
+            cursor.add_(1)
+            return self._function(part)
+
+        return itertools.repeat(functools.partial(self._run, fixed, work), count)
+
+    def _fix(self, inputs: Any) -> FixedInputs | None:
+        """The inputs, copied to their fixed place; None if this call is to be eager."""
+        if self._executor.eager_because or self._executor.under_way or self.is_split:
+            return None
+        tensors: list[Tensor] = []
+        if fixed := self._inputs.get(signature := signature_of(inputs, tensors)):
+            fixed.write(tensors)
+        elif len(self._inputs) < MAX_GRAPHS and not any(tensor.requires_grad for tensor in tensors):
+            fixed = self._inputs[signature] = FixedInputs(inputs, self._executor.device)
+        return fixed
+
+    def _run(self, fixed: FixedInputs | None, work: Work, phase: Hashable) -> Any:
+        executor = self._executor
+        if executor.eager_because or executor.under_way:  # then it is part of that function's graph
+            return work()
+        if _running.get() is not executor:
+            with executor.running():
+                return self._run(fixed, work, phase)
+        outer, case = executor.phase, (fixed, phase, executor.phase)
+        graph = None if fixed is None or self.is_split else self.cases.get(case)
+        if graph is None and fixed and not self.is_split and len(self.cases) < MAX_GRAPHS:
+            graph = self.cases[case] = Graph(executor)
+        try:
+            if graph is None:
+                executor.phase = outer, phase  # its pieces may branch on it too
+                return work()
+            executor.under_way = self
+            self.pieces.clear()
+            return graph.step(work)
+        finally:
+            executor.phase, executor.under_way = outer, None
+
+
+def piece(method: Function) -> Function:
+    """Marks a method that gets a graph of its own, where the work that repeats it is too large for one."""
+
+    @functools.wraps(method)
+    def call(owner: Any, *inputs: Any) -> Any:
+        executor = _running.get()
+        if executor is None or executor.eager_because:
+            return method(owner, *inputs)
+        bound = method.__get__(owner)
+        if around := executor.under_way:
+            around.repeats_a_piece |= bound in around.pieces
+            around.pieces.add(bound)
+            return bound(*inputs)
+        return copied(executor.capture(bound)(*inputs))
+
+    return call  # type: ignore[return-value]
+
+
+def break_graph() -> None:
+    """For what no graph can hold, such as a message to another process. Pieces beside it are captured."""
+    if (executor := _running.get()) and executor.under_way:
+        executor.under_way.is_split = True

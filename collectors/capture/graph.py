@@ -1,0 +1,122 @@
+"""The life of one graph: a warm-up, two dry runs, the capture with its proof, and then replays."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import torch
+
+from collectors.capture.proof import Snapshot
+from collectors.capture.python_state import State, first_change
+from collectors.capture.recorder import Recorder, Recording
+from collectors.capture.replay import Backend, Replay, Trial, Work
+
+EAGER_CALLS = 3
+PROOFS = 3  # rounding can tip a comparison, such as a ReLU's, but hardly so often in a row
+SHORT_LIFE, SHORT_LIVES = 256, 3  # work is given up once so many graphs in a row were outdated so soon
+MANY_DOUBTS = 32
+
+
+class Owner(Protocol):
+    """What a graph needs of its executor."""
+
+    backend: Backend
+    device: torch.device
+    state: State  # as of this call
+    inputs_move: bool
+    strict: bool
+
+    def read_state(self) -> State: ...
+
+    def is_too_large(self, calls: int) -> bool: ...
+
+    def fail(self, cause: str) -> None: ...
+
+
+class Graph:
+    """One function, at one shape of its inputs and in one phase."""
+
+    def __init__(self, owner: Owner) -> None:
+        self.replay: Replay | None = None
+        self._owner, self._state = owner, owner.state
+        self._calls, self._next_check, self._doubts = 0, 8, 0
+        self._born, self._short_lives, self._failed_proofs = 0, 0, 0
+        self._recording: Recording | None = None
+        self._outputs: Any = None
+        self._unproven: Replay | None = None
+
+    def step(self, work: Work) -> Any:
+        """Does the work exactly once, by whichever means is due."""
+        self._calls += 1
+        change = None if self._state is self._owner.state else self._change()
+        if change or self._calls == self._next_check or self._calls - self._born <= EAGER_CALLS:
+            return self._dry_run(work, change)
+        if self.replay is None:
+            return self._capture(work)
+        self.replay.run()
+        return self.replay.outputs
+
+    def _change(self) -> str | None:
+        before, self._state = self._state, self._owner.state
+        if self._recording and self._recording.has_dead_input:
+            return "a tensor that it reads"
+        return first_change(before, self._state)
+
+    def _dry_run(self, work: Work, change: str | None) -> Any:
+        """The first may still set things up. Later ones find Python values that `python_state` cannot see."""
+        owner, recorder = self._owner, Recorder(self._owner.device, self._owner.is_too_large)
+        if self._calls == self._next_check:
+            self._next_check *= owner.backend.recheck
+        before = owner.read_state()
+        outputs = recorder.run(work)
+        if owner.is_too_large(len(recorder.recording.calls)) or self._calls == 1:
+            return outputs
+        fault, difference = recorder.fault, None
+        if self._recording:
+            difference = recorder.recording.difference_from(self._recording)
+            self._recording.input_tensors = recorder.recording.input_tensors
+        if difference:
+            fault = fault or (self._start_over(difference) if change else difference)
+        if changed := first_change(before, owner.read_state()):
+            fault = fault or f"it changes {changed} in Python; write a tensor in place instead"
+        self._doubts += bool(change)
+        if self._doubts > max(MANY_DOUBTS, self._calls // 8) and not owner.strict:
+            fault = fault or f"{change} changes so often that checking the graph costs more than it saves"
+        if fault:
+            owner.fail(fault)
+        elif not (self.replay or self._unproven):
+            self._recording, self._outputs = recorder.recording, outputs
+        return outputs
+
+    def _start_over(self, difference: str) -> str | None:
+        """With this call as the first of two dry runs. Gives the fault, if that has happened too often."""
+        self._short_lives = self._short_lives + 1 if self._calls - self._born < SHORT_LIFE else 0
+        self.replay = self._unproven = None
+        self._born, self._failed_proofs = self._calls - 2, 0
+        return difference if self._short_lives >= SHORT_LIVES else None
+
+    def _capture(self, work: Work) -> Any:
+        owner, recording, error = self._owner, self._recording, None
+        assert recording is not None
+        snapshot = Snapshot(recording, owner.device, owner.inputs_move)
+        try:
+            if self._unproven is None:
+                self._unproven = owner.backend.capture(
+                    Trial(work, recording, self._outputs, snapshot.restore)
+                )
+            outputs, problem = snapshot.prove(self._unproven, work, owner.backend.tolerance)
+        except (RuntimeError, IndexError, OSError) as raised:
+            error = str(raised).partition("\n")[0] or repr(raised)
+        if error:  # outside the `except`, whose traceback holds the graph's memory and the activations
+            self._unproven = None
+            snapshot.restore()
+            del snapshot
+            owner.fail(error)
+            return work()
+        if problem is None:
+            self.replay, self._unproven = self._unproven, None
+        elif not snapshot.was_disturbed:
+            self._failed_proofs += 1
+            if self._failed_proofs == PROOFS or owner.backend.is_exact:
+                owner.fail(problem)
+        return outputs

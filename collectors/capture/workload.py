@@ -1,0 +1,32 @@
+"""What pays, judged from the size of the work and never from a clock, so that a seed gives the same run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+# In seconds, on one core. They need only be about right.
+COMPILING = 3.0
+SAVED_PER_STEP, SAVED_PER_ACTION, SAVED_PER_MULTIPLICATION = 7e-4, 5e-5, 5e-11
+WIDE = 100_000_000  # multiplications, from which a second thread is worth waking
+
+
+@dataclass(frozen=True)
+class Workload:
+    """All that a run will ask of an executor."""
+
+    optimiser_steps: int = 0
+    actions: int = 0  # calls of the policy
+    multiplications: int = 0  # in the forward passes of one optimiser step
+    has_large_images: bool = False
+
+    @property
+    def is_wide(self) -> bool:
+        return self.has_large_images or self.multiplications >= WIDE
+
+    @property
+    def why_not_compile(self) -> str | None:
+        if self.has_large_images:
+            return "convolutions are nearly all of its work"
+        saved = self.optimiser_steps * (SAVED_PER_STEP + SAVED_PER_MULTIPLICATION * self.multiplications)
+        saved += self.actions * SAVED_PER_ACTION
+        return "the run is too short to gain from compiling" if saved < COMPILING else None

@@ -1,0 +1,82 @@
+"""How a run uses the machine: the executors of its update and its acting, and its threads."""
+
+import logging
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from collectors.capture.executor import Executor
+from collectors.capture.native.backend import Compiled
+from collectors.capture.python_state import modules_of
+from collectors.capture.workload import Workload
+from collectors.runtime.cores import usable_cores
+from collectors.runtime.threads import threads_that_sleep
+from runner.agent import Agent
+from runner.algorithms.blocks.capture import has_large_images
+
+log = logging.getLogger(__name__)
+
+
+def update_executor(agent: Agent) -> Executor:
+    algorithm, setup = agent.algorithm, agent.setup
+    if (executor := getattr(algorithm, "update_graphs", None)) is None:
+        workload = Workload(has_large_images=has_large_images(setup))
+        cause = f"{type(algorithm).__name__} is not an OnPolicy or OffPolicy, and has no update_graphs"
+        executor = Executor("the update", setup.device, setup.graphs, workload=workload, eager_because=cause)
+    log.info("Update: %s", executor)
+    return executor
+
+
+def use_threads(agent: Agent, update: Executor, allowed: int, resources: ExitStack) -> None:
+    """`allowed` is torch's own count, which a sweep's launcher or `OMP_NUM_THREADS` may have lowered."""
+    config, collector = agent.config, agent.config.collector
+    beside = (collector.asynchronous or collector.overlap) and collector.kind != "single"
+    free = usable_cores() - (collector.num_workers if beside and not collector.address else 0)
+    update.backend.threads = threads = config.threads or max(1, min(allowed, free))
+    # Compiled graphs share out their large kernels by themselves, and what is left to torch is small.
+    if config.threads is None and threads > 1 and update.workload.is_wide and not _is_compiled(update):
+        resources.enter_context(threads_that_sleep())
+        torch.set_num_threads(threads)
+        log.info("Threads: %d", threads)
+
+
+def acting_options(
+    agent: Agent, where: torch.device | list[torch.device] | None
+) -> tuple[dict[str, Any], str | None]:
+    """The collector's `cudagraph_policy` and `compile_policy`, and why acting is eager if it need not be."""
+    config, collector, policy = agent.config, agent.config.collector, agent.algorithm.policy
+    devices = where if isinstance(where, list) else [where or agent.setup.device]
+    mode = "auto" if config.graphs == "off" and collector.cudagraph_policy else config.graphs
+    options = {"cudagraph_policy": "off", "compile_policy": collector.compile_policy}
+    if collector.cudagraph_policy:  # whatever its class
+        return options | {"cudagraph_policy": mode}, None
+    captured = mode == "check" or (mode != "off" and all(device.type == "cuda" for device in devices))
+    if not captured and not _gains_from_compiling(agent, devices):
+        return options, None
+    executor = Executor(
+        "the policy",
+        devices[0],
+        mode if captured else "auto",
+        "off" if captured else "default",
+        owners=lambda: modules_of(policy, "policy"),
+        warn=log.warning,
+    )
+    if executor.eager_because:
+        return options, str(executor)
+    return options | ({"cudagraph_policy": mode} if captured else {"compile_policy": True}), None
+
+
+def _gains_from_compiling(agent: Agent, devices: list[torch.device]) -> bool:
+    config, update = agent.config, getattr(agent.algorithm, "update_graphs", None)
+    if config.compile == "off" or any(device.type != "cpu" for device in devices):
+        return False
+    if update is not None and isinstance(update.backend, Compiled):
+        return not update.has_failed  # a compiler that does not work has been warned of
+    calls = config.total_frames // (config.collector.total_envs * agent.env.rows)
+    workload = Workload(actions=calls, has_large_images=has_large_images(agent.setup))
+    return config.compile != "auto" or (config.graphs != "off" and not workload.why_not_compile)
+
+
+def _is_compiled(executor: Executor) -> bool:
+    return isinstance(executor.backend, Compiled) and not executor.eager_because
