@@ -210,6 +210,7 @@ class Builder:
             **{(*keys.INFO, name): Field(value.shape, value.dtype) for name, value in rules.info.items()},
             **BOOKKEEPING,
             **envs.fields,
+            **{key: Field((), keys.BOOL) for key in (keys.MASK, keys.DROPPED) if rules.non_finite == "drop"},
             **({keys.SUCCESS: Field((), keys.FLOAT32)} if options.record_success else {}),
         }
         layout = BatchLayout(fields, *self._planner.batch_size(envs.envs, len(envs.agents)))
@@ -293,4 +294,5 @@ def _rollout_settings(options: Options) -> RolloutSettings:
         options.episode_cap,
         options.reset_at_each_iter,
         success_at_every_step=options.record_success == "every_step",
+        non_finite=options.non_finite,
     )

@@ -95,6 +95,7 @@ class BaseCollector:
         options, counters = self._options, self._counters
         left = math.inf if self.total_frames == -1 else self._batches_for(self.total_frames - counters.frames)
         if left <= 0:
+            self._settle()
             raise StopIteration
         if options.update_at_each_batch:
             self.update_policy_weights_()
@@ -194,7 +195,13 @@ class BaseCollector:
 
     def take_env_log(self) -> dict[str, tuple[float, int]]:
         """The sum and the count of each entry of a simulator's `extras["log"]` since the last call."""
+        self._settle()
         return self._supervisor.env_log.take()
+
+    def _settle(self) -> None:
+        """For an env on a device in this process. A worker's values are read as they leave its device."""
+        if isinstance(backend := self._supervisor.backend, LocalBackend):
+            backend.worker.settle()
 
     def stats(self) -> dict[str, float]:
         return asdict(self._counters)
@@ -250,8 +257,10 @@ class BaseCollector:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         self.shutdown()
+        if failure is None:
+            self._settle()
 
 
 class Collector(BaseCollector):

@@ -12,6 +12,7 @@ from tensordict import TensorDict
 from tensordict.nn import InteractionType
 
 from collectors.capture.executor import GRAPH_MODES
+from collectors.envs.non_finite import REMEDIES
 from collectors.errors import InputTypeError
 from collectors.runtime.checks import MAX_ENVS, require_count, require_one_of
 from collectors.runtime.devices import DeviceLike
@@ -44,6 +45,7 @@ class Options:
     replay_buffer: ReplayBuffer | None = None
     info_keys: Sequence[str] | Mapping[str, Any] = ()
     record_success: bool | Literal["every_step"] = False
+    non_finite: str = "error"
     init_random_frames: int = 0
     max_frames_per_traj: int | None = None
     reset_at_each_iter: bool = False
@@ -77,6 +79,7 @@ class Options:
             require_count("max_frames_per_traj", self.episode_cap)
         if isinstance(self.info_keys, str):
             raise InputTypeError(f"info_keys must be a list of names; use info_keys=[{self.info_keys!r}]")
+        require_one_of("non_finite", self.non_finite, list(REMEDIES))
         require_one_of("overlap", self.overlap, (False, True))
         require_one_of("exploration_type", self.exploration, [mode.value for mode in InteractionType])
         require_one_of("cudagraph_policy", self.graphs, GRAPH_MODES)

@@ -17,6 +17,7 @@ from collectors.batches.arrays import Array
 from collectors.batches.layout import BOOL, INT64, Key, successor
 from collectors.envs.action_masks import mask_in
 from collectors.envs.interface import Ends, Envs
+from collectors.envs.non_finite import NonFiniteCheck
 from collectors.errors import SetupError
 from collectors.policy.actor import Act, Actor
 from collectors.policy.legality import LegalityCheck
@@ -33,6 +34,7 @@ class RolloutSettings:
     episode_cap: int | None
     reset_at_each_iter: bool
     success_at_every_step: bool = False
+    non_finite: str = "error"
 
 
 class Carry(NamedTuple):
@@ -60,6 +62,7 @@ class RolloutLoop:
         self._state_dtypes = [field_of(value, 0).dtype for value in rules.state.values()]
         action_mask = mask_in(envs.observations.space)
         self._legality = None if action_mask is None else LegalityCheck(action_mask, envs)
+        self.non_finite = NonFiniteCheck(rules.non_finite, envs)
 
     def start(self, first_episode: int, seeds: list[int | None] | None = None) -> None:
         """Reset every env. Env i's episodes get the ids `n * total_envs + i`, from n = `first_episode`."""
@@ -106,7 +109,11 @@ class RolloutLoop:
         self.clear(columns, version)
         with actor.rollout(columns) as act:
             began = monotonic()
-            carry, policy_seconds = self.steps(columns, act, self.carry, version)
+            try:
+                carry, policy_seconds = self.steps(columns, act, self.carry, version)
+            except Exception:
+                self.non_finite.finish(batch)  # a policy that is given NaN may raise, or make the env raise
+                raise
             env_seconds = monotonic() - began - policy_seconds
         self.finish(batch, carry)
         return env_seconds, policy_seconds
@@ -117,6 +124,8 @@ class RolloutLoop:
         columns[keys.TERMINATED][:] = columns[keys.TRUNCATED][:] = columns[keys.IS_INIT][:] = False
         if keys.MASK in columns:
             columns[keys.MASK][:] = True
+        if keys.DROPPED in columns:
+            columns[keys.DROPPED][:] = False
         if keys.SUCCESS in columns:
             columns[keys.SUCCESS][:] = np.nan
         if isinstance(version, int):
@@ -143,9 +152,10 @@ class RolloutLoop:
         infos = [(name, missing, columns[(*keys.INFO, name)]) for name, missing in rules.info.items()]
         flags = [(key, columns[key]) for key in envs.flags]
         rewards, terminated, truncated, is_init = (columns[key] for key in _ONE_NUMBER)
-        mask, success = columns.get(keys.MASK), columns.get(keys.SUCCESS)
+        mask, dropped, success = map(columns.get, (keys.MASK, keys.DROPPED, keys.SUCCESS))
         versions, version_moves = columns[keys.POLICY_VERSION], not isinstance(version, int)
 
+        act, screened = self.non_finite.guarding(act), self.non_finite.screened
         if self._legality:
             act = self._legality.guarding(act, columns)
 
@@ -153,6 +163,8 @@ class RolloutLoop:
         step, cap, masked = envs.step, None if envs.applies_cap else rules.episode_cap, envs.masked
         policy_seconds = 0.0
         for t in range(len(rewards)):
+            if dropped is not None:
+                observation = screened(observation, dropped, t)
             for index, column in observed:
                 column[t] = observation[index]
             if starting is not None:
@@ -197,6 +209,7 @@ class RolloutLoop:
         envs.check_rollout(batch)
         if self._legality:
             self._legality.finish(batch)
+        self.non_finite.finish(batch)
         # Copied out of the slot, which is about to be the user's.
         state = [envs.arrays.copy(x, dtype) for x, dtype in zip(carry.state, self._state_dtypes, strict=True)]
         self.carry = Carry(carry.observation, state, carry.starting, carry.resetting)

@@ -53,6 +53,7 @@ env:
   wrappers: []  # each is {_target_: a.Wrapper, its_argument: value}
   action_bound: null  # for unbounded actions, which SAC and TD3 cannot take: they end at this and its negative
   action_mask: null  # the entry of the observation, or else of `info`, that marks the legal actions
+  non_finite: error  # a NaN or infinite observation or reward: error, drop (leave the step out) or warn (use it)
   stagger: false  # rsl_rl: training's first episodes start at random ages, so that time-outs are spread out
   image_stacks: true  # a uint8 [frames, height, width, channels] observation goes to a CNN; false: to an MLP
   info_keys: []  # entries of `info` to record; their means are logged

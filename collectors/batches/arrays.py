@@ -17,7 +17,7 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
 
 
 def _per_row(mask: Array, like: Array) -> Array:
-    return mask.reshape(mask.shape + (1,) * (like.ndim - 1))
+    return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
 
 
 class HostArrays:

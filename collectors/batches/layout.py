@@ -26,6 +26,7 @@ SUCCESS: Key = ("next", "success")
 TRAJ_IDS: Key = ("collector", "traj_ids")
 POLICY_VERSION: Key = ("collector", "policy_version")
 MASK: Key = ("collector", "mask")
+DROPPED: Key = ("collector", "dropped")
 TEAM_IS_INIT: Key = ("collector", "team_is_init")
 TEAM_DONE: Key = ("collector", "team_done")
 

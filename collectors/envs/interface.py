@@ -99,8 +99,7 @@ class Envs(ABC):
 
     def error_at(self, step: int, problem: str, index: int) -> Exception:
         """For a fault that the caller has found in one env. It names the env and the step."""
-        self._checks.step = step
-        return self._checks.error(problem, index)
+        return self._checks.error(problem, index, step)
 
     @property
     def capturable_layers(self) -> Mapping[str, object]:

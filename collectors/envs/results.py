@@ -104,9 +104,10 @@ class ResultChecks:
             if (bounds := _breakable_bounds(space, rule.dtype))
         }
 
-    def error(self, problem: str, index: int | None = None) -> Exception:
+    def error(self, problem: str, index: int | None = None, step: int | None = None) -> Exception:
         """A fault at the first step would only repeat. After a later one, a new worker may go on."""
-        return (SetupError if self.step <= 1 else EnvError)(f"{self._where(index, self.step)}: {problem}")
+        step = self.step if step is None else step
+        return (SetupError if step <= 1 else EnvError)(f"{self._where(index, step)}: {problem}")
 
     def _where(self, index: int | None, step: int) -> str:
         env = self.name if index is None else f"{self.name} (env {self.first + index})"
@@ -197,7 +198,7 @@ class ResultChecks:
         return observation, reward, bool(terminated), bool(truncated), info
 
     def bounds(self, batch: Mapping[Key, Array]) -> None:
-        """Warns, once, of a NaN or a value outside its Box. Many good envs stray, and it is not misread."""
+        """Warns, once, of a finite value outside its Box. Many good envs stray, and it is not misread."""
         for key, (rule, space, low, high) in self._bounds.items():
             if key not in batch:
                 continue
@@ -207,11 +208,11 @@ class ResultChecks:
                 least, most = values.min(0), values.max(0)
             if np.count_nonzero((least >= low) & (most <= high)) == least.size:
                 continue
+            if not (outside := np.isfinite(values) & ((values < low) | (values > high))).any():
+                continue
             if (self.name, rule.what) not in _warned:
                 _warned.add((self.name, rule.what))
-                t, index, *entry = np.argwhere(~((values >= low) & (values <= high)).swapaxes(0, 1))[
-                    0
-                ].tolist()
+                t, index, *entry = np.argwhere(outside.swapaxes(0, 1))[0].tolist()
                 where = self._where(index, self.step - values.shape[1] + t + 1)
                 warnings.warn(
                     f"{where}: step() gave {values[index, t, *entry]!s} in the {rule.what}{entry or ''}, "
@@ -231,9 +232,8 @@ def _breakable_bounds(space: Space, dtype: np.dtype) -> tuple[np.ndarray, np.nda
         return None
     with np.errstate(over="ignore"):
         low, high = space.low.astype(dtype), space.high.astype(dtype)
-    if dtype.kind != "f" and (low == np.iinfo(dtype).min).all() and (high == np.iinfo(dtype).max).all():
-        return None
-    return low, high
+    least, most = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return None if (low == least).all() and (high == most).all() else (low, high)
 
 
 def as_array(value: Any) -> np.ndarray:

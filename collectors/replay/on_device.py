@@ -108,9 +108,10 @@ class DeviceReplay(ReplayBuffer):
             self._reserve(ReplayLayout.of({key: x[:1, :1].numpy(force=True) for key, x in steps.items()}))
         self._check(steps, first_env)
         goes_on, follows = ~(steps[TERMINATED] | steps[TRUNCATED])[..., 0], ~steps[IS_INIT][..., 0]
+        if MASK in steps:
+            self._masked, follows = True, follows & steps[MASK]
         if self._goes_on is not None:
             self._ring[_LINK][(self._written - 1) % self._rows] = (self._goes_on & follows[0]) * self.num_envs
-        self._masked |= MASK in steps
         real = steps.setdefault(MASK, torch.ones_like(follows))
         linked = torch.cat([goes_on[:-1] & follows[1:], torch.zeros_like(follows[:1])])
         steps[_LINK], self._goes_on = (linked & real) * self.num_envs, goes_on[-1] & real[-1]

@@ -132,6 +132,7 @@ class RolloutWorker:
             captured.run(self._loop, target, version) if captured else self._loop.run(target, actor, version)
         )
         if staged:
+            self.settle()
             for key, array in batch.items():
                 array[:] = target[key].numpy(force=True)
                 copied += array.nbytes
@@ -143,6 +144,10 @@ class RolloutWorker:
         policy_seconds = 0.0 if rollout_spec.served else policy_seconds
         env_log = self._loop.envs.take_log()
         return RolloutReport(monotonic(), env_seconds, policy_seconds, copied, crossed, graphs, env_log)
+
+    def settle(self) -> None:
+        """Raises what the checks of a device's values have found, for which it waits."""
+        self._loop.non_finite.settle()
 
     def restart(self, first_episode: int, seeds: Seeds | None, source: EnvSource | None = None) -> None:
         """Begin new episodes: with `seeds`, on new random streams, and with a `source`, in new envs too."""

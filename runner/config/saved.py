@@ -44,6 +44,7 @@ ORIGINAL_VALUES: dict[str, Any] = {
     "env.action_bound": None,
     "env.action_mask": None,
     "env.stagger": False,
+    "env.non_finite": "warn",
     "algo.target_kl": None,
     "algo.replay.on_device": False,
     "algo.replay.hindsight": None,

@@ -78,6 +78,7 @@ class EnvConfig:
     action_bound: float | None = None
     stagger: bool = False
     action_mask: str | None = None
+    non_finite: Literal["error", "drop", "warn"] = "error"
 
     def __post_init__(self) -> None:
         bound = self.action_bound

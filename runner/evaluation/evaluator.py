@@ -163,6 +163,7 @@ class Evaluator:
             max_frames_per_traj=self.max_steps if self.agents else None,
             exploration_type="deterministic" if self.deterministic else "random",
             record_success="every_step",  # the step limit may end an episode at any
+            non_finite="warn",  # nothing learns from it, and to leave an episode out would flatter the score
             seed=seed,
             **({} if self.worker is None else {"num_workers": 1, **self.worker}),
         )

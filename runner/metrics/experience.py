@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 MAX_UNREAD = 256  # sums that a device holds
 # Summing takes 80 launches and keeping a batch 10, so a device sums small batches together.
 FRAMES_PER_SUM, BATCHES_PER_SUM = 65_536, 64
-RETURN = "train/return_mean"
+RETURN, DROPPED = "train/return_mean", "train/dropped_steps"
 
 Totals = dict[str, tuple[float, int]]  # each metric's sum and count
 
@@ -40,7 +40,7 @@ class ExperienceMetrics:
         self._episodes = EpisodeStatistics(num_envs, agents)
         self._num_envs, self._agents, self._info_keys = num_envs, agents, info_keys
         self._partial = _PartialEpisodes(num_envs) if staggered else None
-        self._unseen_info, self._had_success = list(info_keys), False
+        self._unseen_info, self._had_success, self._drops = list(info_keys), False, False
         self._totals: Totals = {}
         self._kept: list[list[torch.Tensor]] = []  # of each batch, its `Steps` and its other columns
         self._unread: list[torch.Tensor] = []  # each [2, names]: sums and counts
@@ -55,6 +55,13 @@ class ExperienceMetrics:
             steps = steps._replace(ends=steps.ends & self._partial.others(ids, envs)[:, None])
         lag = policy_version - by_agent(origin.get("policy_version"), agents)
         infos = [by_agent(batch["next", "info", key], agents) for key in self._info_keys]
+        if (dropped := origin.get("dropped", None)) is not None:
+            self._drops, dropped = True, by_agent(dropped, agents)
+            # Such a step makes its episode's return NaN, by which `_figures` knows to leave the episode out.
+            reward = (np if on_host else torch).where(dropped, np.nan, steps.reward)
+            steps = steps._replace(
+                reward=reward, present=steps.present | dropped, stepped=steps.stepped | dropped
+            )
         if on_host:
             chosen = {
                 name: x[counted] for name, (x, counted) in self._figures(steps, envs, lag, infos).items()
@@ -81,14 +88,20 @@ class ExperienceMetrics:
         self, steps: Steps, envs: Array | slice, lag: Array, infos: list[Array]
     ) -> dict[str, tuple[Array, Array]]:
         """By a metric's name, its values and which of them count."""
-        figures = {"train/policy_lag": (lag, steps.present)}
+        figures, kept = {}, steps.present
+        if self._drops:
+            dropped = steps.reward != steps.reward
+            figures[DROPPED], kept = (dropped, kept), kept & ~dropped
+        figures["train/policy_lag"] = lag, kept
         if len(scores := self._episodes.add(steps, envs)):
             ended = True if isinstance(scores, np.ndarray) else steps.last.reshape(-1)
+            if self._drops:
+                ended = ended & (scores[:, 0] == scores[:, 0])
             for name, (values, known) in episode_figures(scores, self._agents).items():
                 figures[f"train/{name}"] = values, known & ended
         for key, values in zip(self._info_keys, infos, strict=True):
             reported = values == values  # a step whose `info` lacks the key holds NaN
-            figures[f"train/info/{key}"] = values, steps.present & reported
+            figures[f"train/info/{key}"] = values, kept & reported
         return figures
 
     def read(self) -> None:
@@ -125,6 +138,8 @@ class ExperienceMetrics:
         """The metrics of a row."""
         row = {name: total / count for name, (total, count) in totals.items()}
         self._had_success |= bool(row.pop(f"train/{FLAGGED}", False))
+        if DROPPED in row:
+            row[DROPPED] = round(totals[DROPPED][0])
         if RETURN in row:
             row["train/episodes"] = totals[RETURN][1]
             if not self._had_success:

@@ -39,6 +39,11 @@ SHARED_OPTIONS = ("frames_per_batch", "max_frames_per_traj", "reset_at_each_iter
 def check_source(agent: Agent) -> None:
     config, algorithm = agent.config, agent.algorithm
     name = type(algorithm).__name__
+    if config.env.non_finite == "drop" and agent.env.statistics.names:
+        raise InputError(
+            "env.non_finite=drop cannot keep a NaN out of a NormalizeObservation or NormalizeReward wrapper; "
+            "take that out of env.wrappers, and use algo.normalize_observations or algo.normalize_rewards"
+        )
     if algorithm.offline and config.dataset is None:
         raise InputError(
             f"{name} learns from a dataset; give dataset=DIR, which record=DIR writes in any run"
@@ -98,6 +103,7 @@ def _collector_source(agent: Agent, run: RunInfo, share: Share, resources: ExitS
         storing_device=setup.device if algorithm.replay is None else algorithm.replay.device or "cpu",
         info_keys=config.env.info_keys,
         record_success=True,
+        non_finite=config.env.non_finite,
         observer=source.observe,
         seed=share.seed(config.seed),
         **{key: value for key, value in options.items() if value is not None},

@@ -32,3 +32,20 @@ class Walk(VectorEnv):
         self.place.copy_(reached * ~done if same_step else reached)
         info = {"final_obs": reached[:, None], "is_success": self.even, "size": self.length}
         return self.place[:, None], reached, done & self.even, done & ~self.even, info
+
+
+class Glitches(Walk):
+    """At every `every`-th step, the last env's observation is infinite."""
+
+    capturable = True
+
+    def __init__(self, num_envs, device="cpu", every=7, **kwargs):
+        super().__init__(num_envs, device, **kwargs)
+        self.every, self.steps = every, torch.zeros((), device=device)
+        self.last = (torch.arange(num_envs) == num_envs - 1)[:, None].to(device)
+
+    def step(self, actions):
+        observation, *result, info = super().step(actions)
+        due = self.last & (self.steps.add_(1) % self.every == 0)
+        info["final_obs"] = info["final_obs"].masked_fill(due, torch.inf)
+        return observation.masked_fill(due, torch.inf), *result, info

@@ -112,7 +112,7 @@ def test_what_cannot_be_misread_is_accepted(backend):
     assert (step["reward"], step["terminated"], step["truncated"]) == (2, True, False)
 
 
-@pytest.mark.parametrize(("value", "frames"), [(np.nan, 6), (1.5, 2048)])
+@pytest.mark.parametrize(("value", "frames"), [(-1.5, 6), (1.5, 2048)])
 def test_a_value_outside_its_box_is_kept_and_reported_once(value, frames):
     spec = EnvSpec(f"Straying{frames}-v0", Breaking, kwargs={"observation": np.array([0, 0, value, 0])})
     message = rf"Straying\d+-v0 \(env 1\) at step 5: step\(\) gave {value} in the observation\[2\], which is"
