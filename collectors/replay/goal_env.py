@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from collectors.errors import InputError
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _ARRAY_SPACES = gym.spaces.Box, gym.spaces.MultiBinary, gym.spaces.Discrete, gym.spaces.MultiDiscrete
 _TRIAL_STEPS = 67  # an unlikely size for a goal, so that a result's shape tells which axis it runs along
+_SPOT_CHECK_EVERY = 64  # steps of a batch
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,13 @@ class GoalFunction:
     """`compute_reward` or `compute_terminated`, giving one number for each step.
 
     The convention promises only calls about one step. Many functions also take a batch, which is far quicker,
-    but some then give one answer for all of it. So batches are used only if a trial gives the same numbers.
+    but some then give one answer for all of it. So batches are used only if a trial gives the same numbers,
+    and only for as long as some steps of each do too.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self._name, self._function = name, function
+    def __init__(self, name: str, function: Callable[..., Any], wrappers: Sequence[gym.Env] = ()) -> None:
+        """`wrappers` are those outside the layer that has the function."""
+        self._name, self._function, self.wrappers = name, function, wrappers
         self._call: Callable[[GoalSteps], np.ndarray] | None = None
 
     def __call__(self, steps: GoalSteps) -> np.ndarray:
@@ -73,7 +77,21 @@ class GoalFunction:
             return self._as_a_batch
         if not np.allclose(together, singly, atol=1e-6):
             return self._one_by_one
-        return self._as_a_batch if np.ptp(singly) else None
+        return self._spot_checked if np.ptp(singly) else None
+
+    def _spot_checked(self, steps: GoalSteps) -> np.ndarray:
+        """A wrong branch often gives the batch's least or greatest answer, so those are always checked."""
+        together = self._as_a_batch(steps)
+        rows = np.array([together.argmin(), together.argmax(), *range(0, len(steps), _SPOT_CHECK_EVERY)])
+        if np.allclose(together[rows], self._one_by_one(steps.take(rows)), atol=1e-6):
+            return together
+        warnings.warn(
+            f"the env's {self._name} gave other answers for a batch than for its steps one by one, so it "
+            "gets no more batches; some earlier samples may have been wrong",
+            stacklevel=1,
+        )
+        self._call = self._one_by_one
+        return self._one_by_one(steps)
 
     def _as_a_batch(self, steps: GoalSteps) -> np.ndarray:
         return self._numbers(self._function(steps.achieved, steps.desired, steps.infos()), len(steps))
@@ -124,8 +142,9 @@ def goal_functions(env: gym.Env) -> tuple[GoalFunction, GoalFunction | None]:
 
 
 def _find(env: gym.Env, name: str) -> GoalFunction | None:
-    layer = env
+    layer, wrappers = env, []
     while not hasattr(layer, name) and isinstance(layer, gym.Wrapper):
+        wrappers.append(layer)
         layer = layer.env
     function = getattr(layer, name, None)
     if function is None or getattr(function, "__isabstractmethod__", False):  # as GoalEnv leaves it
@@ -137,4 +156,4 @@ def _find(env: gym.Env, name: str) -> GoalFunction | None:
                 f"a wrapper turns {key} from {inner[key]} into {outer[key]}, which {type(layer).__name__}'s "
                 f"{name} does not expect; leave the goals as they are, or give the wrapper its own {name}"
             )
-    return GoalFunction(name, function)
+    return GoalFunction(name, function, wrappers)

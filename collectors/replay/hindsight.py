@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,7 +24,13 @@ STRATEGIES = ("future", "final")
 ACHIEVED_GOAL, DESIRED_GOAL = (*OBSERVATION, ACHIEVED), (*OBSERVATION, DESIRED)
 RELABELLED, ORIGINAL_GOAL = ("relabelled",), ("original_goal",)
 _CHECKED_STEPS = 1024
-_MAX_DISAGREEMENT = 0.05  # not 0, as rounding to float32 can move a goal across a threshold
+_MAX_DISAGREEMENT = (
+    0.05  # not 0, as a step may add a penalty, and rounding may move a goal across a threshold
+)
+_REMEDY = (
+    "remove any wrapper that changes rewards or goals (algo.reward_scale scales both), and list what "
+    "compute_reward reads from info in env.info_keys"
+)
 
 
 class HindsightReplay(ReplayBuffer):
@@ -40,7 +47,7 @@ class HindsightReplay(ReplayBuffer):
         self._functions: tuple[GoalFunction, GoalFunction | None] | None = None
         self._index: EpisodeIndex | None = None
         self._info_keys: tuple[str, ...] = ()
-        self._rewards_checked = False
+        self._rewards_checked = self._warned = False
 
     def connect(self, env: gym.Env, info_keys: Sequence[str] = ()) -> None:
         """Take rewards and terminations from `env`, which is never stepped and stays the caller's to close.
@@ -69,7 +76,7 @@ class HindsightReplay(ReplayBuffer):
         return super()._storage_for(layout, num_envs, source)
 
     def _read(self, storage: Storage, positions: np.ndarray) -> dict[Key, np.ndarray]:
-        arrays = super()._read(storage, positions)
+        arrays = storage.read(positions, 1, self.gamma, False)  # `sample` clips, once it has the new rewards
         relabelled = self._rng.random(positions.shape) < self.fraction
         slots = positions[relabelled] % storage.capacity
         self._index = self._index or EpisodeIndex(storage)
@@ -99,9 +106,14 @@ class HindsightReplay(ReplayBuffer):
         )
         if not self._rewards_checked:
             first = np.arange(min(len(steps), _CHECKED_STEPS))
-            _require_agreement(reward[first], self._clipped(compute_reward(original.take(first))))
+            first = first[~terminated[first]]  # where a crash's penalty is, however common crashes are
+            _require_agreement(reward[first], compute_reward(original.take(first)))
             self._rewards_checked = True
-        reward[rows] = self._clipped(compute_reward(steps.take(rows)))
+        before, after = compute_reward(original.take(rows)), compute_reward(steps.take(rows))
+        _require_unchanged(compute_reward.wrappers, before, after)
+        reward[rows] = after + self._other_terms(reward[rows], before)
+        if self.clip_reward:
+            reward.clip(-1, 1, out=reward)
         if compute_terminated is not None:
             ended = rows[terminated[rows]]
             terminated[rows] = compute_terminated(steps.take(rows)) != 0
@@ -111,16 +123,41 @@ class HindsightReplay(ReplayBuffer):
             done[:], discount[:] = terminated | truncated, ~terminated * self.gamma
         return sample
 
-    def _clipped(self, reward: np.ndarray) -> np.ndarray:
-        return reward.clip(-1, 1) if self.clip_reward else reward
+    def _other_terms(self, recorded: np.ndarray, computed: np.ndarray) -> np.ndarray:
+        """What `step` adds to `compute_reward`, such as a penalty for a crash. It holds under any goal."""
+        differs = _differ(recorded, computed)
+        if not self._warned and differs.any():
+            self._warned = True
+            warnings.warn(
+                f"step() gave the reward {recorded[differs][0]:g} where compute_reward gives "
+                f"{computed[differs][0]:g}. Hindsight replay keeps the difference under a new goal, which is "
+                f"right for a term such as a crash's penalty. If it depends on the goal, {_REMEDY}.",
+                stacklevel=1,
+            )
+        return (recorded - computed) * differs
+
+
+def _differ(recorded: np.ndarray, computed: np.ndarray) -> np.ndarray:
+    return abs(recorded - computed) > 1e-4 + 1e-3 * abs(computed)
+
+
+def _require_unchanged(wrappers: Sequence[gym.Env], *rewards: np.ndarray) -> None:
+    """A wrapper is asked about new goals' rewards too, since a real success may be long in coming."""
+    for wrapper in (one for one in wrappers if isinstance(one, gym.RewardWrapper)):
+        for reward in np.unique(rewards).tolist():
+            if (changed := float(wrapper.reward(reward))) != reward:
+                raise InputError(
+                    f"{type(wrapper).__name__} turns the reward {reward:g} into {changed:g}, which hindsight "
+                    "replay cannot know from compute_reward; give the wrapper a compute_reward of its own, "
+                    "or remove it (algo.reward_scale scales rewards)"
+                )
 
 
 def _require_agreement(recorded: np.ndarray, computed: np.ndarray) -> None:
-    wrong = np.flatnonzero(~np.isclose(recorded, computed, rtol=1e-3, atol=1e-4))
+    wrong = np.flatnonzero(_differ(recorded, computed))
     if len(wrong) > _MAX_DISAGREEMENT * len(recorded):
         raise InputError(
             f"hindsight replay needs step() and compute_reward to agree, but they differ in {len(wrong)} of "
-            f"{len(recorded)} samples, such as {recorded[wrong[0]]:g} versus {computed[wrong[0]]:g}; remove "
-            "any wrapper that changes rewards or goals (algo.reward_scale scales both), and list what "
-            "compute_reward reads from info in env.info_keys"
+            f"{len(recorded)} samples, such as {recorded[wrong[0]]:g} versus {computed[wrong[0]]:g}; "
+            + _REMEDY
         )

@@ -182,9 +182,58 @@ def test_rewards_that_a_wrapper_changes_are_refused_unless_it_computes_them_too(
         def compute_reward(self, *arguments):
             return 2 * self.env.compute_reward(*arguments)
 
-    with pytest.raises(InputError, match="differ in 8 of 8 samples, such as -2 versus -1"):
+    with pytest.raises(InputError, match=r"differ in (\d) of \1 samples, such as -2 versus -1"):
         filled(lambda: Doubled(Trail())).sample(8)
     assert set(draw(filled(lambda: DoubledInHindsight(Trail()))).reward) == {-2, 10}
+
+
+def test_a_wrapper_that_changes_only_a_rare_success_is_refused_before_there_is_a_real_one():
+    class Sparse(Trail):
+        def compute_reward(self, achieved, desired, info):
+            return (achieved == desired).all(-1) * 1.0
+
+    with pytest.raises(InputError, match="TransformReward turns the reward 1 into 100"):
+        filled(lambda: gym.wrappers.TransformReward(Sparse(), lambda reward: 100 * reward)).sample(64)
+    assert set(draw(filled(lambda: gym.wrappers.ClipReward(Sparse(), -1, 1))).reward) == {0, 1}
+
+
+class Crashes(Trail):
+    def step(self, action):
+        seen, reward, fell, *rest = super().step(action)
+        return seen, reward - 7 * fell, fell, *rest
+
+
+@pytest.mark.parametrize("limit", [1, np.inf])
+def test_a_penalty_that_step_adds_stays_under_a_new_goal(limit):
+    with pytest.warns(UserWarning, match="gave the reward -8 where compute_reward gives -1"):
+        got = draw(filled(Crashes, clip_reward=limit == 1))
+    fell = (got.t + 1 == got.length) & (got.length % 2 == 1)
+    assert (got.reward == (np.where(got.goal == got.t + 1, 5, -1) - 7 * fell).clip(-limit, limit)).all()
+    assert (got.terminated == fell).all()
+
+
+def test_rewards_that_differ_only_after_the_first_samples_are_noticed_then():
+    draw(replay := filled())
+    with Collector(Crashes, frames_per_batch=50, replay_buffer=replay, seed=0) as collector:
+        next(collector)
+    with pytest.warns(UserWarning, match="If it depends on the goal, remove any wrapper"):
+        draw(replay)
+
+
+def test_a_function_that_is_wrong_only_for_later_batches_gets_no_more_of_them():
+    class Fickle(Trail):
+        spoiled = False
+
+        def compute_reward(self, achieved, desired, info):
+            rewards = super().compute_reward(achieved, desired, info)
+            return np.minimum(rewards, 0) if self.spoiled and achieved.ndim == 2 else rewards
+
+    replay = filled(Fickle)
+    draw(replay)
+    Fickle.spoiled = True
+    with pytest.warns(UserWarning, match="compute_reward gave other answers for a batch"):
+        got = draw(replay)
+    assert (got.reward == np.where(got.goal == got.t + 1, 5, -1)).all()
 
 
 @pytest.mark.parametrize(
