@@ -230,11 +230,13 @@ class RolloutLoop:
             ) from None
 
     def _record_success(self, row: Array) -> None:
+        envs = self.envs
+        name = "success" if envs.has_info("success") and not envs.has_info("is_success") else "is_success"
         try:
-            row[:] = self.envs.info("is_success", _UNKNOWN)
+            row[:] = envs.info(name, _UNKNOWN)
         except (TypeError, ValueError, RuntimeError):
             # Nobody asked for it by name, so it must stop nothing.
-            warnings.warn("info['is_success'] is not one flag per env, so it is ignored", stacklevel=1)
+            warnings.warn(f"info[{name!r}] is not one flag per env, so it is ignored", stacklevel=1)
 
     def _record_state(
         self, states: list[tuple[Array, Array]], state: list[Array], starting: Array, t: int

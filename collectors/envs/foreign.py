@@ -1,4 +1,4 @@
-"""Other libraries' envs: SuperSuit's are adapted, and the rest are refused by name."""
+"""Other libraries' envs: SuperSuit's and Gymnasium's JAX ones are adapted, and the rest refused by name."""
 
 from __future__ import annotations
 
@@ -47,7 +47,29 @@ def adopted(env: Any) -> Any:
     for name in ("num_envs", "single_observation_space", "single_action_space"):
         if not hasattr(env, name):
             raise SetupError(f"the vector env {type(env).__name__} has no {name}; set it, as Gymnasium's do")
+    if comes_from(env.unwrapped, "gymnasium.envs.functional_jax_env"):
+        _mend_resets(env.unwrapped)
     return env
+
+
+def _mend_resets(env: Any) -> None:
+    """Gymnasium's `FunctionalJaxVectorEnv` has two faults that make transitions false.
+
+    Its `step` writes the envs that reset into the state from before the step, and so undoes the step of all
+    the others. It asks for `transition_info` just before, which is the place to move that state on. And its
+    `reset` forgets to call off the resets that were due.
+    """
+    transition_info, reset = env.func_env.transition_info, env.reset
+
+    def move_on(state: Any, action: Any, next_state: Any) -> Any:
+        env.state = next_state
+        return transition_info(state, action, next_state)
+
+    def reset_all(**options: Any) -> Any:
+        env.prev_done &= False
+        return reset(**options)
+
+    env.func_env.transition_info, env.reset = move_on, reset_all
 
 
 class SuperSuitEnv(VectorEnv):

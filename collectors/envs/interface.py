@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,6 +61,10 @@ class Envs(ABC):
     @abstractmethod
     def info(self, name: str, missing: np.ndarray) -> Any:
         """One entry of the last step's `info`, per env. Where an episode ended, never the next one's."""
+
+    @abstractmethod
+    def has_info(self, name: str) -> bool:
+        """Whether any env's `info` had this entry at the last step."""
 
     @abstractmethod
     def restart(self, ended: Array, observation: list[Array]) -> list[Array]:
@@ -132,6 +136,10 @@ def name_of(env: Any) -> str:
     """Its id; or its class, if it was never registered and so has none with a version."""
     spec: Any = getattr(env.unwrapped, "spec", None)
     return type(env.unwrapped).__name__ if getattr(spec, "version", None) is None else spec.id
+
+
+def any_has(infos: Iterable[Any], name: str) -> bool:
+    return any(name in info for info in infos if type(info) is dict or isinstance(info, Mapping))
 
 
 def no_attribute(name: str) -> AttributeError:

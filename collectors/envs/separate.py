@@ -12,7 +12,7 @@ import numpy as np
 from collectors.batches.arrays import HostArrays
 from collectors.batches.layout import ACTION, OBSERVATION
 from collectors.envs.actions import to_env_dtype
-from collectors.envs.interface import Envs, Step, called, name_of, no_attribute, require_distinct
+from collectors.envs.interface import Envs, Step, any_has, called, name_of, no_attribute, require_distinct
 from collectors.envs.results import ResultChecks, shown, write_row
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import SetupError
@@ -96,6 +96,9 @@ class SeparateEnvs(Envs):
         if not missing.ndim:  # one number may come in an array, and from only some of the envs
             return [x.item() if type(x) is np.ndarray and x.size == 1 else x for x in values]
         return values
+
+    def has_info(self, name: str) -> bool:
+        return any_has(self._infos, name)
 
     def restart(self, ended: np.ndarray, observation: list[np.ndarray]) -> list[np.ndarray]:
         for index in ended.nonzero()[0].tolist():

@@ -54,6 +54,10 @@ class EnvSource:
         """For what it says of itself. An env that comes without a recipe has nothing special to say."""
         return self.env.kind if isinstance(self.env, EnvRecipe) else Backend
 
+    @property
+    def seeded_when_built(self) -> bool:
+        return isinstance(self.env, EnvRecipe) and self.kind(self.env).seeded_when_built
+
     def build(self, worker: int, seeds: Seeds, episode_cap: int | None) -> Envs:
         env, count = self.env, self.per_worker or 1
         first = worker * count

@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from collectors.batches.arrays import Array, DeviceArrays
 from collectors.batches.layout import BOOL, FLOAT32, Key
 from collectors.envs.actions import to_env_dtype
-from collectors.envs.interface import Envs, Step, called, name_of, no_attribute
+from collectors.envs.interface import Envs, Step, any_has, called, name_of, no_attribute
 from collectors.envs.results import REWARD, TERMINATED, TRUNCATED
 from collectors.envs.vector_results import VectorChecks, is_per_env
 from collectors.errors import SetupError
@@ -199,6 +199,10 @@ class VectorEnvs(Envs):
         if name in self.info_of_next_episode:
             return arrays.where(self._ended, absent, values)
         return values
+
+    def has_info(self, name: str) -> bool:
+        final: Any = (self._info or {}).get("final_info")
+        return any_has([self._info, *(final if is_per_env(final) else [final])], name)
 
     def _entry(self, info: Any, name: str, missing: np.ndarray, absent: Array) -> Array:
         arrays = self.arrays

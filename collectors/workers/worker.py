@@ -154,7 +154,7 @@ class RolloutWorker:
         if seeds is None:
             return self._loop.start(first_episode)
         self._take_seeds(seeds)
-        if source or self._worker_spec.source.kind.seeded_when_built:
+        if source or self._worker_spec.source.seeded_when_built:
             self._worker_spec = replace(self._worker_spec, source=source or self._worker_spec.source)
             self.close()
             self._build_envs()

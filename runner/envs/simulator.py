@@ -13,6 +13,7 @@ from gymnasium.vector import VectorEnv
 from collectors import EnvRecipe
 from collectors.envs.shared_simulator import SharedSimulator, staggered
 from collectors.errors import InputError
+from collectors.runtime.seeding import Seeds
 from runner.config.saved import is_python_env
 from runner.config.schema import Config
 from runner.envs.env import Env, EnvFactory, evaluation_config, recipe_of, require_same_spaces
@@ -96,7 +97,8 @@ class Simulator:
     def _open(self, recipe: EnvRecipe, episodes: int, seed: int) -> Any:
         with random_state.kept():  # it may draw masses and terrains as it opens
             random_state.seed_all(seed % 2**32)
-            return self._on_shared(recipe).make_vector([None] * self._count_envs(episodes))
+            seeds = Seeds(seed, epoch=0 if self.trains else 1)  # evaluation's starts are not a worker's
+            return self._on_shared(recipe).make_vector(seeds.envs(0, self._count_envs(episodes)))
 
     def _inspected(self, recipe: EnvRecipe, seed: int) -> Env:
         config = self._config

@@ -32,7 +32,7 @@ class Steps(NamedTuple):
     # Of the agent:
     reward: Array
     done: Array
-    success: Array  # `is_success`, or NaN where an `info` lacked it
+    success: Array  # `is_success` or `success`; NaN where an `info` had neither
     present: Array
     # Of the env, whose episode lasts until its last agent has finished:
     starts: Array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -43,6 +44,12 @@ class RslRl(Backend):
     may_hold_tensors = one_instance = staggers = True
     step_with = SimulatedEnvs
 
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        factory: Any = self.recipe.spec and self.recipe.spec.vector_entry_point
+        given = {**getattr(factory, "keywords", {}), **recipe.kwargs}  # a partial has keywords
+        self.seeded_when_built = "seed" in inspect.signature(factory).parameters and "seed" not in given
+
     def look_up(self, recipe: Recipe) -> EnvSpec:
         if recipe.spec:
             return recipe.spec
@@ -56,6 +63,8 @@ class RslRl(Backend):
     def build(self, seeds: EnvSeeds, first: int) -> VectorEnv:
         recipe: Any = self.recipe
         open_it = partial(self.create, recipe.spec.vector_entry_point, num_envs=len(seeds))
+        if self.seeded_when_built and seeds[0] is not None:
+            open_it = partial(open_it, seed=seeds[0])
         if recipe.shared:
             return self.wrap(RslRlEnv(recipe.shared.get(open_it), recipe.id, closes_it=False))
         simulator = open_it()
@@ -67,7 +76,7 @@ class RslRl(Backend):
 
 
 class RslRlEnv(VectorEnv):
-    """The simulator resets inside `step`, so an episode's final observation is the last one that it showed.
+    """The simulator resets inside `step`, so without `extras["final_obs"]` the last that it showed is final.
 
     Only shapes and devices are checked, and no tensor is read: the host never waits in a step.
     """
@@ -123,6 +132,11 @@ class RslRlEnv(VectorEnv):
         self._steps += 1
         observations, rewards, dones, extras = self._unpack(self.simulator.step(actions))
         final, self._last = self._last, observations
+        if (given := extras.get("final_obs")) is not None:
+            if not isinstance(given, _GROUPS):
+                raise self._error(f"step() gave extras['final_obs'] as {_described(given)}; make it groups")
+            # It need hold only the groups that are learned from.
+            final = self._observations("step", {**final, **given}, "extras['final_obs']")
         if (time_outs := extras.get("time_outs")) is None:
             truncated = torch.zeros_like(dones)
         else:
@@ -206,11 +220,11 @@ class RslRlEnv(VectorEnv):
             result[3],
         )
 
-    def _observations(self, method: str, groups: Any) -> Any:
+    def _observations(self, method: str, groups: Any, what: str = "observations") -> Any:
         """A copy, as the simulator may write its next step over them."""
         leaves = []
         for path, space in zip(self._flat.paths, self._flat.spaces, strict=True):
-            leaf, where = groups, "observations"
+            leaf, where = groups, what
             for name in path:
                 if not isinstance(leaf, _GROUPS) or (inner := leaf.get(name, None)) is None:
                     raise self._error(

@@ -3,7 +3,7 @@ import torch
 
 from collectors import Collector, EnvRecipe, MultiSyncCollector
 from collectors.envs.backends.rsl_rl import RslRlEnv
-from collectors.errors import SetupError
+from collectors.errors import EnvError, SetupError
 from tests.collectors.simulators import Clocks
 
 ID = "tests.collectors.simulators:Clocks"
@@ -36,6 +36,19 @@ def test_a_time_out_is_a_truncation_that_ends_on_the_last_observation_seen():
         collector.set_attr("max_episode_length", 9)
         assert collector.call("max_episode_length") == [9] == [Clocks.opened[0].max_episode_length]
     assert [simulator.closed for simulator in Clocks.opened] == [True]
+
+
+def test_a_group_that_final_obs_lacks_ends_on_the_last_observation_seen():
+    env = RslRlEnv(simulator := Clocks(2), "Clocks")
+    env.reset()
+    extras = {"final_obs": {"policy": torch.full((2, 1), 9.0)}}
+    simulator.step = lambda actions: (*Clocks.step(simulator, actions)[:3], extras)
+    final = env.step(torch.zeros(2, 1))[4]["final_obs"]
+    assert (final["policy"].tolist(), final["critic"].tolist()) == ([[9], [9]], [[0, 0], [0, 1]])
+    for wrong in (torch.zeros(2, 1), {"policy": torch.zeros(1, 1)}):
+        extras["final_obs"] = wrong
+        with pytest.raises(EnvError, match=r"gave extras\['final_obs'\].* as a tensor of shape"):
+            env.step(torch.zeros(2, 1))
 
 
 def test_batches_stay_on_the_simulators_device(second_device):
