@@ -7,7 +7,6 @@ from typing import Any
 from collectors.envs.spaces import FlatSpace, walk
 from collectors.errors import InputError
 from runner.agent import Agent
-from runner.algorithms.blocks.transfer import transfer
 from runner.config import saved
 from runner.config.dotted_keys import flatten
 from runner.distributed.share import Share
@@ -15,6 +14,7 @@ from runner.envs.wrapper_statistics import OBSERVATIONS
 from runner.networks.encoders import is_image
 from runner.storage.checkpoints import STATE, Checkpoints, read_state, restored
 from runner.storage.spaces import restored_space
+from runner.training.transfer import transfer
 
 log = logging.getLogger(__name__)
 

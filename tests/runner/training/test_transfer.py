@@ -1,4 +1,4 @@
-"""What `init_from` takes from one algorithm for another. training/test_fine_tuning.py has whole runs."""
+"""What `init_from` takes from one algorithm for another. test_fine_tuning.py has whole runs."""
 
 import pytest
 import torch
@@ -7,8 +7,8 @@ from tensordict.nn import InteractionType, set_interaction_type
 from torch.testing import assert_close
 
 from collectors.errors import InputError
-from runner.algorithms.blocks.transfer import transfer
 from runner.algorithms.ppo import PPO
+from runner.training.transfer import transfer
 from tests.runner.algorithms.building import ALL, feed, rollout, same_state, small
 
 NORMALIZED = {"normalize_observations": True}
