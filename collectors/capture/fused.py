@@ -14,6 +14,7 @@ from collectors.capture.proof import tensors_of
 from collectors.capture.replay import Backend, Replay, Trial, Work
 
 TOLERANCE = 0.05  # fused kernels round otherwise, which TF32 and bfloat16 magnify
+_ADAM_STEPS = torch.ops.aten._fused_adam_.tensor_lr, torch.ops.aten._fused_adamw_.tensor_lr
 
 
 def fused(trial: Trial) -> Work:
@@ -24,7 +25,7 @@ def fused(trial: Trial) -> Work:
         return [leaf for leaf in results[0] if isinstance(leaf, Tensor)]
 
     with torch.compiler.set_stance("force_eager"):
-        traced = make_fx(tensors_of_work, {torch.ops.aten._fused_adam_.tensor_lr: _adam})()
+        traced = make_fx(tensors_of_work, dict.fromkeys(_ADAM_STEPS, _adam))()
     trial.undo()
     inputs = _constants_as_inputs(traced)
     with torch.no_grad():
@@ -47,6 +48,8 @@ def _adam(*lists: list[Tensor], lr: Tensor, beta1: float, beta2: float, eps: flo
         grad = grad if scale is None else grad / scale
         new_mean, new_square = grad.lerp(mean, beta1), grad.square().lerp(square, beta2)
         direction = new_mean / (1 - beta1**step) / ((new_square / (1 - beta2**step)).sqrt() + eps)
+        if decay := more.get("weight_decay"):  # as in AdamW
+            direction = direction + decay * weight
         for state, new in ((weight, weight - lr * direction), (mean, new_mean), (square, new_square)):
             state.copy_(new if skip is None else torch.where(skip == 1, state, new))
 

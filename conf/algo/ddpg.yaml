@@ -2,7 +2,11 @@
 algo:
   _target_: runner.algorithms.ddpg.DDPG
   lr: 3.0e-4
+  actor_lr: null
+  critic_lr: null
   lr_schedule: constant
+  betas: null
+  weight_decay: 0.0
   max_grad_norm: null
   gamma: 0.99
   n_step: 1
@@ -15,6 +19,10 @@ algo:
   reward_scale: 1.0
   clip_reward: false
   hidden: [256, 256]
+  actor_hidden: null
+  critic_hidden: null
+  residual: false
+  norm: null
   activation: relu
   actor_observations: null
   critic_observations: null

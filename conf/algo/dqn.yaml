@@ -3,6 +3,8 @@ algo:
   _target_: runner.algorithms.dqn.DQN
   lr: 5.0e-4
   lr_schedule: constant
+  betas: null
+  weight_decay: 0.0
   max_grad_norm: 10.0
   gamma: 0.99
   n_step: 1
@@ -20,6 +22,8 @@ algo:
   reward_scale: 1.0
   clip_reward: false
   hidden: [256, 256]
+  residual: false
+  norm: null
   activation: relu
   network:
     _target_: null

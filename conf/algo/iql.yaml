@@ -3,7 +3,11 @@
 algo:
   _target_: runner.algorithms.iql.IQL
   lr: 3.0e-4
+  actor_lr: null
+  critic_lr: null
   lr_schedule: constant
+  betas: null
+  weight_decay: 0.0
   max_grad_norm: null
   gamma: 0.99
   n_step: 1
@@ -16,6 +20,10 @@ algo:
   reward_scale: 1.0
   clip_reward: false
   hidden: [256, 256]
+  actor_hidden: null
+  critic_hidden: null
+  residual: false
+  norm: null
   activation: relu
   actor_observations: null
   critic_observations: null
@@ -28,6 +36,9 @@ algo:
     beta: 0.4
     frame_stack: 1
     on_disk: false
+    on_device: false  # a dataset stays on the host,
+    hindsight: null  # and keeps its goals
+    hindsight_fraction: 0.8
 
 total_frames: 1_000_000
 collector:

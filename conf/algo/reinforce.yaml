@@ -2,8 +2,12 @@
 algo:
   _target_: runner.algorithms.reinforce.Reinforce
   lr: 3.0e-3
+  actor_lr: null
+  critic_lr: null
   lr_schedule: constant
   optimizer: adam
+  betas: null
+  weight_decay: 0.0
   max_grad_norm: 0.5
   gamma: 0.99
   estimator: td1
@@ -16,6 +20,10 @@ algo:
   normalize_rewards: true
   clip_reward: false
   hidden: [64, 64]
+  actor_hidden: null
+  critic_hidden: null
+  residual: false
+  norm: null
   activation: tanh
   initial_std: 1.0
   recurrent: null

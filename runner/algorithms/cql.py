@@ -10,33 +10,22 @@ from torch import Tensor
 
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
-from runner.algorithms.blocks.observations import ObservationSettings
-from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Transitions
-from runner.algorithms.blocks.target import Target
-from runner.algorithms.blocks.temperature import Temperature, TemperatureSettings
-from runner.networks.replay_policies import ActionScale, SquashedGaussianPolicy
-from runner.networks.towers import Architecture, Critics
+from runner.algorithms.blocks.learner_settings import ActorCriticSettings
+from runner.algorithms.blocks.off_policy import OffPolicySettings, Transitions
+from runner.algorithms.blocks.temperature import TemperatureSettings
+from runner.algorithms.sac import SAC
 
 
 @dataclass(frozen=True)
-class CQLSettings(OffPolicySettings, TemperatureSettings, ObservationSettings):
+class CQLSettings(OffPolicySettings, TemperatureSettings, ActorCriticSettings):
     conservative_weight: float = rules.at_least(0)
     sampled_actions: int = rules.at_least(1)
 
 
-class CQL(OffPolicy):
+class CQL(SAC):
     Settings = CQLSettings
     capturable = True
     offline = True
-
-    def build(self, plan: Architecture) -> None:
-        settings, device = self.settings, self.setup.device
-        scale = ActionScale(self.setup.action_space, "CQL")
-        self.policy = SquashedGaussianPolicy(plan, scale, settings.normalize_observations).to(device)
-        self.critics = Critics(plan, scale.size, 2).to(device)
-        self.target, self.alpha = Target(self.critics), Temperature(settings, scale.size).to(device)
-        self.train_critics = self.descent(self.critic_loss, self.critics.parameters())
-        self.train_actor = self.descent(self.actor_loss, [*self.policy.parameters(), self.alpha.log_alpha])
 
     def proposals(self, batch: Transitions) -> tuple[Tensor, Tensor]:
         """Actions drawn uniformly, and by the policy here and in the next state, with their log-densities."""
@@ -59,12 +48,3 @@ class CQL(OffPolicy):
         soft_maximum = (self.critics(batch.observation, actions) - log_density).logsumexp(1)
         penalty = batch.mean(self.settings.conservative_weight * (soft_maximum - q).sum(0))
         return bellman + penalty, {**metrics, "loss/conservative": penalty}
-
-    def actor_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
-        action, log_prob = self.policy.sample(batch.observation)
-        return self.alpha.actor_loss(log_prob, self.critics.frozen(batch.observation, action).amin(0))
-
-    def learn(self, batch: Transitions) -> Metrics:
-        metrics = self.train_critics(batch) | self.train_actor(batch)
-        self.target.follow(self.settings.tau)
-        return metrics

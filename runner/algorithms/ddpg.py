@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
-from runner.algorithms.blocks.observations import ObservationSettings
+from runner.algorithms.blocks.learner_settings import ActorCriticSettings
 from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Pace, Transitions
 from runner.algorithms.blocks.target import Target
 from runner.networks.replay_policies import ActionScale, DeterministicPolicy
@@ -16,7 +16,7 @@ from runner.networks.towers import Architecture, Critics
 
 
 @dataclass(frozen=True)
-class DDPGSettings(OffPolicySettings, Pace, ObservationSettings):
+class DDPGSettings(OffPolicySettings, Pace, ActorCriticSettings):
     exploration_noise: float = rules.at_least(0)
 
 
@@ -30,8 +30,8 @@ class DDPG(OffPolicy):
         self.policy = policy.to(self.setup.device)
         self.critic = Critics(plan, scale.size, 1).to(self.setup.device)
         self.target_actor, self.target_critic = Target(policy.actor), Target(self.critic)
-        self.train_critic = self.descent(self.critic_loss, self.critic.parameters())
-        self.train_actor = self.descent(self.actor_loss, policy.parameters())
+        self.train_critic = self.descent(self.critic_loss, self.critic.parameters(), lr=self.critic_lr)
+        self.train_actor = self.descent(self.actor_loss, policy.parameters(), lr=self.actor_lr)
 
     def critic_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
         next_action = self.target_actor(batch.next_observation).tanh()

@@ -3,33 +3,27 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
-import gymnasium as gym
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.functional import huber_loss
 
-from collectors.errors import InputError
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
 from runner.algorithms.blocks.off_policy import TD_ERROR, OffPolicy, OffPolicySettings, Pace, Transitions
-from runner.algorithms.blocks.schedules import progress
+from runner.algorithms.blocks.schedules import EpsilonSettings, epsilon_at
 from runner.algorithms.blocks.target import Target
 from runner.algorithms.interface import Clock
-from runner.networks.replay_policies import EpsilonGreedyPolicy, FactoredPolicy
+from runner.networks.replay_policies import build_q_policy
 from runner.networks.towers import Architecture
 
 
 @dataclass(frozen=True)
-class DQNSettings(OffPolicySettings, Pace):
+class DQNSettings(OffPolicySettings, Pace, EpsilonSettings):
     double: bool = rules.flag()
     dueling: bool = rules.flag()
     target_update_interval: int = rules.at_least(1)
-    epsilon_start: float = rules.fraction()
-    epsilon_end: float = rules.fraction()
-    epsilon_frames: int = rules.at_least(1)
 
 
 class DQN(OffPolicy):
@@ -39,14 +33,8 @@ class DQN(OffPolicy):
 
     def build(self, plan: Architecture) -> None:
         settings, space = self.settings, self.setup.action_space
-        if not isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
-            raise InputError(
-                f"DQN needs a Discrete or MultiDiscrete action space, but the env's is {space}; "
-                "use algo=ppo, or algo=sac for a Box"
-            )
-        kind: Any = EpsilonGreedyPolicy if isinstance(space, gym.spaces.Discrete) else FactoredPolicy
-        self.policy = kind(
-            plan, space, settings.normalize_observations, settings.dueling, settings.epsilon_start
+        self.policy = build_q_policy(
+            plan, space, "DQN", settings.normalize_observations, settings.epsilon_start, settings.dueling
         ).to(self.setup.device)
         self.target = Target(self.policy.q)
         self.descend = self.descent(self.loss, self.policy.parameters())
@@ -72,8 +60,5 @@ class DQN(OffPolicy):
         return metrics
 
     def update(self, batch: TensorDict | None, clock: Clock) -> Metrics:
-        # By frames, not by the fraction of the run: a run that is made longer does not explore again.
-        annealed = progress(clock.frames, self.settings.epsilon_frames)
-        epsilon = (1 - annealed) * self.settings.epsilon_start + annealed * self.settings.epsilon_end
-        self.policy.epsilon.fill_(epsilon)
+        self.policy.epsilon.fill_(epsilon_at(self.settings, clock.frames))
         return {**super().update(batch, clock), "train/epsilon": self.policy.epsilon.clone()}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
-from runner.algorithms.blocks.observations import ObservationSettings
+from runner.algorithms.blocks.learner_settings import ActorCriticSettings
 from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Transitions
 from runner.algorithms.blocks.target import Target
 from runner.networks.distributions import Gaussian
@@ -19,7 +19,7 @@ from runner.networks.towers import Architecture, Critics, Tower
 
 
 @dataclass(frozen=True)
-class IQLSettings(OffPolicySettings, ObservationSettings):
+class IQLSettings(OffPolicySettings, ActorCriticSettings):
     expectile: float = rules.rule("a number between 0 and 1", lambda expectile: 0 < expectile < 1)
     inverse_temperature: float = rules.at_least(0)
     max_weight: float = rules.positive()
@@ -39,7 +39,9 @@ class IQL(OffPolicy):
         self.value = Tower(plan.for_critic(), 1).to(device)
         self.target = Target(self.critics)
         parts = self.policy, self.gaussian, self.critics, self.value
-        self.descend = self.descent(self.loss, [weight for part in parts for weight in part.parameters()])
+        weights = [weight for part in parts for weight in part.parameters()]
+        self.descend = self.descent(self.loss, weights, lr=self.critic_lr)
+        self.descend.set_apart("actor", [*self.policy.parameters(), self.gaussian.log_std], self.actor_lr)
 
     def loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
         """Three losses, each of which reaches only its own network."""

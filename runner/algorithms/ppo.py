@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,30 +14,29 @@ from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
 from runner.algorithms.blocks.metrics import mean_of
 from runner.algorithms.blocks.on_policy import Experience, OnPolicy, OnPolicySettings, approx_kl
+from runner.algorithms.blocks.rollout_learner import Epochs
 from runner.algorithms.blocks.schedules import SCHEDULES
-from runner.networks.nested import pick, split_rows
+from runner.networks.towers import Architecture
 
 ADAPTIVE_KL, ADAPTIVE_RATES = 0.01, (1e-5, 1e-2)  # the default target, and the range of the rate
 
 
 @dataclass(frozen=True)
-class PPOSettings(OnPolicySettings):
+class PPOSettings(OnPolicySettings, Epochs):
     lr_schedule: str = rules.one_of([*SCHEDULES, "adaptive"])
-    epochs: int = rules.repeats()
-    minibatch_size: int = rules.at_least(1)
     clip: float = rules.positive()
     clip_schedule: str = rules.one_of(SCHEDULES)
     target_kl: float | None = rules.with_default(rules.positive(optional=True), None)
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        rules.allow_own(cls, "target_kl")
 
 
 class PPO(OnPolicy):
     Settings = PPOSettings
     capturable = True
     loss_is_mean = True  # over steps, so a CPU may take a huge minibatch in chunks
+
+    def build(self, plan: Architecture) -> None:
+        super().build(plan)
+        self._kl_factor = torch.ones((), device=self.setup.device)  # of the rate, when that is adaptive
 
     def loss(self, batch: Experience, clip: Tensor) -> tuple[Tensor, Metrics]:
         batch, log_prob, distribution, value = self.evaluate(batch)
@@ -52,11 +50,11 @@ class PPO(OnPolicy):
 
     def learn(self, batch: Experience, progress: Any, skip: Tensor) -> Metrics:
         settings, adaptive = self.settings, self.settings.lr_schedule == "adaptive"
-        target_kl = None if rules.is_own(settings, "target_kl") else settings.target_kl
+        target_kl = rules.optional(settings, "target_kl")
         clip = settings.clip * SCHEDULES[settings.clip_schedule](progress)
         clip = clip if isinstance(clip, Tensor) else torch.full((), clip, device=self.setup.device)
         if adaptive:
-            self.descend.scale_rate(self.__rate_factor)
+            self.descend.scale_rate(self._kl_factor)
 
         epochs: list[Metrics] = []
         taken: list[Tensor] = []
@@ -70,31 +68,19 @@ class PPO(OnPolicy):
                 )
             if target_kl and not adaptive:  # a graph cannot stop, so its later steps change nothing
                 taken.append(1 - skip)
-                skip = skip.maximum(self.__kl_in(epochs[-1]) > target_kl)
+                skip = skip.maximum(self._kl_in(epochs[-1]) > target_kl)
         metrics = mean_of(epochs, taken or None)
         if adaptive:
-            self.__adapt_rate(self.__kl_in(metrics), target_kl or ADAPTIVE_KL, skip)
+            self._adapt_rate_to(self._kl_in(metrics), target_kl or ADAPTIVE_KL, skip)
         return metrics
 
-    def minibatches(self, batch: Experience) -> Sequence[Experience]:
-        """Even, shuffled parts of about `minibatch_size` steps. A recurrent policy gets whole rows."""
-        rows = len(batch.weight)
-        count = min(rows, round(batch.weight.numel() / self.settings.minibatch_size))
-        if count <= 1:
-            return [batch]
-        return split_rows(pick(batch, torch.rand(rows, device=self.setup.device).argsort()), count)
-
-    def steps_on(self, frames: int) -> tuple[int, int]:
-        rows = min(frames, self.settings.minibatch_size)
-        return self.settings.epochs * (frames // rows), rows
-
-    def __adapt_rate(self, kl: Tensor, target: float, skip: Tensor) -> None:
+    def _adapt_rate_to(self, kl: Tensor, target: float, skip: Tensor) -> None:
         """The next update's rate falls after a KL of over twice the target, and rises after under half."""
         change = torch.where(kl > 2 * target, 1 / 1.5, torch.where(kl < target / 2, 1.5, 1.0))
-        low, high = (rate / self.settings.lr for rate in ADAPTIVE_RATES)
-        self.__rate_factor.mul_(change.masked_fill(skip > 0, 1.0)).clamp_(min(low, 1.0), max(high, 1.0))
+        low, high = (rate / self.actor_lr for rate in ADAPTIVE_RATES)
+        self._kl_factor.mul_(change.masked_fill(skip > 0, 1.0)).clamp_(min(low, 1.0), max(high, 1.0))
 
-    def __kl_in(self, metrics: Metrics) -> Tensor:
+    def _kl_in(self, metrics: Metrics) -> Tensor:
         if "train/approx_kl" not in metrics:
             raise InputError(
                 f"algo.target_kl and algo.lr_schedule=adaptive need train/approx_kl among the metrics of "
@@ -102,13 +88,9 @@ class PPO(OnPolicy):
             )
         return metrics["train/approx_kl"]
 
-    @cached_property
-    def __rate_factor(self) -> Tensor:
-        return torch.ones((), device=self.setup.device)
-
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "rate_factor": self.__rate_factor.item()}
+        return {**super().state_dict(), "rate_factor": self._kl_factor.item()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self.__rate_factor.fill_(state.get("rate_factor", 1.0))
+        self._kl_factor.fill_(state.get("rate_factor", 1.0))

@@ -10,16 +10,12 @@ from torch import Tensor
 from collectors.errors import InputError
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
-from runner.algorithms.blocks.observations import ObservationSettings
-from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Pace, Transitions
-from runner.algorithms.blocks.target import Target
-from runner.algorithms.blocks.temperature import Temperature, TemperatureSettings
-from runner.networks.replay_policies import ActionScale, SquashedGaussianPolicy
-from runner.networks.towers import Architecture, Critics
+from runner.algorithms.blocks.off_policy import Transitions
+from runner.algorithms.sac import SAC, SACSettings
 
 
 @dataclass(frozen=True)
-class REDQSettings(OffPolicySettings, Pace, TemperatureSettings, ObservationSettings):
+class REDQSettings(SACSettings):
     critics: int = rules.at_least(1)
     target_critics: int = rules.at_least(1)
     policy_delay: int = rules.at_least(1)
@@ -33,20 +29,14 @@ class REDQSettings(OffPolicySettings, Pace, TemperatureSettings, ObservationSett
             )
 
 
-class REDQ(OffPolicy):
+class REDQ(SAC):
     Settings = REDQSettings
     capturable = True
 
-    def build(self, plan: Architecture) -> None:
-        settings, device = self.settings, self.setup.device
-        scale = ActionScale(self.setup.action_space, "REDQ")
-        self.policy = SquashedGaussianPolicy(plan, scale, settings.normalize_observations).to(device)
-        self.critics = Critics(plan, scale.size, settings.critics).to(device)
-        self.target, self.alpha = Target(self.critics), Temperature(settings, scale.size).to(device)
-        self.train_critics = self.descent(self.critic_loss, self.critics.parameters())
-        self.train_actor = self.descent(self.actor_loss, [*self.policy.parameters(), self.alpha.log_alpha])
+    def ensemble_size(self) -> int:
+        return self.settings.critics
 
-    def critic_loss(self, batch: Transitions, subset: Tensor) -> tuple[Tensor, Metrics]:
+    def critic_loss(self, batch: Transitions, subset: Tensor) -> tuple[Tensor, Metrics]:  # type: ignore[override]
         with torch.no_grad():
             next_action, log_prob = self.policy.sample(batch.next_observation)
             next_q = self.target(batch.next_observation, next_action, subset).amin(0)

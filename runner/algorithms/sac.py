@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from runner.algorithms.blocks.descent import Metrics
-from runner.algorithms.blocks.observations import ObservationSettings
+from runner.algorithms.blocks.learner_settings import ActorCriticSettings
 from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Pace, Transitions
 from runner.algorithms.blocks.target import Target
 from runner.algorithms.blocks.temperature import Temperature, TemperatureSettings
@@ -17,22 +18,26 @@ from runner.networks.towers import Architecture, Critics
 
 
 @dataclass(frozen=True)
-class SACSettings(OffPolicySettings, Pace, TemperatureSettings, ObservationSettings):
+class SACSettings(OffPolicySettings, Pace, TemperatureSettings, ActorCriticSettings):
     pass
 
 
 class SAC(OffPolicy):
-    Settings = SACSettings
+    Settings: ClassVar[type] = SACSettings
     capturable = True
 
     def build(self, plan: Architecture) -> None:
         settings, device = self.settings, self.setup.device
-        scale = ActionScale(self.setup.action_space, "SAC")
+        scale = ActionScale(self.setup.action_space, type(self).__name__)
         self.policy = SquashedGaussianPolicy(plan, scale, settings.normalize_observations).to(device)
-        self.critics = Critics(plan, scale.size, 2).to(device)
+        self.critics = Critics(plan, scale.size, self.ensemble_size()).to(device)
         self.target, self.alpha = Target(self.critics), Temperature(settings, scale.size).to(device)
-        self.train_critics = self.descent(self.critic_loss, self.critics.parameters())
-        self.train_actor = self.descent(self.actor_loss, [*self.policy.parameters(), self.alpha.log_alpha])
+        self.train_critics = self.descent(self.critic_loss, self.critics.parameters(), lr=self.critic_lr)
+        actor = [*self.policy.parameters(), self.alpha.log_alpha]
+        self.train_actor = self.descent(self.actor_loss, actor, lr=self.actor_lr)
+
+    def ensemble_size(self) -> int:
+        return 2
 
     def critic_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
         with torch.no_grad():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
-from runner.algorithms.blocks.observations import ObservationSettings
+from runner.algorithms.blocks.learner_settings import ActorCriticSettings
 from runner.algorithms.blocks.off_policy import OffPolicy, OffPolicySettings, Pace, Transitions
 from runner.algorithms.blocks.target import Target
 from runner.networks.replay_policies import ActionScale, DeterministicPolicy
@@ -17,7 +17,7 @@ from runner.networks.towers import Architecture, Critics
 
 
 @dataclass(frozen=True)
-class TD3Settings(OffPolicySettings, Pace, ObservationSettings):
+class TD3Settings(OffPolicySettings, Pace, ActorCriticSettings):
     exploration_noise: float = rules.at_least(0)
     target_noise: float = rules.at_least(0)
     target_noise_clip: float = rules.at_least(0)
@@ -34,8 +34,8 @@ class TD3(OffPolicy):
         self.policy = policy.to(self.setup.device)
         self.critics = Critics(plan, scale.size, 2).to(self.setup.device)
         self.target_actor, self.target_critics = Target(policy.actor), Target(self.critics)
-        self.train_critics = self.descent(self.critic_loss, self.critics.parameters())
-        self.train_actor = self.descent(self.actor_loss, policy.parameters())
+        self.train_critics = self.descent(self.critic_loss, self.critics.parameters(), lr=self.critic_lr)
+        self.train_actor = self.descent(self.actor_loss, policy.parameters(), lr=self.actor_lr)
 
     def critic_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
         limit = self.settings.target_noise_clip

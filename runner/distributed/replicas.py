@@ -8,8 +8,8 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from collectors.errors import InputError
-from runner.algorithms.blocks.state import find_parts
 from runner.algorithms.interface import Algorithm, Clock
+from runner.compat.search import find_parts
 from runner.distributed.share import Share
 from runner.learners import Learners
 from runner.storage.checkpoints import named_tensors, portable, restored

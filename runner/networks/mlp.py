@@ -1,9 +1,8 @@
-"""MLPs, alone or as an ensemble."""
+"""MLPs, plain or of residual blocks, alone or as an ensemble."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from collectors.runtime.shared_memory import require_memory
+from runner.networks.norms import BatchRenorm, LayerNorm, Select
 from runner.storage.migrations import upgrade_mlp
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -22,7 +22,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "silu": functional.silu,
 }
-SHORT_NAME = re.compile(r"(weight|bias)(\d+)")
 
 
 def in_float32(layer: Callable[..., Any], x: Tensor, *others: Any) -> Any:
@@ -43,8 +42,7 @@ class EnsembleLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(members, outputs, inputs).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(members, outputs).uniform_(-bound, bound))
 
-    def forward(self, x: Tensor, select: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """`select` is applied to the weight and the bias, to choose members or to detach them."""
+    def forward(self, x: Tensor, select: Select | None = None) -> Tensor:
         weight, bias = (
             (self.weight, self.bias) if select is None else (select(self.weight), select(self.bias))
         )
@@ -57,6 +55,7 @@ class MLP(nn.Module):
     """`[batch, inputs]` to `[batch, outputs]`, or with `members` to `[members, batch, outputs]`.
 
     With `output_gain`, weights start orthogonal, as policy gradients prefer; otherwise as in `nn.Linear`.
+    `norm="layer"` comes before each activation, and `norm="batch"` before each linear layer.
     """
 
     def __init__(
@@ -68,6 +67,8 @@ class MLP(nn.Module):
         *,
         members: int | None = None,
         output_gain: float | None = None,
+        norm: str | None = None,
+        norm_warmup: int = 0,
     ) -> None:
         super().__init__()
         sizes = [inputs, *hidden, outputs]
@@ -83,26 +84,56 @@ class MLP(nn.Module):
                 for matrix in linear.weight.detach().view(-1, fan_out, fan_in):
                     nn.init.orthogonal_(matrix, output_gain if index == len(hidden) else math.sqrt(2))
             self.linears.append(linear)
+        self.batch_norms = self.layer_norms = None
+        if norm == "batch":
+            self.batch_norms = nn.ModuleList(BatchRenorm(size, members, norm_warmup) for size in sizes[:-1])
+        elif norm == "layer":
+            self.layer_norms = nn.ModuleList(LayerNorm(size, members) for size in hidden)
         self.register_load_state_dict_pre_hook(upgrade_mlp)
 
-    def forward(self, features: Tensor, *select: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(self, features: Tensor, *select: Select) -> Tensor:
         *hidden, last = self.linears
-        for linear in hidden:
-            features = ACTIVATIONS[self.activation](linear(features, *select))
+        for index, linear in enumerate(hidden):
+            if self.batch_norms:
+                features = self.batch_norms[index](features, *select)
+            features = linear(features, *select)
+            if self.layer_norms:
+                features = self.layer_norms[index](features, *select)
+            features = ACTIVATIONS[self.activation](features)
+        if self.batch_norms:
+            features = self.batch_norms[-1](features, *select)
         return in_float32(last, features, *select)  # three digits are too few for a value
 
     def layers(self) -> list[Tensor]:
         """Weight, bias, weight, bias, ..."""
         return list(self.linears.parameters())
 
-    # `weight0` is short for `linears[0].weight`, and so on.
 
-    def __getattr__(self, name: str) -> Any:
-        if name[-1].isdigit() and (short := SHORT_NAME.fullmatch(name)):
-            return self.get_parameter(f"linears.{short[2]}.{short[1]}")
-        return super().__getattr__(name)
+class ResidualMLP(nn.Module):
+    """As `MLP`. A linear layer leads to a stream as wide as `hidden[0]`, and one leads from it.
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if short := SHORT_NAME.fullmatch(name):
-            return setattr(self.linears[int(short[2])], short[1], value)
-        super().__setattr__(name, value)
+    Between them, each size in `hidden` is a block that adds to the stream: an MLP with that hidden layer.
+    """
+
+    def __init__(
+        self, inputs: int, hidden: Sequence[int], outputs: int, activation: str, **options: Any
+    ) -> None:
+        super().__init__()
+        width, inner = hidden[0], dict(options)
+        if options.get("output_gain") is not None:
+            inner["output_gain"] = 1.0  # only the head takes the given one
+        self.embed = MLP(inputs, [], width, activation, **inner)
+        self.blocks = nn.ModuleList(MLP(width, [size], width, activation, **inner) for size in hidden)
+        self.head = MLP(width, [], outputs, activation, **options)
+
+    def forward(self, features: Tensor, *select: Select) -> Tensor:
+        stream = self.embed(features, *select)
+        for block in self.blocks:
+            stream = stream + block(stream, *select)
+        return self.head(stream, *select)
+
+
+def build_mlp(
+    inputs: int, hidden: Sequence[int], outputs: int, activation: str, residual: bool = False, **options: Any
+) -> MLP | ResidualMLP:
+    return (ResidualMLP if residual and hidden else MLP)(inputs, hidden, outputs, activation, **options)

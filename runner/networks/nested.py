@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
+import torch
 from torch import Tensor
 
 from collectors.envs import spaces
@@ -47,6 +48,13 @@ def merge_time(nest: Any) -> Any:
 def pick(nest: Any, index: Tensor) -> Any:
     """The given rows of every tensor."""
     return map_tensors(lambda tensor: tensor.index_select(0, index), nest)
+
+
+def join_rows(first: Observation, second: Observation) -> Observation:
+    """The rows of one batch of observations, and then those of the other."""
+    if isinstance(first, Tensor):
+        return torch.cat([first, second])
+    return {name: join_rows(part, second[name]) for name, part in first.items()}
 
 
 def split_rows(nest: Any, count: int) -> Sequence[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -54,15 +55,25 @@ class ActionScale(nn.Module):
         return 2 * (action.reshape(-1, self.size) - self.low) / width - 1
 
 
-class DeterministicPolicy(nn.Module):
-    """tanh of a network's output, with Gaussian noise to explore."""
+class BoundedPolicy(nn.Module):
+    """A normaliser, a tower with `outputs`, and the way to the env's bounds. A subclass gives `forward`."""
 
-    def __init__(self, plan: Architecture, scale: ActionScale, normalize: bool, noise_std: float) -> None:
+    def __init__(self, plan: Architecture, scale: ActionScale, normalize: bool, outputs: int) -> None:
         super().__init__()
         self.in_keys, self.out_keys = ["observation"], ["action"]
         self.observation_entries = plan.actor_entries
         self.normalizer = build_normalizer(plan.observation_space, normalize, plan.network)
-        self.actor, self.scale = Tower(plan, scale.size), scale
+        self.actor, self.scale = Tower(plan, outputs), scale
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return self.scale.from_env(action)
+
+
+class DeterministicPolicy(BoundedPolicy):
+    """tanh of a network's output, with Gaussian noise to explore."""
+
+    def __init__(self, plan: Architecture, scale: ActionScale, normalize: bool, noise_std: float) -> None:
+        super().__init__(plan, scale, normalize, scale.size)
         self.noise_std = noise_std
 
     def forward(self, observation: Observation) -> Tensor:
@@ -71,19 +82,12 @@ class DeterministicPolicy(nn.Module):
             action = action.add(torch.randn_like(action), alpha=self.noise_std)
         return self.scale.to_env(action)
 
-    def from_env(self, action: Tensor) -> Tensor:
-        return self.scale.from_env(action)
 
-
-class SquashedGaussianPolicy(nn.Module):
+class SquashedGaussianPolicy(BoundedPolicy):
     """tanh of a Gaussian whose mean and standard deviation both depend on the state."""
 
     def __init__(self, plan: Architecture, scale: ActionScale, normalize: bool) -> None:
-        super().__init__()
-        self.in_keys, self.out_keys = ["observation"], ["action"]
-        self.observation_entries = plan.actor_entries
-        self.normalizer = build_normalizer(plan.observation_space, normalize, plan.network)
-        self.actor, self.scale = Tower(plan, 2 * scale.size), scale
+        super().__init__(plan, scale, normalize, 2 * scale.size)
 
     def gaussian(self, normalized: Observation) -> tuple[Tensor, Tensor]:
         output, size = self.actor(normalized), self.scale.size
@@ -102,9 +106,6 @@ class SquashedGaussianPolicy(nn.Module):
         # log(1 - tanh(u)**2), in a form that stays finite where tanh saturates
         log_slope = 2 * (math.log(2) - unsquashed - softplus(-2 * unsquashed))
         return unsquashed.tanh(), (-0.5 * noise.square() - HALF_LOG_2PI - log_std - log_slope).sum(-1)
-
-    def from_env(self, action: Tensor) -> Tensor:
-        return self.scale.from_env(action)
 
 
 class EpsilonGreedyPolicy(nn.Module):
@@ -191,3 +192,20 @@ class FactoredPolicy(EpsilonGreedyPolicy):
 
     def from_env(self, action: Tensor) -> Tensor:
         return action.flatten(1) - self.starts.flatten() + self.offsets
+
+
+def build_q_policy(
+    plan: Architecture,
+    space: gym.Space,
+    algorithm: str,
+    normalize: bool,
+    epsilon: float,
+    dueling: bool = False,
+) -> EpsilonGreedyPolicy:
+    if not isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        raise InputError(
+            f"{algorithm} needs a Discrete or MultiDiscrete action space, but the env's is {space}; "
+            "use algo=ppo, or algo=sac for a Box"
+        )
+    kind: Any = EpsilonGreedyPolicy if isinstance(space, gym.spaces.Discrete) else FactoredPolicy
+    return kind(plan, space, normalize, dueling, epsilon)

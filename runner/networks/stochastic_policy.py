@@ -14,7 +14,7 @@ from runner.networks.encoders import EncoderFactory, build_encoder
 from runner.networks.exploration import exploring
 from runner.networks.masking import ILLEGAL_LOGIT, build_legal_actions, legal_scores
 from runner.networks.memory import Memory
-from runner.networks.mlp import MLP
+from runner.networks.mlp import build_mlp
 from runner.networks.nested import Entries, Observation, only
 from runner.networks.normalizers import build_normalizer
 
@@ -38,6 +38,7 @@ class StochasticPolicy(nn.Module):
         recurrent: str | None,
         recurrent_size: int,
         entries: Entries = None,
+        **layers: Any,
     ) -> None:
         super().__init__()
         self.in_keys: list[Any] = ["observation"]
@@ -52,7 +53,9 @@ class StochasticPolicy(nn.Module):
             self.feature_count = recurrent_size
             self.in_keys.append("hidden")
             self.out_keys.append(("next", "hidden"))
-        self.actor = MLP(self.feature_count, hidden, distribution.size, activation, output_gain=0.01)
+        self.actor = build_mlp(
+            self.feature_count, hidden, distribution.size, activation, output_gain=0.01, **layers
+        )
         self.distribution = distribution
 
     def forward(self, observation: Observation, hidden: Tensor | None = None) -> tuple[Tensor, ...]:

@@ -2,30 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import gymnasium as gym
 import torch
 from torch import Tensor, nn
 
 from runner.networks.encoders import EncoderFactory, build_encoder
-from runner.networks.mlp import MLP
+from runner.networks.mlp import MLP, ResidualMLP, build_mlp
 from runner.networks.nested import Entries, Observation
+from runner.networks.norms import Select
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """What the settings say of the networks. It builds the actor's parts, and `for_critic()` a critic's."""
+
     observation_space: gym.Space
     hidden: Sequence[int]
     activation: str
     network: EncoderFactory | None
     actor_entries: Entries = None
     critic_entries: Entries = None
+    actor_hidden: Sequence[int] | None = None
+    critic_hidden: Sequence[int] | None = None
+    residual: bool = False
+    norm: str | None = None
+    norm_warmup: int = 0
 
     def for_critic(self) -> Architecture:
-        """For a `Tower` that is a value function."""
-        return replace(self, actor_entries=self.critic_entries)
+        return replace(self, actor_entries=self.critic_entries, actor_hidden=self.critic_hidden)
+
+    def encoder(self) -> tuple[nn.Module, int]:
+        """With the number of features that it gives."""
+        return build_encoder(self.observation_space, self.network, self.actor_entries)
+
+    def layers(self) -> dict[str, Any]:
+        """The arguments of `build_mlp` that shape it."""
+        hidden = self.hidden if self.actor_hidden is None else self.actor_hidden
+        norm = {"norm": self.norm, "norm_warmup": self.norm_warmup}
+        return {"hidden": hidden, "activation": self.activation, "residual": self.residual, **norm}
+
+    def mlp(self, inputs: int, outputs: int, **options: Any) -> MLP | ResidualMLP:
+        return build_mlp(inputs, outputs=outputs, **self.layers(), **options)
 
 
 class Tower(nn.Module):
@@ -33,8 +54,8 @@ class Tower(nn.Module):
 
     def __init__(self, plan: Architecture, outputs: int) -> None:
         super().__init__()
-        self.encoder, features = build_encoder(plan.observation_space, plan.network, plan.actor_entries)
-        self.mlp = MLP(features, plan.hidden, outputs, plan.activation)
+        self.encoder, features = plan.encoder()
+        self.mlp = plan.mlp(features, outputs)
 
     def forward(self, observation: Observation) -> Tensor:
         return self.mlp(self.encoder(observation))
@@ -63,8 +84,8 @@ class SeparateCritic(nn.Module):
 
     def __init__(self, plan: Architecture, memory_size: int) -> None:
         super().__init__()
-        self.encoder, features = build_encoder(plan.observation_space, plan.network, plan.critic_entries)
-        self.mlp = MLP(features + memory_size, plan.hidden, 1, plan.activation, output_gain=1.0)
+        self.encoder, features = plan.for_critic().encoder()
+        self.mlp = plan.for_critic().mlp(features + memory_size, 1, output_gain=1.0)
         self.recurrent = memory_size > 0
 
     def forward(self, observation: Observation, actor_features: Tensor) -> Tensor:
@@ -73,12 +94,18 @@ class SeparateCritic(nn.Module):
 
 
 class Critics(nn.Module):
-    """An ensemble of Q(observation, action) on one encoder, which gives `[members, batch]`."""
+    """An ensemble of Q(observation, action) on one encoder, which gives `[members, batch]`.
 
-    def __init__(self, plan: Architecture, action_size: int, members: int) -> None:
+    With `outputs`, such as the bins of a distribution, it gives `[members, batch, outputs]`.
+    """
+
+    def __init__(
+        self, plan: Architecture, action_size: int, members: int, outputs: int | None = None
+    ) -> None:
         super().__init__()
-        self.encoder, features = build_encoder(plan.observation_space, plan.network, plan.critic_entries)
-        self.mlp = MLP(features + action_size, plan.hidden, 1, plan.activation, members=members)
+        self.encoder, features = plan.for_critic().encoder()
+        self.mlp = plan.for_critic().mlp(features + action_size, outputs or 1, members=members)
+        self.output_shape = () if outputs is None else (outputs,)
 
     def forward(self, observation: Observation, action: Tensor, members: Tensor | None = None) -> Tensor:
         """`action` may be `[choices, batch, size]`, which gives `[members, choices, batch]`."""
@@ -92,6 +119,6 @@ class Critics(nn.Module):
             features = self.encoder(observation)
         return self._values(features, action, lambda x: x.detach()[:1] if first_only else x.detach())
 
-    def _values(self, features: Tensor, action: Tensor, *select: Callable[[Tensor], Tensor]) -> Tensor:
+    def _values(self, features: Tensor, action: Tensor, *select: Select) -> Tensor:
         pairs = torch.cat([features.expand(*action.shape[:-1], -1), action], dim=-1).flatten(0, -2)
-        return self.mlp(pairs, *select).reshape(-1, *action.shape[:-1])
+        return self.mlp(pairs, *select).reshape(-1, *action.shape[:-1], *self.output_shape)

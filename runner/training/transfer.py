@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from collectors.errors import InputError
-from runner.algorithms.blocks.state import find_parts, upgraded
+from runner.algorithms.blocks.state import upgraded
 from runner.algorithms.blocks.target import Target
 from runner.algorithms.blocks.temperature import Temperature
+from runner.compat.search import find_parts
 from runner.networks.distributions import Gaussian, MultiCategorical
 from runner.networks.encoders import OneHot
+from runner.networks.mlp import MLP
 from runner.networks.replay_policies import ActionScale, EpsilonGreedyPolicy, SquashedGaussianPolicy
 
 log = logging.getLogger(__name__)
@@ -98,6 +100,8 @@ def _not_learned(parts: Iterable[nn.Module]) -> tuple[set[Tensor], set[Tensor]]:
 def _widen_iqls_actor(policy: nn.Module, mine: Mapping[str, Tensor], theirs: dict[str, Tensor]) -> None:
     """IQL's actor gives a mean, and has one log std for all states. SAC's last layer gives both."""
     if not (isinstance(policy, SquashedGaussianPolicy) and "gaussian.log_std" in theirs.keys() - mine.keys()):
+        return
+    if not isinstance(policy.actor.mlp, MLP):
         return
     last, log_std = (
         f"policy.actor.mlp.linears.{len(policy.actor.mlp.linears) - 1}",

@@ -2,7 +2,8 @@
 
 from runner.algorithms.blocks.off_policy import OffPolicy
 from runner.algorithms.blocks.on_policy import OnPolicy
+from runner.algorithms.blocks.rollout_learner import RolloutLearner
 
-__all__ = ["OffPolicy", "OnPolicy"]
+__all__ = ["OffPolicy", "OnPolicy", "RolloutLearner"]
 
 capturable = True  # its modules keep to the rules of a graph

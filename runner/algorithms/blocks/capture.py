@@ -14,7 +14,7 @@ from collectors.capture.python_state import modules_of
 from collectors.capture.workload import Workload
 from collectors.envs.spaces import walk
 from runner.algorithms.blocks.descent import Descent
-from runner.algorithms.blocks.state import find_parts
+from runner.algorithms.blocks.sizes import count_in
 from runner.algorithms.interface import Setup
 from runner.networks.encoders import is_image
 
@@ -23,11 +23,17 @@ log = logging.getLogger(__name__)
 LARGE_IMAGE = 4096  # values
 
 
-def executor_for(algorithm: Any, steps: float, rows: int) -> Executor:
-    """The whole run takes `steps` of the optimisers, each on a minibatch of `rows`."""
-    setup, descents = algorithm.setup, [x for x in find_parts(algorithm).values() if isinstance(x, Descent)]
+def executor_for(algorithm: Any, updates: float | None) -> Executor:
+    """The run takes so many `updates` from replay, or given None, learns from each batch."""
+    setup, settings = algorithm.setup, algorithm.settings
+    rows = count_in(settings, "minibatch_size", setup.frames_per_batch)
+    if updates is None:
+        rows = min(rows, setup.frames_per_batch)
+        each_batch = count_in(settings, "epochs") * (setup.frames_per_batch // rows)
+        updates = each_batch * setup.total_frames / setup.frames_per_batch
+    descents = [part for part in algorithm.own_parts.find().values() if isinstance(part, Descent)]
     weights = sum(parameter.numel() for descent in descents for parameter in descent.trained)
-    workload = Workload(int(steps), 0, weights * rows, has_large_images(setup))
+    workload = Workload(int(updates), 0, weights * rows, has_large_images(setup))
     owners = partial(_owners, algorithm)
     return Executor(
         "the update", setup.device, setup.graphs, setup.compile, workload, owners, warn=log.warning
@@ -42,7 +48,7 @@ def has_large_images(setup: Setup) -> bool:
 
 def _owners(algorithm: Any) -> dict[str, object]:
     owners: dict[str, object] = {"self": algorithm}
-    for name, part in find_parts(algorithm).items():
+    for name, part in algorithm.own_parts.find().items():
         if isinstance(part, nn.Module):
             owners |= modules_of(part, f"self.{name}")
     return owners

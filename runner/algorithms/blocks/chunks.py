@@ -8,15 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Descent, Metrics, compute_loss
 from runner.networks.nested import split_rows
 
 CHUNK_ROWS = 4096
 
 
-def in_chunks(function: Callable[..., Tensor], rows: int, *inputs: Any) -> Tensor:
-    """For a function that takes each of the inputs' rows by itself."""
-    if rows < 2 * CHUNK_ROWS:
+def descent_for(algorithm: Any) -> type[Descent]:
+    """A subclass's loss, a memory, batch norm or a user's network may depend on the whole minibatch."""
+    settings = algorithm.settings
+    whole = algorithm.policy.memory or settings.network or rules.optional(settings, "norm") == "batch"
+    by_rows = vars(type(algorithm)).get("loss_is_mean") and not whole
+    return ChunkedDescent if by_rows and algorithm.setup.device.type == "cpu" else Descent
+
+
+def in_chunks(descent: Descent, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """`function(*inputs)`, in chunks if `descent` takes its rows so. The last input is a tensor."""
+    if not isinstance(descent, ChunkedDescent) or (rows := len(inputs[-1])) < 2 * CHUNK_ROWS:
         return function(*inputs)
     chunks = zip(*(split_rows(nest, rows // CHUNK_ROWS) for nest in inputs), strict=True)
     return torch.cat([function(*chunk) for chunk in chunks])

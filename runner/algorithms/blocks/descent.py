@@ -28,6 +28,7 @@ class Descent(nn.Module):
     Its buffers are the optimiser's state. Nothing in a step waits for the device, so a graph can hold it.
     With `norm_metric`, the gradient's norm before clipping is among the metrics, under that name.
     The gradient and the scalar metrics are means over all learners, so a branch on a metric is safe.
+    `weight_decay` is AdamW's, and spares scalars such as a temperature.
     """
 
     steps: Tensor
@@ -42,20 +43,25 @@ class Descent(nn.Module):
         *,
         max_grad_norm: float | None = None,
         optimizer: str = "adam",
+        betas: Sequence[float] | None = None,
+        weight_decay: float = 0.0,
         epsilon: float = 1e-8,
+        prefix: str = "train/",
         norm_metric: str | None = None,
     ) -> None:
         super().__init__()
         require_one_of("precision", setup.precision, PRECISIONS)
         self.loss, self._lr, self.max_grad_norm, self.epsilon = loss, lr, max_grad_norm, epsilon
         # RMSprop is Adam without momentum and with a shorter memory.
-        self.betas = (0.9, 0.999) if optimizer == "adam" else (0.0, 0.99)
-        self.norm_metric = norm_metric
+        self.betas = tuple(betas or ((0.9, 0.999) if optimizer == "adam" else (0.0, 0.99)))
+        self.weight_decay, self.prefix, self.norm_metric = weight_decay, prefix, norm_metric
+        self._logs_betas = betas is not None
+        self._other_rates: dict[str, float] = {}  # as multiples of `rate`
+        self._multiples: dict[int, float] = {}  # the same, by the `id` of a parameter
         self.rate_factor: Any = 1.0
         self.rate = torch.full((), lr, device=setup.device)
         self.device_type, self.autocast = setup.device.type, setup.precision == "bfloat16"
         self._tf32 = setup.precision == "tf32" and self.device_type == "cuda"
-        # An algorithm sets this, to look after the parameters that a subclass has added.
         self.backward: Callable[[Descent, Tensor], None] = backward
 
         self.trained = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
@@ -76,6 +82,22 @@ class Descent(nn.Module):
         self.means.append(self._zeros(f"mean{name}", parameter))
         self.squares.append(self._zeros(f"square{name}", parameter))
         self._counts.append(self._zeros(f"steps{name}", self.steps))
+
+    def set_apart(self, name: str, parameters: Iterable[Tensor], lr: float) -> None:
+        """Give some of its parameters another rate. They follow one schedule, and are clipped together."""
+        if lr != self.lr:
+            self._other_rates[name] = lr / self.lr
+            self._multiples |= dict.fromkeys(map(id, parameters), lr / self.lr)
+
+    def logged(self) -> dict[str, Any]:
+        """As metrics: its rates, and its betas and weight decay if it was given any."""
+        values: dict[str, Any] = {"lr": self.rate}
+        values |= {f"{name}_lr": self.rate * multiple for name, multiple in self._other_rates.items()}
+        if self._logs_betas:
+            values |= {"beta1": self.betas[0], "beta2": self.betas[1]}
+        if self.weight_decay:
+            values["weight_decay"] = self.weight_decay
+        return {self.prefix + name: value for name, value in values.items()}
 
     @property
     def lr(self) -> float:
@@ -134,43 +156,55 @@ class Descent(nn.Module):
         reached = [(p, grad, *state) for p, *state in states if (grad := p.grad) is not None]
         if not reached:
             return None
-        parameters, gradients, means, squares, counts = map(list, zip(*reached, strict=True))
-        for gradient, mean, square in zip(gradients, means, squares, strict=True):
+        for _, gradient, mean, square, _ in reached:
             if mean.dim() > 3 and mean.stride() != gradient.stride():  # since made channels_last
                 mean.data, square.data = (torch.empty_like(gradient).copy_(old) for old in (mean, square))
         norm = excess = None
         if self.max_grad_norm is not None or self.norm_metric is not None:
-            norm = torch.linalg.vector_norm(torch.cat([gradient.flatten() for gradient in gradients]))
+            norm = torch.linalg.vector_norm(torch.cat([gradient.flatten() for _, gradient, *_ in reached]))
             if self.max_grad_norm is not None:
                 excess = (norm / self.max_grad_norm).clamp_(min=1.0)
         fused = self.device_type in ("cpu", "cuda")
         if not fused:  # only the fused kernel clips and skips by itself
             if skip is not None and skip.item():
                 return norm
-            gradients = gradients if excess is None else [gradient / excess for gradient in gradients]
+            if excess is not None:
+                reached = [(p, gradient / excess, *state) for p, gradient, *state in reached]
             excess = skip = None
         self._copies_of_steps.copy_(self.steps.expand_as(self._copies_of_steps))
         self.steps.add_(1 if skip is None else 1 - skip)
-        adam(
-            parameters,
-            gradients,
-            means,
-            squares,
-            [],
-            counts,
-            fused=fused,
-            capturable=fused,
-            grad_scale=excess,  # the gradients are divided by it
-            found_inf=skip,
-            lr=self.rate if fused else self.rate.item(),
-            beta1=self.betas[0],
-            beta2=self.betas[1],
-            eps=self.epsilon,
-            weight_decay=0.0,
-            amsgrad=False,
-            maximize=False,
-        )
+        for (multiple, decay), group in self._groups(reached).items():
+            parameters, gradients, means, squares, counts = map(list, zip(*group, strict=True))
+            rate = self.rate if multiple == 1 else self.rate * multiple
+            adam(
+                parameters,
+                gradients,
+                means,
+                squares,
+                [],
+                counts,
+                fused=fused,
+                capturable=fused,
+                grad_scale=excess,  # the gradients are divided by it
+                found_inf=skip,
+                lr=rate if fused else rate.item(),
+                beta1=self.betas[0],
+                beta2=self.betas[1],
+                eps=self.epsilon,
+                weight_decay=decay,
+                decoupled_weight_decay=decay > 0,
+                amsgrad=False,
+                maximize=False,
+            )
         return norm
+
+    def _groups(self, states: Sequence[Any]) -> dict[tuple[float, float], list[Any]]:
+        """By their multiple of the rate, and their weight decay. Each state starts with its parameter."""
+        groups: dict[tuple[float, float], list[Any]] = {}
+        for state in states:
+            decay = self.weight_decay if self.weight_decay and state[0].dim() else 0.0
+            groups.setdefault((self._multiples.get(id(state[0]), 1), decay), []).append(state)
+        return groups
 
 
 def compute_loss(descent: Descent, inputs: Sequence[Any]) -> tuple[Tensor, Metrics]:

@@ -4,36 +4,31 @@ from __future__ import annotations
 
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from collectors.capture.executor import Executor
 from collectors.capture.recorder import forbid_in_graph
+from collectors.errors import InputError
 from collectors.replay import DeviceReplay, HindsightReplay, ReplayBuffer
 from collectors.replay.hindsight import STRATEGIES
 from collectors.replay.on_device import MAX_N_STEP
 from collectors.runtime.checks import require
 from runner.algorithms.blocks import settings as rules
-from runner.algorithms.blocks.additions import Additions
-from runner.algorithms.blocks.capture import executor_for
-from runner.algorithms.blocks.descent import Descent, Loss, Metrics
-from runner.algorithms.blocks.metrics import RunningMeans
-from runner.algorithms.blocks.observations import chosen_entries
-from runner.algorithms.blocks.schedules import SCHEDULES, progress
-from runner.algorithms.blocks.sizes import require_fit
-from runner.algorithms.blocks.state import seeded
+from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.learner import Learner
+from runner.algorithms.blocks.learner_settings import LearnerSettings
+from runner.algorithms.blocks.metrics import RunningMeans, copied
+from runner.algorithms.blocks.schedules import progress
 from runner.algorithms.interface import Clock, Setup
 from runner.learners import current_learners
-from runner.networks.mlp import ACTIVATIONS
 from runner.networks.nested import Observation, map_tensors, merge_time, split_rows
-from runner.networks.towers import Architecture
 
 TD_ERROR = "td_error"  # among a step's metrics, the `[members, batch]` errors that become priorities
 MAX_SAMPLED_NUMBERS = 2**22  # in one draw's observations
@@ -52,32 +47,23 @@ class ReplaySettings:
     hindsight: str | None = rules.with_default(rules.one_of(STRATEGIES, optional=True), None)
     hindsight_fraction: float = rules.with_default(rules.fraction(), 0.8)
 
-    def __init_subclass__(cls) -> None:
-        rules.allow_own(cls, "hindsight")
-
     def __post_init__(self) -> None:
         rules.check(self, "algo.replay")
 
 
 @dataclass(frozen=True)
-class OffPolicySettings:
+class ReplayLearnerSettings(LearnerSettings):
     replay: ReplaySettings = field(kw_only=True)
-    lr: float = rules.positive()
-    lr_schedule: str = rules.one_of(SCHEDULES)
-    max_grad_norm: float | None = rules.positive(optional=True)
-    gamma: float = rules.fraction()
     n_step: int = rules.repeats()
-    tau: float = rules.rule("a number above 0, up to 1", lambda tau: 0 < tau <= 1)
     minibatch_size: int = rules.at_least(1)
-    normalize_observations: bool = rules.flag()
     reward_scale: float = rules.positive()
-    clip_reward: bool = rules.flag()
-    hidden: list[int] = rules.layer_sizes()  # noqa: RUF009
-    activation: str = rules.one_of(ACTIVATIONS)
-    network: Any = rules.factory()  # noqa: RUF009
 
-    def __post_init__(self) -> None:
-        rules.check(self)
+
+@dataclass(frozen=True)
+class OffPolicySettings(ReplayLearnerSettings):
+    """For an algorithm with target networks."""
+
+    tau: float = rules.rule("a number above 0, up to 1", lambda tau: 0 < tau <= 1)
 
 
 @dataclass(frozen=True)
@@ -109,8 +95,9 @@ class Transitions(NamedTuple):
 
 
 def hindsight_of(settings: Any) -> str | None:
-    ours = isinstance(settings.replay, ReplaySettings) and not rules.is_own(settings.replay, "hindsight")
-    return settings.replay.hindsight if ours else None
+    return (
+        rules.optional(settings.replay, "hindsight") if isinstance(settings.replay, ReplaySettings) else None
+    )
 
 
 def why_on_host(setup: Setup, settings: Any) -> str | None:
@@ -151,28 +138,21 @@ def build_replay(setup: Setup, settings: Any, on_host: bool) -> ReplayBuffer:
     )
 
 
-class OffPolicy:
+class OffPolicy(Learner):
     """A subclass gives `build`, which makes `policy` and its other parts, and `learn`: one update.
 
     `learn` is captured if the class says `capturable = True`.
     """
 
-    Settings: ClassVar[type]
-    offline: ClassVar[bool] = False
-    policy: Any
-    policy_state = None
-    unread_by_graphs = ("_OffPolicy__frames", "_OffPolicy__updates")
+    unread_by_graphs = ("_frames_learned", "_updates_taken")
 
     def __init__(self, setup: Setup, settings: Any) -> None:
-        self.setup, self.settings = setup, settings
-        require_fit(settings, setup.device, samples=True)
         self.init_random_frames = 0 if self.offline else settings.init_random_frames
         self.updates_per_frame = 1 if self.offline else settings.updates_per_frame
         self.frames = self.updates = 0
-        self.descents: list[Descent] = []
-        space, layers = setup.observation_space, (settings.hidden, settings.activation, settings.network)
-        with seeded(setup.seed):
-            self.build(Architecture(space, *layers, *chosen_entries(settings, space)))
+        self._due_intervals: set[int] = set()
+        self._metric_means = RunningMeans(setup.device)
+        super().__init__(setup, settings, from_replay=True)
         self.why_host_replay = "it holds a dataset" if self.offline else why_on_host(setup, settings)
         self.replay = build_replay(setup, settings, on_host=bool(self.why_host_replay))
         self.prioritized = settings.replay.sampler == "prioritized"
@@ -183,55 +163,42 @@ class OffPolicy:
             1, min(fitting, MAX_PRIORITIZED_MINIBATCHES if self.prioritized else 256)
         )
 
-    def build(self, plan: Architecture) -> None:
-        raise NotImplementedError
-
     def learn(self, batch: Transitions) -> Metrics:
         raise NotImplementedError
 
-    def descent(self, loss: Loss, parameters: Iterable[Tensor]) -> Descent:
-        """An optimiser for `loss` that follows the configured rate and schedule."""
-        settings = self.settings
-        # The first has train/grad_norm, and one for `actor_loss` after it train/actor_grad_norm.
-        name = getattr(loss, "__name__", "other").removesuffix("_loss") + "_" if self.descents else ""
-        options: dict[str, Any] = {
-            "max_grad_norm": settings.max_grad_norm,
-            "norm_metric": f"train/{name}grad_norm",
-        }
-        descent = Descent(loss, parameters, self.setup, settings.lr, **options)
-        self.descents.append(descent)
-        return descent
-
     def is_due(self, interval: int) -> bool:
         """Whether this update is a multiple of `interval`. Each answer gets a graph of its own."""
-        if interval not in self.__intervals:
-            self.__intervals.add(interval)
+        if interval not in self._due_intervals:
+            self._due_intervals.add(interval)
             self.update_graphs.forget()  # they were told apart without it
-        return self.__updates % interval == 0
+        return self._updates_taken % interval == 0
 
     @property
     def updates(self) -> int:
         """So far, and inside `learn` counting the one under way."""
         forbid_in_graph("it reads self.updates, which a graph would keep as it was; use self.is_due(n)")
-        return self.__updates
+        return self._updates_taken
 
     @updates.setter
     def updates(self, count: int) -> None:
-        self.__updates = count
+        self._updates_taken = count
 
     @property
     def frames(self) -> int:
         """Those that have had their updates."""
         forbid_in_graph("it reads self.frames, which a graph would keep as it was; fill a tensor in `update`")
-        return self.__frames
+        return self._frames_learned
 
     @frames.setter
     def frames(self, count: int) -> None:
-        self.__frames = count
+        self._frames_learned = count
 
     def _updates_earned(self, frames: int) -> int:
         # The nudge keeps a product such as 0.29 * 100 from falling just short of a whole number.
         return math.floor(max(frames - self.init_random_frames, 0) * self.updates_per_frame + 1e-6)
+
+    def _updates_from_replay(self) -> int:
+        return self._updates_earned(self.setup.total_frames)
 
     def update(self, batch: TensorDict | None, clock: Clock) -> Metrics:
         if batch is not None:
@@ -240,35 +207,40 @@ class OffPolicy:
         if owed <= 0 or current_learners().any(len(self.replay) == 0)[0]:
             return {}
         so_far = progress(self.frames, self.setup.total_frames)
-        for descent in self.descents:
-            descent.scale_rate(SCHEDULES[self.settings.lr_schedule](so_far))
         self.replay.beta = self.settings.replay.beta + so_far * (1 - self.settings.replay.beta)
-        with self.update_graphs.running():
+        with self._updating(so_far):
             for done in range(0, owed, self.minibatches_per_draw):
                 self._learn_from_draw(min(owed - done, self.minibatches_per_draw))
-        self.__additions.check_first_update()
         self.frames = clock.frames
-        metrics: dict[str, Any] = self.__means.take()
-        if self.descents:
-            metrics.setdefault("train/lr", self.descents[0].rate.clone())
-        return metrics
+        return copied(self._logged_by_descents()) | self._metric_means.take()
 
     def _learn_from_draw(self, count: int) -> None:
         sample = self.replay.sample((count, self.settings.minibatch_size))
-        captured = self.update_graphs.capture(self.__update)
+        captured = self.update_graphs.capture(self._learn_from_minibatch)
         for update in captured.on_parts(self.transitions(sample), count, split_rows):
-            self.__updates += 1
-            self.__means.count(*update(frozenset(n for n in self.__intervals if self.__updates % n == 0)))
+            self._updates_taken += 1
+            self._metric_means.count(
+                *update(frozenset(n for n in self._due_intervals if self._updates_taken % n == 0))
+            )
         if self.prioritized:
             # The one wait for the device. A run that has diverged is stopped by its loss, not here.
-            self.replay.update_priority(sample["index"], self.__errors[-count:].cpu().nan_to_num(0.0, 0.0))
+            self.replay.update_priority(
+                sample["index"], self._newest_errors[-count:].cpu().nan_to_num(0.0, 0.0)
+            )
 
-    def __update(self, minibatch: Transitions) -> Any:
+    def _learn_from_minibatch(self, minibatch: Transitions) -> Any:
         metrics = dict(self.learn(minibatch))
+        if TD_ERROR not in metrics:
+            if self.prioritized:
+                raise InputError(
+                    f"algo.replay.sampler=prioritized needs {TD_ERROR!r} among the metrics of "
+                    f"{type(self).__name__}.learn; give it, or use algo.replay.sampler=uniform"
+                )
+            return self._metric_means.add(metrics)
         errors = metrics.pop(TD_ERROR).detach().abs()
         if self.prioritized:
-            self.__errors.copy_(torch.cat([self.__errors[1:], errors.mean(0).reshape(1, -1)]))
-        return self.__means.add({"train/td_error": errors.mean(), **metrics})
+            self._newest_errors.copy_(torch.cat([self._newest_errors[1:], errors.mean(0).reshape(1, -1)]))
+        return self._metric_means.add({"train/td_error": errors.mean(), **metrics})
 
     def transitions(self, sample: TensorDict) -> Transitions:
         """A `[minibatches, size]` sample as one long minibatch on the device."""
@@ -285,9 +257,9 @@ class OffPolicy:
             batch = map_tensors(lambda tensor: tensor.pin_memory().to(device, non_blocking=True), batch)
         elif device.type != "cpu":
             batch = map_tensors(lambda tensor: tensor.to(device), batch)
-        return self.update_graphs.capture(self.__prepare)(batch)
+        return self.update_graphs.capture(self._normalized)(batch)
 
-    def __prepare(self, batch: Transitions) -> Transitions:
+    def _normalized(self, batch: Transitions) -> Transitions:
         normalizer = self.policy.normalizer
         normalizer.observe(batch.observation)
         return Transitions(
@@ -300,34 +272,13 @@ class OffPolicy:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self.__additions.state_dict(), "frames": self.frames, "updates": self.updates}
+        return {**super().state_dict(), "frames": self.frames, "updates": self.updates}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not self.__additions.load_state_dict(state):
-            self.update_graphs.forget()
+        super().load_state_dict(state)
         self.frames, self.updates = state["frames"], state["updates"]
 
-    # These are made on first use, when a subclass has finished building. Two underscores keep a name apart
-    # from those of a subclass.
-
     @cached_property
-    def update_graphs(self) -> Executor:
-        self.__additions.connect()  # here, for a subclass with an `update` of its own
-        return executor_for(self, self._updates_earned(self.setup.total_frames), self.settings.minibatch_size)
-
-    @cached_property
-    def __additions(self) -> Additions:
-        return Additions(self)
-
-    @cached_property
-    def __means(self) -> RunningMeans:
-        return RunningMeans(self.setup.device)
-
-    @cached_property
-    def __intervals(self) -> set[int]:
-        return set()
-
-    @cached_property
-    def __errors(self) -> Tensor:
+    def _newest_errors(self) -> Tensor:
         """The absolute TD errors of the newest minibatches, oldest first."""
         return torch.zeros(self.minibatches_per_draw, self.settings.minibatch_size, device=self.setup.device)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+
+from runner.algorithms.blocks import settings as rules
 
 # Progress is a number, or in captured work a tensor, and the factor is of the same kind.
 SCHEDULES: dict[str, Callable[[Any], Any]] = {
@@ -23,3 +26,16 @@ def _cos(angle: Any) -> Any:
 def progress(frames: int, total_frames: int) -> float:
     """From 0 to 1. An endless run stays at 0."""
     return min(max(frames / total_frames, 0.0), 1.0) if total_frames > 0 else 0.0
+
+
+@dataclass(frozen=True)
+class EpsilonSettings:
+    epsilon_start: float = rules.fraction()
+    epsilon_end: float = rules.fraction()
+    epsilon_frames: int = rules.at_least(1)
+
+
+def epsilon_at(settings: EpsilonSettings, frames: int) -> float:
+    """By frames, not by the fraction of the run: a run that is made longer does not explore again."""
+    annealed = progress(frames, settings.epsilon_frames)
+    return (1 - annealed) * settings.epsilon_start + annealed * settings.epsilon_end

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import MISSING, Field, field, fields
-from types import MappingProxyType
+from dataclasses import field, fields
 from typing import Any
 
 from collectors.runtime.checks import require
@@ -52,8 +50,8 @@ def one_of(choices: Iterable[str], optional: bool = False) -> Any:
     return rule(f"one of {', '.join(names)}", lambda value: value in names, optional)
 
 
-def layer_sizes() -> Any:
-    return rule("a list of sizes above 0, such as [64,64]", lambda sizes: all(size > 0 for size in sizes))
+def layer_sizes(optional: bool = False) -> Any:
+    return rule("a list of sizes above 0, such as [64,64]", lambda sizes: all(n > 0 for n in sizes), optional)
 
 
 def factory() -> Any:
@@ -65,18 +63,10 @@ def with_default(setting: Any, default: Any) -> Any:
     return field(default=default, kw_only=True, metadata=setting.metadata)
 
 
-def allow_own(subclass: type, name: str) -> None:
-    """Let a subclass of some settings keep a `name` that it declared before they had one, in any position."""
-    if name in inspect.get_annotations(subclass):
-        own = vars(subclass).get(name, MISSING)
-        own = own if isinstance(own, Field) else field(default=own)
-        own.kw_only, own.metadata = True, MappingProxyType({**own.metadata, "own": True})
-        setattr(subclass, name, own)
-
-
-def is_own(settings: Any, name: str) -> bool:
-    """Whether the setting is not ours to act on, as a subclass has its own meaning for it or lacks it."""
-    return all(setting.name != name or "own" in setting.metadata for setting in fields(settings))
+def optional(settings: Any, name: str) -> Any:
+    """The value of a setting that not every class has. None if it lacks it, or means something else by it."""
+    ours = any(setting.name == name and "own" not in setting.metadata for setting in fields(settings))
+    return getattr(settings, name) if ours else None
 
 
 def check(settings: Any, node: str = "algo") -> None:

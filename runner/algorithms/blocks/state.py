@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from collectors.errors import InputError
 from runner.algorithms.blocks.descent import Descent
 from runner.networks.memory import Memory
 from runner.networks.mlp import MLP
 from runner.storage import migrations
-
-MAX_DEPTH = 5
-_OPAQUE = ("builtins", "collectors", "runner", "torch", "tensordict", "gymnasium", "logging")
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 @contextmanager
@@ -81,44 +75,25 @@ def upgraded(owner: object, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return state
 
 
-def find_parts(owner: object) -> dict[str, Any]:
-    """Modules, tensors that learn, optimisers and schedulers, each once, by their dotted paths from `owner`.
+class Parts:
+    """What an algorithm is made of, for saving and capturing it: those of its attributes that are modules."""
 
-    It looks inside containers, modules and a user's helper objects, but not at what a module has registered.
-    """
-    parts: dict[str, Any] = {}
-    seen, level = {id(owner)}, list(vars(owner).items())
-    for _ in range(MAX_DEPTH):
-        below = []
-        for name, value in sorted(level, key=lambda item: not isinstance(item[1], nn.Module)):
-            if id(value) in seen:
-                continue
-            seen.add(id(value))
-            if isinstance(value, nn.Module):
-                seen.update(map(id, [*value.modules(), *value.parameters()]))
-            learns = isinstance(value, Tensor) and value.requires_grad and value.is_leaf
-            if learns or isinstance(value, nn.Module | Optimizer | LRScheduler):
-                parts[name] = value
-            below += [
-                (f"{name}.{key}", item)
-                for key, item in _contents(value)
-                if not isinstance(item, int | float | str)
-            ]
-        level = below
-    return parts
+    def __init__(self, algorithm: object) -> None:
+        self.algorithm = algorithm
 
+    def find(self) -> dict[str, Any]:
+        return _modules(self.algorithm)
 
-def _contents(value: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, nn.Module):
-        return [
-            (f"{path}.{name}".lstrip("."), item)
-            for path, module in value.named_modules()
-            if not isinstance(module, Descent)
-            for name, item in vars(module).items()
-            if name not in _MODULE_INTERNALS
-        ]
-    if isinstance(value, dict | list | tuple):
-        return value.items() if isinstance(value, dict) else enumerate(value)
-    package = type(value).__module__.partition(".")[0]
-    opaque = package in _OPAQUE or isinstance(value, type | Tensor | Optimizer | LRScheduler)
-    return () if opaque else getattr(value, "__dict__", {}).items()
+    def before_update(self) -> None:
+        """The algorithm has been built whole."""
+
+    def after_update(self) -> None:
+        """Its optimisers have taken a step or more."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"tensors": save_modules(self.algorithm)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
+        """Returns whether every tensor stayed in place."""
+        load_modules(self.algorithm, state["tensors"])
+        return True

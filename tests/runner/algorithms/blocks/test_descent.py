@@ -46,6 +46,34 @@ def test_steps_on_another_device_are_torchs(second_device):
     check_against_torch(second_device, "adam", 0.5)
 
 
+def test_betas_weight_decay_and_a_rate_set_apart_are_adamws_and_a_scalar_does_not_decay():
+    torch.manual_seed(0)
+    theirs = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 2))
+    theirs.scalar = nn.Parameter(torch.ones(()))
+    theirs.register_forward_hook(lambda network, _, output: network.scalar * output)
+    ours = copy.deepcopy(theirs)
+    descend = descent_for(ours, "cpu", betas=(0.5, 0.9), weight_decay=2.0, max_grad_norm=0.5)
+    descend.set_apart("head", ours[1].parameters(), 0.04)
+    descend.scale_rate(0.5)
+    groups = [
+        {"params": theirs[0].parameters()},
+        {"params": theirs[1].parameters(), "lr": 0.02},
+        {"params": [theirs.scalar], "weight_decay": 0.0},
+    ]
+    oracle = torch.optim.AdamW(groups, 0.005, (0.5, 0.9), weight_decay=2.0, foreach=False)
+    for x in torch.randn(4, 4, 3):
+        descend(x)
+        oracle.zero_grad()
+        theirs(x).square().sum().backward()
+        nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
+        oracle.step()
+    assert_close(list(ours.parameters()), list(theirs.parameters()))
+    logged = {name.removeprefix("train/"): float(value) for name, value in descend.logged().items()}
+    assert logged == pytest.approx(
+        {"lr": 0.005, "head_lr": 0.02, "beta1": 0.5, "beta2": 0.9, "weight_decay": 2}
+    )
+
+
 def test_a_target_moves_part_of_the_way_and_copies_statistics():
     network = nn.BatchNorm1d(1)
     target = Target(network)

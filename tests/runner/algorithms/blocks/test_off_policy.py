@@ -4,7 +4,10 @@ import torch
 from gymnasium.spaces import Box
 from torch.testing import assert_close
 
+from runner.algorithms.blocks import OffPolicy
+from runner.algorithms.ddpg import DDPGSettings
 from runner.algorithms.interface import Clock
+from runner.networks.replay_policies import ActionScale, DeterministicPolicy
 from tests.runner.algorithms.building import feed, rollout, small
 
 
@@ -14,7 +17,7 @@ def seed():
 
 
 @pytest.mark.parametrize("sizes", [[120], [4] * 30, [12, 100, 8]])
-@pytest.mark.parametrize(("ratio", "expected"), [(0.29, 29), (0.01, 1), (2.75, 275)])
+@pytest.mark.parametrize(("ratio", "expected"), [(0.29, 29), (0.01, 1), (1.25, 125)])
 def test_the_ratio_of_updates_to_frames_holds_whatever_the_batch_sizes(sizes, ratio, expected):
     dqn = small("dqn", {"init_random_frames": 20, "updates_per_frame": ratio})
     for size, frames in zip(sizes, np.cumsum(sizes).tolist(), strict=True):
@@ -101,3 +104,36 @@ def test_the_dqn_target_holds_still_between_its_updates():
     assert torch.equal(dqn.target.copy.tower.mlp.weight0, start)
     feed(dqn, rollout(dqn), frames=32)
     assert torch.equal(dqn.target.copy.tower.mlp.weight0, dqn.policy.q.tower.mlp.weight0)
+
+
+class Cloning(OffPolicy):
+    """It has no critic."""
+
+    Settings = DDPGSettings
+
+    def build(self, plan):
+        self.policy = DeterministicPolicy(plan, ActionScale(self.setup.action_space, "Cloning"), False, 0.0)
+        self.descend = self.descent(self.loss, self.policy.parameters())
+
+    def loss(self, batch):
+        loss = (self.policy.actor(batch.observation).tanh() - batch.action).square().mean()
+        return loss, {"loss/actor": loss}
+
+    def learn(self, batch):
+        return self.descend(batch)
+
+
+def test_an_algorithm_with_no_td_error_trains_under_uniform_replay():
+    cloning = small("ddpg", {"lr": 0.05, "updates_per_frame": 6.0}, cls=Cloning)
+    batch = rollout(cloning)
+    batch["action"].fill_(0.5)
+    assert feed(cloning, batch).keys() == {"loss/actor", "train/grad_norm", "train/lr"}
+    assert_close(cloning.policy(batch["observation"][0]), torch.full((8, 2), 0.5), rtol=0, atol=0.05)
+
+
+def test_prioritised_replay_refuses_an_algorithm_with_no_td_error():
+    cloning = small("ddpg", {"replay": {"sampler": "prioritized"}}, cls=Cloning)
+    with pytest.raises(
+        ValueError, match=r"needs 'td_error' among the metrics of Cloning\.learn.*sampler=uniform"
+    ):
+        feed(cloning, rollout(cloning))

@@ -14,28 +14,33 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from collectors.errors import InputError
 from runner.algorithms.blocks.descent import Descent, backward
-from runner.algorithms.blocks.state import check_fit, find_parts, load_modules, save_modules
+from runner.algorithms.blocks.state import Parts, check_fit
+from runner.compat.search import find_parts
 from runner.learners import current_learners
 from runner.storage.checkpoints import portable, restored
 
 log = logging.getLogger(__name__)
 
 
-class Additions:
+class Additions(Parts):
     """A parameter that no optimiser has joins the first `Descent` whose loss gives it a gradient."""
 
     def __init__(self, algorithm: object) -> None:
-        self._algorithm, self._title = algorithm, type(algorithm).__name__
+        super().__init__(algorithm)
+        self._title = type(algorithm).__name__
         self._examined: set[Descent] = set()
         self._initial: dict[Tensor, Tensor] | None = None
 
-    def connect(self) -> None:
+    def find(self) -> dict[str, Any]:
+        return find_parts(self.algorithm)
+
+    def before_update(self) -> None:
         if self._initial is None:
             self._survey()
             self._initial = {parameter: parameter.detach().clone() for parameter in self._unowned}
 
     def _survey(self) -> None:
-        self._parts = find_parts(self._algorithm)
+        self._parts = self.find()
         self._owned: set[Tensor] = set()
         names: dict[Tensor, str] = {}
         for name, part in self._parts.items():
@@ -84,7 +89,7 @@ class Additions:
         descent.add(parameter, _moments_name(self._unowned.pop(parameter)))
         self._owned.add(parameter)
 
-    def check_first_update(self) -> None:
+    def after_update(self) -> None:
         """Refuse a parameter that the subclass's own `backward()` has reached, and nothing has moved."""
         initial, self._initial = self._initial or {}, {}
         if initial:
@@ -100,7 +105,7 @@ class Additions:
         """Those that `save_modules` does not see."""
         tensors: dict[str, Tensor] = {}
         for name, part in self._parts.items():
-            if isinstance(part, nn.Module) and name not in vars(self._algorithm):
+            if isinstance(part, nn.Module) and name not in vars(self.algorithm):
                 tensors |= part.state_dict(prefix=f"{name}.")
             elif isinstance(part, nn.Parameter) or (isinstance(part, Tensor) and part in self._owned):
                 tensors[name] = part.detach()
@@ -114,10 +119,10 @@ class Additions:
         self._survey()
         optimizers = {name: part.state_dict() for name, part in self._optimizers().items()}
         added = portable({"added": self._tensors(), "optimizers": optimizers})
-        return {"tensors": save_modules(self._algorithm), **added}
+        return super().state_dict() | added
 
     def load_state_dict(self, state: Mapping[str, Any]) -> bool:
-        """Returns whether every tensor stayed in place. An addition that one side lacks is passed over."""
+        """An addition that one side lacks is passed over."""
         self._survey()
         saved = {**state["tensors"], **state.get("added", {})}
         for owner, part in self._parts.items():
@@ -126,7 +131,7 @@ class Additions:
                     self._adopt(part, parameter)
         tensors = {name: tensor for name, tensor in self._tensors().items() if name in saved}
         check_fit(tensors, {name: saved[name] for name in tensors})
-        load_modules(self._algorithm, state["tensors"])
+        super().load_state_dict(state)
         for name, tensor in tensors.items():
             tensor.copy_(saved[name].to(tensor.device))
         optimizers, theirs = self._optimizers(), state.get("optimizers", {})

@@ -1,6 +1,5 @@
 """What a subclass adds is trained and saved."""
 
-import functools
 import io
 from types import SimpleNamespace
 
@@ -159,18 +158,3 @@ def test_a_subclasss_private_names_are_its_own(name):
         torch.manual_seed(0)
         feed(algorithm, batch)
     assert_close(crowded.state_dict(), plain.state_dict())
-
-
-def test_a_compiled_loss_trains_what_it_reaches_at_first_and_what_it_reaches_later(monkeypatch):
-    class Late(PPO):
-        def loss(self, batch, clip):
-            loss, metrics = super().loss(batch, clip)
-            return loss + (self.early + self.late if self.started else self.early), metrics
-
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
-    settings = {"lr": 0.1, "lr_schedule": "constant", "max_grad_norm": None}
-    algorithm = small("ppo", settings, cls=Late, compile="default")
-    algorithm.early, algorithm.late = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(()))
-    for algorithm.started in (False, True):
-        feed(algorithm, rollout(algorithm))
-    assert (algorithm.early.item(), algorithm.late.item()) == pytest.approx((-0.4, -0.2), abs=1e-4)

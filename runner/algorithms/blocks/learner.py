@@ -1,0 +1,98 @@
+"""What the three bases share: building, the optimisers and their schedule, capturing and saving."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from collectors.capture.executor import Executor
+from runner.algorithms.blocks import settings as rules
+from runner.algorithms.blocks.capture import executor_for
+from runner.algorithms.blocks.descent import Descent, Loss
+from runner.algorithms.blocks.learner_settings import architecture
+from runner.algorithms.blocks.schedules import SCHEDULES
+from runner.algorithms.blocks.sizes import require_fit
+from runner.algorithms.blocks.state import Parts, seeded
+from runner.algorithms.interface import Setup
+from runner.networks.towers import Architecture
+
+
+class Learner:
+    Settings: ClassVar[type]
+    offline: ClassVar[bool] = False
+    parts_kind: ClassVar[type[Parts]] = Parts
+    policy: Any
+    policy_state: Any = None
+
+    def __init__(self, setup: Setup, settings: Any, from_replay: bool) -> None:
+        self.setup, self.settings = setup, settings
+        require_fit(settings, setup.device, samples=from_replay)
+        self.actor_lr = rules.optional(settings, "actor_lr") or settings.lr
+        self.critic_lr = rules.optional(settings, "critic_lr") or settings.lr
+        self.descents: list[Descent] = []
+        with seeded(setup.seed):
+            self.build(architecture(settings, setup.observation_space))
+
+    def build(self, plan: Architecture) -> None:
+        """Make `policy`, the other networks and the optimisers, as attributes and on `setup.device`."""
+        raise NotImplementedError
+
+    def descent(
+        self, loss: Loss, parameters: Iterable[Tensor], kind: type[Descent] = Descent, **options: Any
+    ) -> Descent:
+        """An optimiser for `loss`, on the run's schedule. `options` such as `lr` override the settings."""
+        settings = self.settings
+        # The first has train/grad_norm, and one for `actor_loss` after it train/actor_grad_norm.
+        name = getattr(loss, "__name__", "other").removesuffix("_loss") + "_" if self.descents else ""
+        configured: dict[str, Any] = {
+            "lr": settings.lr,
+            "betas": rules.optional(settings, "betas"),
+            "weight_decay": rules.optional(settings, "weight_decay") or 0.0,
+            "max_grad_norm": settings.max_grad_norm,
+            "prefix": f"train/{name}",
+            "norm_metric": f"train/{name}grad_norm",
+        }
+        self.descents.append(kind(loss, parameters, self.setup, **configured | options))
+        return self.descents[-1]
+
+    def _scheduled_descents(self) -> Sequence[Descent]:
+        return self.descents
+
+    def _logged_by_descents(self) -> dict[str, Any]:
+        return {name: x for descent in self._scheduled_descents() for name, x in descent.logged().items()}
+
+    @contextmanager
+    def _updating(self, so_far: float) -> Iterator[None]:
+        """Around the optimiser steps that a batch earns, when the fraction `so_far` of the run has passed."""
+        if schedule := SCHEDULES.get(self.settings.lr_schedule):  # any other is the algorithm's to follow
+            for descent in self._scheduled_descents():
+                descent.scale_rate(schedule(so_far))
+        with self.update_graphs.running():
+            yield
+        self.own_parts.after_update()
+
+    def _updates_from_replay(self) -> int | None:
+        """In the whole run."""
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.own_parts.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not self.own_parts.load_state_dict(state):
+            self.update_graphs.forget()
+
+    # These are made on first use, when a subclass has finished building.
+
+    @cached_property
+    def own_parts(self) -> Parts:
+        return self.parts_kind(self)
+
+    @cached_property
+    def update_graphs(self) -> Executor:
+        self.own_parts.before_update()
+        return executor_for(self, self._updates_from_replay())

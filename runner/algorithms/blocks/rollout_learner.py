@@ -1,0 +1,148 @@
+"""The base of algorithms that learn from each batch as it comes, and then drop it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from collectors.capture.executor import piece
+from collectors.capture.python_state import opts_in
+from runner.algorithms.blocks import settings as rules
+from runner.algorithms.blocks.descent import Descent, Metrics
+from runner.algorithms.blocks.estimators import Trajectories
+from runner.algorithms.blocks.lag_limit import LagLimit
+from runner.algorithms.blocks.learner import Learner
+from runner.algorithms.blocks.learner_settings import LearnerSettings
+from runner.algorithms.blocks.metrics import copied, mean_of
+from runner.algorithms.blocks.reward_scaler import RewardScaler
+from runner.algorithms.blocks.schedules import progress
+from runner.algorithms.blocks.statistics import frames_in, none_counts, step_weights
+from runner.algorithms.interface import Clock, Setup
+from runner.networks.nested import Observation, merge_time, pick, split_rows
+
+
+@dataclass(frozen=True)
+class RolloutSettings(LearnerSettings):
+    max_policy_lag: int = rules.at_least(0)
+    normalize_rewards: bool = rules.flag()
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """The further settings of an algorithm that goes over each batch in minibatches."""
+
+    epochs: int = rules.repeats()
+    minibatch_size: int = rules.at_least(1)
+
+
+class Rollout(NamedTuple):
+    """A batch, made ready for its targets. `[steps]` is `[envs * time]`."""
+
+    batch: TensorDict  # as it was collected, `[envs, time]`
+    observation: Observation  # `[steps, ...]`, normalised
+    next_observation: Observation  # the same; at an episode's end, the true final one
+    reward: Tensor  # `[envs, time]`, clipped and scaled
+    terminated: Tensor  # `[envs, time]`
+    done: Tensor  # `[envs, time]`
+    weight: Tensor  # `[steps]`: 0 at steps that must be skipped, and 1 on average
+
+    def trajectories(self, value: Tensor, next_value: Tensor) -> Trajectories:
+        """What an estimator takes, given the `[steps]` values of the two observations."""
+        values = value.reshape(self.done.shape), next_value.reshape(self.done.shape)
+        return Trajectories(self.reward, *values, self.terminated, self.done)
+
+
+class RolloutLearner(Learner):
+    """A subclass gives `build`, which makes `policy` and the optimiser `descend`; `targets`; and a loss.
+
+    All that `update` calls, from `experience` to `learn`, is captured if the class says `capturable = True`.
+    """
+
+    Settings: ClassVar[type] = RolloutSettings
+    init_random_frames = 0
+    replay = None
+    descend: Descent
+
+    def __init__(self, setup: Setup, settings: Any) -> None:
+        super().__init__(setup, settings, from_replay=False)
+        self.scale_reward = None
+        if settings.normalize_rewards:
+            self.scale_reward = RewardScaler(settings.gamma, setup.num_envs).to(setup.device)
+        self.lag_limit = LagLimit(settings.max_policy_lag, setup.device)
+        # Tensors, as a graph would keep the numbers that it was captured with.
+        self._run_progress = torch.zeros((), device=setup.device)
+        self._newest_version = torch.zeros((), dtype=torch.int64, device=setup.device)
+
+    def update(self, batch: TensorDict, clock: Clock) -> Metrics:
+        so_far = progress(clock.frames - frames_in(batch), self.setup.total_frames)
+        self._run_progress.fill_(so_far)
+        self._newest_version.fill_(clock.policy_version)
+        with self._updating(so_far):
+            learn_from = self.update_graphs.capture(self._learn_from_batch)
+            return copied(learn_from(batch, self._run_progress if opts_in(self) else so_far))
+
+    def _learn_from_batch(self, batch: TensorDict, so_far: float | Tensor) -> Metrics:
+        experience, fresh = self._fresh_experience(batch)
+        metrics = self.learn(experience, so_far, skip=none_counts(experience.weight))
+        stale = 1 - fresh.float().mean()
+        if (real := batch.get(("collector", "mask"), None)) is not None:
+            stale = (real & ~fresh).sum() / real.sum().clamp(min=1)
+        metrics = self.diagnosed(batch, experience, self._logged_by_descents() | metrics)
+        return {**metrics, "train/stale_fraction": stale}
+
+    @piece
+    def _fresh_experience(self, batch: TensorDict) -> tuple[Any, Tensor]:
+        fresh = self.lag_limit.fresh(batch["collector", "policy_version"], self._newest_version)
+        return self.experience(batch, fresh), fresh
+
+    @torch.no_grad()
+    def experience(self, batch: TensorDict, fresh: Tensor) -> Any:
+        """Update the normalisers with an `[envs, time]` batch, and work out its targets."""
+        normalizer, shape, after = self.policy.normalizer, batch.batch_size, batch["next"]
+        mask, is_init = batch.get(("collector", "mask"), None), batch["is_init"].reshape(shape)
+        mask = None if mask is None else mask.reshape(shape)
+
+        raw = merge_time(batch["observation"])
+        observation, next_observation = normalizer(raw), normalizer(merge_time(after["observation"]))
+        # Only now, so that the batch is learned from as the policy saw it.
+        normalizer.observe(raw, None if mask is None else mask.flatten())
+
+        reward = after["reward"].reshape(shape)
+        if self.settings.clip_reward:
+            reward = reward.clamp(-1.0, 1.0)
+        if self.scale_reward is not None:
+            reward = self.scale_reward(reward, is_init, batch["collector", "traj_ids"], mask)
+        terminated, done = after["terminated"].reshape(shape), after["done"].reshape(shape)
+        # A restarted worker's episodes end with no flag: only the next step's `is_init` tells.
+        done = done | torch.cat([is_init[:, 1:], done[:, -1:]], dim=1)
+        weight = step_weights(fresh if mask is None else fresh & mask)
+        return self.targets(Rollout(batch, observation, next_observation, reward, terminated, done, weight))
+
+    def targets(self, rollout: Rollout) -> Any:
+        """What the loss needs of each step: a named tuple of `[steps, ...]` tensors, with the `weight`."""
+        raise NotImplementedError
+
+    def learn(self, batch: Any, progress: Any, skip: Tensor) -> Metrics:
+        """`progress` goes from 0 to 1. It is a float, or for a capturable class a tensor."""
+        minibatches = (part for _ in range(self.settings.epochs) for part in self.minibatches(batch))
+        return mean_of([self.descend(minibatch, skip=skip) for minibatch in minibatches])
+
+    def minibatches(self, batch: Any) -> Sequence[Any]:
+        """Even, shuffled parts of about `minibatch_size` steps. A recurrent policy gets whole rows."""
+        rows = len(batch.weight)
+        count = min(rows, round(batch.weight.numel() / self.settings.minibatch_size))
+        if count <= 1:
+            return [batch]
+        return split_rows(pick(batch, torch.rand(rows, device=self.setup.device).argsort()), count)
+
+    def diagnosed(self, batch: TensorDict, experience: Any, metrics: Metrics) -> Metrics:
+        """The metrics of `learn`, with any that describe the whole batch."""
+        return metrics
+
+    def _scheduled_descents(self) -> Sequence[Descent]:
+        return [self.descend, *(other for other in self.descents[1:] if other is not self.descend)]
