@@ -138,6 +138,6 @@ def _missing_key(hydra: Hydra, config_name: str, overrides: list[str], key: str)
     choices = [item for item in overrides if hydra.config_loader.get_group_options(item.partition("=")[0])]
     if any(item.startswith("algo=") and "," in item for item in choices) and key.startswith("algo."):
         return f"{key} is not a key of every algo in the sweep; correct it, or sweep them separately"
-    config = preview(hydra, config_name, choices)
+    config = preview(hydra, config_name, choices + [x for x in overrides if x.startswith("algo._target_=")])
     known = flatten(OmegaConf.to_container(config))  # type: ignore[arg-type]
     return unknown_key(key, (name for name in known if key.startswith("hydra.") == name.startswith("hydra.")))

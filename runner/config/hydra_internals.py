@@ -7,6 +7,7 @@ by what the others say, or to run a sweeper from outside the `hydra_plugins` pac
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from hydra import version
 from hydra._internal.callbacks import Callbacks as SweepCallbacks
@@ -55,6 +56,15 @@ class Loader(ConfigLoaderImpl):
     def arranged(self, defaults: list[ResultDefault]) -> list[ResultDefault]:
         return defaults
 
+    def complete(self, config: DictConfig, overrides: list[str]) -> None:
+        """Add to what the files say, before the overrides are applied."""
+
+    def load_configuration(
+        self, config_name: str | None, overrides: list[str], *args: Any, **kwargs: Any
+    ) -> DictConfig:
+        self._overrides = overrides
+        return super().load_configuration(config_name, overrides, *args, **kwargs)
+
     def defaults_of(self, config_name: str) -> list[ResultDefault]:
         """That file, with those that it extends."""
         return create_defaults_list(self.files, config_name, [], False, False).defaults
@@ -63,7 +73,9 @@ class Loader(ConfigLoaderImpl):
         self, defaults: list[ResultDefault], repo: IConfigRepository
     ) -> DictConfig:
         self.files = repo
-        return super()._compose_config_from_defaults_list(self.arranged(defaults), repo)
+        config = super()._compose_config_from_defaults_list(self.arranged(defaults), repo)
+        self.complete(config, self._overrides)
+        return config
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from collectors.runtime.checks import require_one_of
 from runner.config.dotted_keys import flatten
 from runner.config.hydra_internals import Loader
 from runner.config.logger_list import logger_choice, with_loggers_apart
+from runner.config.own_defaults import add_own_defaults
 
 NONE = "none"
 
@@ -84,6 +85,9 @@ class PresetLoader(Loader):
                 own = self.defaults_of(f"preset/{preset.name}")
                 defaults = [*defaults[:after], *own, *defaults[after:]]
         return with_loggers_apart(defaults)
+
+    def complete(self, config: DictConfig, overrides: list[str]) -> None:
+        add_own_defaults(config, overrides)
 
     def _candidates(self, config: DictConfig) -> Iterator[Preset]:
         envs, env = self._lineage("env"), _plain_env(config)
