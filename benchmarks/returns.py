@@ -45,13 +45,14 @@ def zoo(algo: str, env: str, published: str) -> Row:
 SMALL = {
     **{
         name: Row(f"{name.upper()}, CartPole", f"algo={name} env=cartpole", 475)
-        for name in ("ppo", "a2c", "reinforce", "dqn")
+        for name in ("ppo", "a2c", "reinforce", "dqn", "pqn")
     },
     "dqn_acrobot": Row("DQN, Acrobot", "algo=dqn env=acrobot", -90),
     **{
         name: Row(f"{name.upper()}, Pendulum", f"algo={name} env=pendulum", -200, records=name == "sac")
         for name in ("ddpg", "td3", "sac", "redq")
     },
+    "crossq": Row("CrossQ, Pendulum", "algo=crossq env=pendulum", -200),
     **{
         name: Row(
             f"{name.upper()}, Pendulum, from SAC's run", f"algo={name} env=pendulum", -250, offline=True

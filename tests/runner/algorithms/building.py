@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 from hydra.utils import get_class
@@ -15,9 +16,10 @@ from runner.config.typed import convert
 
 CONF = Path(__file__).parents[3] / "conf"
 ON_POLICY = ["ppo", "a2c", "reinforce"]
-OFF_POLICY = ["dqn", "ddpg", "td3", "sac", "redq"]
+OFF_POLICY = ["dqn", "ddpg", "td3", "sac", "redq", "crossq"]
 OFFLINE = ["cql", "iql"]
-ALL = ON_POLICY + OFF_POLICY + OFFLINE
+ROLLOUT = [*ON_POLICY, "pqn"]
+ALL = ROLLOUT + OFF_POLICY + OFFLINE
 VECTOR = Box(-5.0, 5.0, (3,))
 
 
@@ -28,7 +30,7 @@ def build(name, settings=None, observation_space=VECTOR, action_space=None, devi
     built_in = get_class(arguments.pop("_target_"))
     cls = cls or built_in
     if action_space is None:
-        action_space = Discrete(3) if name == "dqn" else Box(-1.0, 1.0, (2,))
+        action_space = Discrete(3) if name in ("dqn", "pqn") else Box(-1.0, 1.0, (2,))
     setup = Setup(observation_space, action_space, torch.device(device), **{"total_frames": 10_000, **setup})
     return cls(setup, convert(cls.Settings, arguments, "algo"))
 
@@ -36,11 +38,13 @@ def build(name, settings=None, observation_space=VECTOR, action_space=None, devi
 def small(name, settings=None, **keywords):
     """With tiny networks, and learning from the first frame."""
     tiny = {"hidden": [8]}
-    if name not in ON_POLICY:
+    if name not in ROLLOUT:
         tiny |= {"minibatch_size": 8, "replay": {"capacity": 10_000}}
     if name in OFF_POLICY:
         tiny |= {"init_random_frames": 0, "updates_per_frame": 0.125}
-    tiny |= {"ppo": {"epochs": 1, "minibatch_size": 8}, "redq": {"policy_delay": 1}}.get(name, {})
+    if name in ("ppo", "pqn"):
+        tiny |= {"epochs": 1, "minibatch_size": 8}
+    tiny |= {"redq": {"policy_delay": 1}, "crossq": {"policy_delay": 1, "critic_hidden": None}}.get(name, {})
     return build(name, OmegaConf.merge(tiny, settings or {}), **keywords)
 
 
@@ -113,3 +117,14 @@ def same_state(one, other):
         same_state(a, b) if isinstance(a, dict) else torch.equal(torch.as_tensor(a), torch.as_tensor(b))
         for a, b in ((one[key], other[key]) for key in one)
     )
+
+
+def slow_but(cases, *quick):
+    """Parameters for a test, of which all but the `quick` ones are marked slow."""
+    assert all(case in cases for case in quick)
+    return [
+        case
+        if case in quick
+        else pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.slow)
+        for case in cases
+    ]

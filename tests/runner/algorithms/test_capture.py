@@ -19,7 +19,7 @@ from runner.algorithms.blocks import descent
 from runner.algorithms.interface import Clock
 from runner.algorithms.ppo import PPO
 from runner.algorithms.sac import SAC
-from tests.runner.algorithms.building import ALL, OFFLINE, ON_POLICY, feed, rollout, small
+from tests.runner.algorithms.building import ALL, OFFLINE, ROLLOUT, feed, rollout, slow_but, small
 from tests.runner.released_subclasses import DelayedSAC, PhasicPPO
 from tests.runner.tiny_envs import Puzzle
 
@@ -30,6 +30,8 @@ OWN = {
     "dqn": {"target_update_interval": 5},
     "td3": {"policy_delay": 3},
     "redq": {"policy_delay": 3, "critics": 3},
+    "crossq": {"policy_delay": 3, "norm_warmup": 20},
+    "pqn": {"epochs": 2, "epsilon_frames": 100},
     "cql": {"sampled_actions": 2},
 }
 
@@ -52,7 +54,7 @@ def mode(request):
 
 
 def make(name, settings=None, **keywords):
-    pace = {} if name in ON_POLICY + OFFLINE else {"updates_per_frame": 0.25}
+    pace = {} if name in ROLLOUT + OFFLINE else {"updates_per_frame": 0.25}
     settings = MOVING | pace | OWN.get(name, {}) | (settings or {})
     return small(name, settings, total_frames=400, **keywords)
 
@@ -90,7 +92,7 @@ def assert_captured_like_eager(mode, name, settings=None, train=train, **keyword
     return captured
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", slow_but(ALL, "ppo", "pqn", "crossq"))
 def test_schedules_targets_delayed_steps_and_a_resume_come_out_as_they_do_eagerly(mode, name):
     def train_and_go_back(algorithm):
         rows = train(algorithm, count=3)
@@ -104,24 +106,30 @@ def test_schedules_targets_delayed_steps_and_a_resume_come_out_as_they_do_eagerl
     assert_captured_like_eager(mode, name, train=train_and_go_back)
 
 
+OPTIONS = [
+    ("ppo", {"norm": "layer", "residual": True, "critic_lr": 0.02, "weight_decay": 0.1}, {}),
+    ("a2c", {"norm": "batch"}, {}),
+    ("redq", {"norm": "batch", "residual": True}, {}),
+    ("ppo", {"recurrent": "lstm"}, {}),
+    ("a2c", {"recurrent": "gru"}, {}),
+    ("ppo", {"target_kl": 1e-3, "epochs": 4}, {}),
+    ("ppo", {"lr_schedule": "adaptive"}, {}),
+    ("ppo", {"estimator": "td_lambda", "minibatch_size": 5, "entropy_coef": 0.1}, {}),
+    ("ppo", {"estimator": "vtrace"}, {}),
+    ("ppo", {"activation": "gelu"}, {"action_space": Discrete(3)}),
+    ("ppo", {"activation": "elu"}, {"action_space": MultiDiscrete([2, 3])}),
+    ("reinforce", {"activation": "silu", "baseline": False}, {"action_space": MultiBinary(2)}),
+    ("dqn", {"replay": {"sampler": "prioritized"}, "dueling": True, "n_step": 2}, {}),
+    ("sac", {"replay": {"sampler": "prioritized"}, "updates_per_frame": 0.7}, {}),
+    ("ppo", {"recurrent": "lstm"}, {"precision": "bfloat16"}),
+    ("sac", {}, {"precision": "bfloat16"}),
+    ("td3", {}, {"precision": "tf32"}),
+]
+
+
 @pytest.mark.parametrize(
     ("name", "settings", "setup"),
-    [
-        ("ppo", {"recurrent": "lstm"}, {}),
-        ("a2c", {"recurrent": "gru"}, {}),
-        ("ppo", {"target_kl": 1e-3, "epochs": 4}, {}),
-        ("ppo", {"lr_schedule": "adaptive"}, {}),
-        ("ppo", {"estimator": "td_lambda", "minibatch_size": 5, "entropy_coef": 0.1}, {}),
-        ("ppo", {"estimator": "vtrace"}, {}),
-        ("ppo", {"activation": "gelu"}, {"action_space": Discrete(3)}),
-        ("ppo", {"activation": "elu"}, {"action_space": MultiDiscrete([2, 3])}),
-        ("reinforce", {"activation": "silu", "baseline": False}, {"action_space": MultiBinary(2)}),
-        ("dqn", {"replay": {"sampler": "prioritized"}, "dueling": True, "n_step": 2}, {}),
-        ("sac", {"replay": {"sampler": "prioritized"}, "updates_per_frame": 0.7}, {}),
-        ("ppo", {"recurrent": "lstm"}, {"precision": "bfloat16"}),
-        ("sac", {}, {"precision": "bfloat16"}),
-        ("td3", {}, {"precision": "tf32"}),
-    ],
+    slow_but(OPTIONS, OPTIONS[0]),
     ids=str,
 )
 def test_each_option_comes_out_as_it_does_eagerly(mode, name, settings, setup):
@@ -133,6 +141,7 @@ def test_each_option_comes_out_as_it_does_eagerly(mode, name, settings, setup):
         assert_captured_like_eager(mode, name, settings, **setup)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shows", ["image_stack", "nested"])
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
 def test_images_and_dicts_from_a_real_collector_come_out_as_they_do_eagerly(mode, name, shows):
@@ -150,7 +159,7 @@ def test_images_and_dicts_from_a_real_collector_come_out_as_they_do_eagerly(mode
         assert_captured_like_eager(mode, name, {"lr": 1e-4}, train=train_on_env, **spaces)
 
 
-@pytest.mark.parametrize("settings", [{}, {"recurrent": "gru"}, {"target_kl": 1e-3}], ids=str)
+@pytest.mark.parametrize("settings", slow_but([{}, {"recurrent": "gru"}, {"target_kl": 1e-3}], {}), ids=str)
 def test_an_update_too_large_for_one_graph_is_captured_step_by_step(mode, settings, monkeypatch):
     eager, captured = twins(mode, "ppo", {"minibatch_size": 3, **settings})
     monkeypatch.setattr(type(captured.update_graphs.backend), "max_calls", 10)
@@ -164,7 +173,7 @@ def test_an_update_too_large_for_one_graph_is_captured_step_by_step(mode, settin
     ]
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", slow_but(ALL, "ppo", "sac"))
 def test_the_cuda_code_gives_the_eager_result_on_a_stand_in(name, stand_in_gpu):
     eager, captured = twins(Mode("on", "cuda:0"), name)
     assert_close(train(captured), train(eager), rtol=0, atol=0)
@@ -176,7 +185,9 @@ def test_the_cuda_code_gives_the_eager_result_on_a_stand_in(name, stand_in_gpu):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_what_compile_asks_for_on_a_gpu_gives_the_eager_noise_and_weights(device):
     """With no GPU, torch's compiler is given the same trace on the CPU."""
-    eager, compiled = twins(mode := Mode("auto", device, "reduce-overhead"), "td3", {"policy_delay": 1})
+    eager, compiled = twins(
+        mode := Mode("auto", device, "reduce-overhead"), "td3", {"policy_delay": 1, "weight_decay": 0.1}
+    )
     if device == "cpu":
         compiled.update_graphs.backend = Fused()
     assert_same(mode, train(compiled, count=3), train(eager, count=3))
@@ -225,7 +236,7 @@ def dropping(space):
     return nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.5))
 
 
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("change", slow_but(CHANGES, "gradient hook"))
 def test_whatever_changes_the_work_later_captures_it_anew(mode, change, caplog):
     def train_with_change(algorithm):
         rows = train(algorithm, count=3)
@@ -237,6 +248,7 @@ def test_whatever_changes_the_work_later_captures_it_anew(mode, change, caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
     [(name, {}) for name in ALL]
@@ -284,7 +296,9 @@ class SlowTarget(SAC):
         return metrics
 
 
-@pytest.mark.parametrize(("name", "cls"), [("ppo", WithHead), ("sac", SlowTarget)])
+@pytest.mark.parametrize(
+    ("name", "cls"), slow_but([("ppo", WithHead), ("sac", SlowTarget)], ("ppo", WithHead))
+)
 def test_a_subclass_that_opts_in_is_captured(mode, name, cls):
     assert_captured_like_eager(mode, name, cls=cls)
 
@@ -346,7 +360,7 @@ def test_check_catches_a_subclass_that_opts_in_wrongly(name, cls, cause):
         train(make(name, cls=cls, graphs="check"))
 
 
-@pytest.mark.parametrize(("name", "cls", "cause"), MISTAKES)
+@pytest.mark.parametrize(("name", "cls", "cause"), slow_but(MISTAKES, MISTAKES[0]))
 def test_auto_warns_once_and_goes_on_eagerly_to_the_same_weights(mode, name, cls, cause, caplog):
     pace = {"updates_per_frame": 0.375} if name == "sac" else {}  # the first batch is enough to capture
     eager, fallen = twins(mode, name, pace, cls=cls)
@@ -365,6 +379,7 @@ class CapturableEncoder(Encoder):
     capturable = True
 
 
+@pytest.mark.slow
 def test_a_network_that_opts_in_is_captured(mode):
     assert_captured_like_eager(mode, "sac", {"network": {"_target_": f"{__name__}.CapturableEncoder"}})
 
@@ -380,13 +395,13 @@ def test_a_network_that_opts_in_is_captured(mode):
 )
 def test_a_class_that_has_not_opted_in_runs_eagerly_and_is_named(mode, name, keywords, culprit):
     algorithm = make(name, **mode._asdict(), **keywords)
-    train(algorithm)
+    train(algorithm, count=5)
     assert (
         str(algorithm.update_graphs) == f"eager ({culprit} does not say `capturable = True` in its own body)"
     )
 
 
-@pytest.mark.parametrize("kind", ["forward", "gradient"])
+@pytest.mark.parametrize("kind", slow_but(["forward", "gradient"], "gradient"))
 def test_a_hook_with_python_state_is_always_called_whenever_it_is_added(mode, kind):
     algorithm, calls = make("sac", **mode._asdict()), []
     train(algorithm, count=3)
@@ -400,7 +415,7 @@ def test_a_hook_with_python_state_is_always_called_whenever_it_is_added(mode, ki
     assert "has a hook" in str(algorithm.update_graphs)
 
 
-@pytest.mark.parametrize("name", ["ppo", "sac"])
+@pytest.mark.parametrize("name", slow_but(["ppo", "sac"], "ppo"))
 def test_metrics_that_were_returned_are_not_overwritten_by_later_replays(mode, name):
     algorithm = make(name, **mode._asdict())
     train(algorithm, count=4)

@@ -1,8 +1,8 @@
 """What every algorithm promises the training loop."""
 
-import functools
 import io
 import math
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -15,7 +15,18 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner.algorithms.interface import Clock
-from tests.runner.algorithms.building import ALL, CONF, VECTOR, build, feed, rollout, same_state, small
+from runner.config.dotted_keys import flatten
+from tests.runner.algorithms.building import (
+    ALL,
+    CONF,
+    VECTOR,
+    build,
+    feed,
+    rollout,
+    same_state,
+    slow_but,
+    small,
+)
 
 NORMALIZED = {"normalize_observations": True}
 WITH_RECURRENT = [(name, {}) for name in ALL] + [("ppo", {"recurrent": kind}) for kind in ("lstm", "gru")]
@@ -87,7 +98,7 @@ def test_an_early_state_acts_as_it_did_and_acting_leaves_the_statistics_alone(na
 
 
 @pytest.mark.usefixtures("noise_from_the_cpu")
-@pytest.mark.parametrize(("name", "settings"), WITH_RECURRENT)
+@pytest.mark.parametrize(("name", "settings"), slow_but(WITH_RECURRENT, ("ppo", {}), ("sac", {})))
 def test_an_update_on_another_device_is_the_one_on_the_cpu(name, settings, second_device):
     here = small(name, settings | NORMALIZED)
     there = small(name, settings | NORMALIZED, device=second_device, graphs="off")
@@ -138,35 +149,7 @@ def test_an_update_never_waits_for_the_gpu(name, mode):
     assert all(math.isfinite(value) for value in metrics.values())
 
 
-def check_compiled_against_eager(name, settings, mode):
-    torch.compiler.reset()
-    eager, compiled = small(name, settings), small(name, settings, compile=mode)
-    batch, frames = rollout(eager), 2 if eager.offline else 16
-    for so_far in (frames, 2 * frames):  # an optimiser's first step is never compiled
-        expected = pytest.approx(train(eager, batch, so_far), rel=1e-3, abs=1e-4)
-        assert train(compiled, batch, so_far) == expected
-    with torch.compiler.set_stance("fail_on_recompile"):  # although the schedules have moved on
-        train(compiled, batch, 3 * frames)
-    train(eager, batch, 3 * frames)
-    assert_close(compiled.state_dict(), eager.state_dict(), rtol=1e-3, atol=1e-4)
-
-
-@pytest.mark.parametrize("name", ALL)
-def test_each_loss_compiles_to_one_graph_that_agrees_with_eager(name, monkeypatch):
-    # Generating C++ for all ten would take minutes. This traces the same graphs and runs them as they are.
-    trace = functools.partial(torch.compile, backend="aot_eager", fullgraph=True, dynamic=False)
-    monkeypatch.setattr(torch, "compile", lambda loss, **_: trace(loss))
-    settings = {"lr_schedule": "linear"} | ({"clip_schedule": "linear"} if name == "ppo" else {})
-    check_compiled_against_eager(name, settings, "default")
-
-
-@pytest.mark.parametrize(("name", "mode"), [("ppo", "default"), ("sac", "reduce-overhead")])
-def test_generated_code_agrees_with_eager(name, mode):
-    with torch._inductor.config.patch(fallback_random=True):
-        check_compiled_against_eager(name, {"hidden": [512, 512], "lr": 1e-5}, mode)
-
-
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", slow_but(ALL, "ppo", "sac"))
 def test_bfloat16_changes_the_loss_only_slightly(name):
     fine, coarse = (
         small(name, {"hidden": [1024, 1024], "lr": 1e-6}, precision=p) for p in ("float32", "bfloat16")
@@ -175,6 +158,39 @@ def test_bfloat16_changes_the_loss_only_slightly(name):
     expected, metrics = train(fine, batch, frames), train(coarse, batch, frames)
     assert metrics != expected
     assert metrics == pytest.approx(expected, rel=0.03, abs=0.03)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_an_algorithms_file_has_every_one_of_its_settings(name):
+    written = flatten(OmegaConf.to_container(OmegaConf.load(CONF / "algo" / f"{name}.yaml").algo))
+    assert {key.removesuffix("._target_") for key in written} == {
+        "_target_",
+        *flatten(asdict(small(name).settings)),
+    }
+
+
+@pytest.mark.parametrize("name", [name for name in ALL if name not in ("dqn", "pqn")])
+def test_the_actor_and_the_critic_each_have_their_own_size_and_rate(name):
+    own = {
+        "actor_hidden": [5],
+        "critic_hidden": [7],
+        "actor_lr": 0.1,
+        "critic_lr": 0.01,
+        "max_grad_norm": None,
+    }
+    one_step = {"a2c": {"optimizer": "adam"}, "ppo": {"minibatch_size": 16}, "td3": {"policy_delay": 1}}
+    algorithm = small(name, own | one_step.get(name, {}))
+    before = algorithm.state_dict()["tensors"]
+    metrics = feed(
+        algorithm, rollout(algorithm), 16 if algorithm.replay is None else 1 if algorithm.offline else 8
+    )
+    after = algorithm.state_dict()["tensors"]
+    for part, size, rate in (("policy", 5, 0.1), ("critic", 7, 0.01)):
+        (key,) = [key for key in after if key.startswith(part) and key.endswith("linears.0.weight")]
+        assert after[key].shape[-2] == size
+        # A first step of Adam is as long as the rate.
+        assert (after[key] - before[key]).abs().max() == pytest.approx(rate, rel=0.01)
+    assert sorted(value for key, value in metrics.items() if key.endswith("lr")) == pytest.approx([0.01, 0.1])
 
 
 class Wide(nn.Linear):
@@ -196,7 +212,8 @@ def test_a_users_network_is_trained(name):
     ("name", "space", "message"),
     [
         ("dqn", Box(-1.0, 1.0, (1,)), "DQN needs a Discrete or MultiDiscrete action space"),
-        *[(name, Discrete(2), "needs continuous actions") for name in ALL[4:]],
+        *[(name, Discrete(2), "needs continuous actions") for name in ALL[5:]],
+        ("pqn", Box(-1.0, 1.0, (1,)), "PQN needs a Discrete or MultiDiscrete action space"),
         ("sac", Box(-np.inf, 1.0, (1,)), "SAC needs bounded actions"),
         ("ppo", Dict(a=Discrete(2)), "do not support the action space Dict"),
         ("a2c", Box(0, 5, (1,), np.int64), "do not support the action space Box"),
@@ -213,6 +230,11 @@ def test_an_action_space_that_cannot_be_served_is_refused(name, space, message):
         ("ppo", "lr=-0.1"),
         ("ppo", "lr=.nan"),
         ("ppo", "epochs=0"),
+        ("ppo", "betas=[0.9]"),
+        ("sac", "betas=[0.9,1]"),
+        ("sac", "weight_decay=-1"),
+        ("sac", "critic_lr=0"),
+        ("pqn", "norm=group"),
         ("ppo", "gamma=1.5"),
         ("ppo", "hidden=[64,0]"),
         ("ppo", "recurrent=rnn"),

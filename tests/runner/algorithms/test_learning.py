@@ -7,7 +7,7 @@ import torch
 
 from collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 from runner.algorithms.interface import Clock
-from tests.runner.algorithms.building import OFF_POLICY, OFFLINE, ON_POLICY, build, same_state
+from tests.runner.algorithms.building import OFF_POLICY, OFFLINE, ON_POLICY, build, same_state, slow_but
 from tests.runner.tiny_envs import ANSWERS, CLUES, LENGTH, Puzzle, Recall
 
 ENVS, BATCH = 16, 128
@@ -17,6 +17,8 @@ SETTINGS = {
     "dqn": {"epsilon_frames": 500, "target_update_interval": 16},
     "sac": {"initial_alpha": 0.05},
     "redq": {"initial_alpha": 0.05, "critics": 3, "policy_delay": 1},
+    "crossq": {"initial_alpha": 0.05, "critic_hidden": None, "policy_delay": 1},
+    "pqn": {"epsilon_frames": 500, "minibatch_size": 32},
     "cql": {"initial_alpha": 0.05, "sampled_actions": 2, "conservative_weight": 0.1},
     "iql": {"inverse_temperature": 10.0},
 }
@@ -26,8 +28,9 @@ def learner(name, env, frames, seed, **settings):
     quick = {"lr": 5e-3, "gamma": 0.5, "hidden": [32]}
     if name in ON_POLICY:
         quick |= {"initial_std": 0.3}  # wide noise would make a mean beyond the bounds the safest
-    else:
-        quick |= {"minibatch_size": 64, "tau": 1.0 if name == "dqn" else 0.05, "replay": {"capacity": 5000}}
+    elif name != "pqn":
+        quick |= {"minibatch_size": 64, "replay": {"capacity": 5000}}
+        quick |= {} if name == "crossq" else {"tau": 1.0 if name == "dqn" else 0.05}
     if name in OFF_POLICY:
         quick |= {"init_random_frames": 4 * BATCH, "updates_per_frame": 0.25}
     torch.manual_seed(seed)
@@ -68,7 +71,7 @@ def score(algorithm, env):
 
 
 @pytest.mark.parametrize("takes", ANSWERS)
-@pytest.mark.parametrize("name", ON_POLICY)
+@pytest.mark.parametrize("name", slow_but(ON_POLICY, "ppo"))
 def test_on_policy_algorithms_learn_each_kind_of_action(name, takes):
     def env():
         return Puzzle(takes=takes)
@@ -76,15 +79,16 @@ def test_on_policy_algorithms_learn_each_kind_of_action(name, takes):
     assert score(train(name, env, frames=2048 if name == "ppo" else 6144), env) > 3.4
 
 
-@pytest.mark.parametrize("shows", [kind for kind in CLUES if kind != "vector"])
-@pytest.mark.parametrize("name", ["ppo", "dqn"])
-def test_ppo_and_dqn_learn_from_each_kind_of_observation(name, shows):
+@pytest.mark.parametrize("shows", slow_but([kind for kind in CLUES if kind != "vector"], "nested"))
+@pytest.mark.parametrize("name", ["ppo", "dqn", "pqn"])
+def test_ppo_dqn_and_pqn_learn_from_each_kind_of_observation(name, shows):
     def env():
         return Puzzle(shows=shows)
 
     assert score(train(name, env, frames=1024, lr=1e-3 if "image" in shows else 5e-3), env) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{"double": False}, {"dueling": True, "n_step": 2}, {"replay": {"sampler": "prioritized"}}],
@@ -98,11 +102,12 @@ def continuous():
     return Puzzle(takes="box")
 
 
-@pytest.mark.parametrize("name", OFF_POLICY[1:])
+@pytest.mark.parametrize("name", slow_but(OFF_POLICY[1:], "sac"))
 def test_off_policy_algorithms_learn_continuous_actions(name):
     assert score(train(name, continuous), continuous) > 3.4  # the best constant action gets 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OFFLINE)
 def test_offline_algorithms_do_better_than_their_random_dataset(name):
     algorithm = learner(name, continuous, 400, seed=0)
@@ -112,6 +117,7 @@ def test_offline_algorithms_do_better_than_their_random_dataset(name):
     assert score(algorithm, continuous) > 3.4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recurrent", ["lstm", "gru", None])
 def test_only_recurrent_ppo_solves_the_memory_task(recurrent):
     result = score(
@@ -120,11 +126,15 @@ def test_only_recurrent_ppo_solves_the_memory_task(recurrent):
     assert result == 1 if recurrent else result < 0.7
 
 
+@pytest.mark.slow
 def test_ppo_learns_from_stale_batches():
     assert score(train("ppo", Puzzle, kind=MultiAsyncCollector, options={"num_workers": 2}), Puzzle) == 4
 
 
-@pytest.mark.parametrize(("kind", "options"), [(Collector, {}), (MultiSyncCollector, {"num_workers": 2})])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(Collector, {}), pytest.param(MultiSyncCollector, {"num_workers": 2}, marks=pytest.mark.slow)],
+)
 def test_the_same_seed_gives_the_same_weights_twice(kind, options):
     first, again = (train("ppo", continuous, 512, kind, seed=3, options=options) for _ in range(2))
     assert same_state(first.state_dict(), again.state_dict())

@@ -6,10 +6,11 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
+from torch.nn.functional import batch_norm
 from torch.testing import assert_close
 
 from runner.algorithms.blocks.target import Target
-from tests.runner.algorithms.building import build, minibatch
+from tests.runner.algorithms.building import build, minibatch, rollout
 from tests.runner.algorithms.torchrl_twins import MeanAndStd, Q, as_tensordict, plain, twin
 
 SIZE = 32
@@ -198,6 +199,86 @@ def test_cql_follows_its_paper():
     )
     gap = (integral.log() - paper.values(paper.critics, batch.observation, batch.action)).mean(1).sum()
     close(reseeded(paper.ours.critic_loss, batch)[0], bellman + 2.5 * gap)
+
+
+def crossq_network(mlp, x, member=(), running=False):
+    """Batch norm on the input and after each ReLU, by torch's own function."""
+    for index, (linear, norm) in enumerate(zip(mlp.linears, mlp.batch_norms, strict=True)):
+        tensors = norm.running_mean, norm.running_var, norm.weight, norm.bias
+        mean, variance, gain, shift = (tensor[member].flatten().clone() for tensor in tensors)
+        x = batch_norm(x.relu() if index else x, mean, variance, gain, shift, not running, eps=1e-3)
+        x = x @ linear.weight[member].T + linear.bias[member]
+    return x
+
+
+class CrossQPaper:
+    def __init__(self):
+        torch.manual_seed(0)
+        self.ours = build("crossq", {"hidden": [16, 16], "critic_hidden": [24, 24], "initial_alpha": 0.3})
+        self.batch = minibatch(self.ours, SIZE)
+        for network in (self.ours.policy, self.ours.critics):
+            for name, tensor in network.state_dict().items():
+                if "batch_norms" in name and tensor.dim():
+                    tensor.add_(torch.rand_like(tensor) / 2)
+
+    def act(self, observation, running):
+        mean, log_std = crossq_network(self.ours.policy.actor.mlp, observation, running=running).chunk(2, 1)
+        squashed = TransformedDistribution(Normal(mean, log_std.exp()), TanhTransform(cache_size=1))
+        action = reseeded(squashed.rsample)
+        return action, squashed.log_prob(action).sum(-1)
+
+    def values(self, pairs, running):
+        return [crossq_network(self.ours.critics.mlp, pairs, member, running)[:, 0] for member in (0, 1)]
+
+    def check(self, loss, expected, network):
+        close(loss, expected)
+        weights = list(network.parameters())
+        for ours, theirs in zip(*(torch.autograd.grad(x, weights) for x in (loss, expected)), strict=True):
+            close(ours, theirs)
+
+
+def test_crossq_backs_up_its_own_critics_from_one_pass_over_both_halves():
+    paper = CrossQPaper()
+    batch = paper.batch
+    with torch.no_grad():
+        action, log_prob = paper.act(batch.next_observation, running=True)
+    now, after = (
+        torch.cat([batch.observation, batch.action], 1),
+        torch.cat([batch.next_observation, action], 1),
+    )
+    one, two = paper.values(torch.cat([now, after]), running=False)
+    target = batch.reward + batch.discount * (torch.minimum(one[SIZE:], two[SIZE:]).detach() - 0.3 * log_prob)
+    expected = ((one[:SIZE] - target) ** 2).mean() + ((two[:SIZE] - target) ** 2).mean()
+    paper.check(reseeded(paper.ours.critic_loss, batch)[0], expected, paper.ours.critics)
+
+
+def test_crossqs_actor_meets_the_critics_running_statistics_and_leaves_them_alone():
+    paper = CrossQPaper()
+    before = {name: tensor.clone() for name, tensor in paper.ours.critics.state_dict().items()}
+    action, log_prob = paper.act(paper.batch.observation, running=False)
+    q = torch.minimum(*paper.values(torch.cat([paper.batch.observation, action], 1), running=True))
+    loss = reseeded(paper.ours.actor_loss, paper.batch)[1]["loss/actor"]
+    paper.check(loss, (0.3 * log_prob - q).mean(), paper.ours.policy)
+    assert_close(paper.ours.critics.state_dict(), before, rtol=0, atol=0)
+
+
+def test_pqn_fits_the_lambda_returns_of_its_paper():
+    torch.manual_seed(0)
+    pqn = build("pqn", {"hidden": [16], "gamma": 0.9, "lmbda": 0.65})
+    first, last = pqn.policy.q.tower.mlp.linears
+    network = torch.nn.Sequential(first, torch.nn.LayerNorm(16), torch.nn.ReLU(), last)
+    batch = rollout(pqn, time=7)  # each row has an episode of four steps, and one that the batch cuts short
+    after = batch["next"]
+    after["terminated"][1] = False  # a time limit
+    returns, greedy = torch.zeros(2, 7), network(after["observation"]).amax(-1).detach()
+    for env in range(2):
+        for t in reversed(range(7)):
+            future = greedy[env, t] if t in (3, 6) else 0.65 * returns[env, t + 1] + 0.35 * greedy[env, t]
+            returns[env, t] = after["reward"][env, t, 0] + (0 if (env, t) == (0, 3) else 0.9 * future)
+    steps = pqn.experience(batch, fresh=torch.ones(2, 7, dtype=torch.bool))
+    close(steps.target, returns)
+    q = network(batch["observation"]).gather(2, batch["action"][..., None])[..., 0]
+    close(pqn.loss(steps)[0], ((q - returns) ** 2).mean() / 2)
 
 
 def test_importance_weights_scale_each_transitions_loss():

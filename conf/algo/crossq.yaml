@@ -1,0 +1,48 @@
+# @package _global_
+algo:
+  _target_: runner.algorithms.crossq.CrossQ
+  lr: 1.0e-3
+  actor_lr: null
+  critic_lr: null
+  lr_schedule: constant
+  betas: [0.5, 0.999]
+  weight_decay: 0.0
+  max_grad_norm: null
+  gamma: 0.99
+  n_step: 1
+  minibatch_size: 256
+  init_random_frames: 5000
+  updates_per_frame: 1.0
+  policy_delay: 3
+  initial_alpha: 1.0
+  learn_alpha: true
+  target_entropy: null
+  normalize_observations: false
+  reward_scale: 1.0
+  clip_reward: false
+  hidden: [256, 256]
+  actor_hidden: null
+  critic_hidden: [2048, 2048]
+  residual: false
+  norm: batch
+  norm_warmup: 100_000  # a network's optimiser steps under plain batch normalisation
+  activation: relu
+  actor_observations: null
+  critic_observations: null
+  network:
+    _target_: null
+  replay:
+    capacity: 1_000_000
+    sampler: uniform
+    alpha: 0.6
+    beta: 0.4
+    frame_stack: 1
+    on_disk: false
+    on_device: true  # for an env whose tensors are on the learner's device
+    hindsight: null  # for a goal env: future or final
+    hindsight_fraction: 0.8  # of the samples, which get a goal that their episode achieved
+
+total_frames: 1_000_000
+collector:
+  num_envs: null
+  frames_per_batch: 64

@@ -1,0 +1,57 @@
+"""CrossQ (Bhatt et al., 2024): SAC with batch renormalisation in place of target networks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from runner.algorithms.blocks import settings as rules
+from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.learner_settings import ActorCriticSettings
+from runner.algorithms.blocks.off_policy import OffPolicy, Pace, ReplayLearnerSettings, Transitions
+from runner.algorithms.blocks.temperature import Temperature, TemperatureSettings
+from runner.networks.nested import join_rows
+from runner.networks.replay_policies import ActionScale, SquashedGaussianPolicy
+from runner.networks.towers import Architecture, Critics
+
+
+@dataclass(frozen=True)
+class CrossQSettings(ReplayLearnerSettings, Pace, TemperatureSettings, ActorCriticSettings):
+    policy_delay: int = rules.at_least(1)
+    norm_warmup: int = rules.at_least(0)
+
+
+class CrossQ(OffPolicy):
+    Settings = CrossQSettings
+    capturable = True
+
+    def build(self, plan: Architecture) -> None:
+        settings, device = self.settings, self.setup.device
+        plan = replace(plan, norm_warmup=settings.norm_warmup)
+        scale = ActionScale(self.setup.action_space, "CrossQ")
+        self.policy = SquashedGaussianPolicy(plan, scale, settings.normalize_observations).to(device)
+        self.critics = Critics(plan, scale.size, 2).to(device)
+        self.alpha = Temperature(settings, scale.size).to(device)
+        self.train_critics = self.descent(self.critic_loss, self.critics.parameters(), lr=self.critic_lr)
+        actor = [*self.policy.parameters(), self.alpha.log_alpha]
+        self.train_actor = self.descent(self.actor_loss, actor, lr=self.actor_lr)
+
+    def critic_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
+        with torch.no_grad():
+            next_action, log_prob = self.policy.sample(batch.next_observation)
+        # One pass over both, so that the replayed actions and the policy's are normalised alike.
+        observations = join_rows(batch.observation, batch.next_observation)
+        q, next_q = self.critics(observations, join_rows(batch.action, next_action)).chunk(2, dim=1)
+        return batch.bellman_loss(q, next_q.detach().amin(0) - self.alpha() * log_prob)
+
+    def actor_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
+        action, log_prob = self.policy.sample(batch.observation)
+        return self.alpha.actor_loss(log_prob, self.critics.frozen(batch.observation, action).amin(0))
+
+    def learn(self, batch: Transitions) -> Metrics:
+        metrics = self.train_critics(batch)
+        if self.is_due(self.settings.policy_delay):
+            metrics |= self.train_actor(batch)
+        return metrics

@@ -1,0 +1,68 @@
+"""Parallelised Q-network (Gallici et al., 2025): Q(lambda) with layer norm, and no replay or target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensordict import TensorDict
+from torch import Tensor
+
+from runner.algorithms.blocks import settings as rules
+from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.estimators import td_lambda
+from runner.algorithms.blocks.rollout_learner import Epochs, Rollout, RolloutLearner, RolloutSettings
+from runner.algorithms.blocks.schedules import EpsilonSettings, epsilon_at
+from runner.algorithms.interface import Clock
+from runner.networks.nested import Observation, merge_time
+from runner.networks.replay_policies import build_q_policy
+from runner.networks.towers import Architecture
+
+
+@dataclass(frozen=True)
+class PQNSettings(RolloutSettings, Epochs, EpsilonSettings):
+    lmbda: float = rules.fraction()
+
+
+class Steps(NamedTuple):
+    observation: Observation
+    action: Tensor
+    target: Tensor
+    weight: Tensor
+
+
+class PQN(RolloutLearner):
+    Settings = PQNSettings
+    capturable = True
+    masks_actions = True
+
+    def build(self, plan: Architecture) -> None:
+        settings, space = self.settings, self.setup.action_space
+        policy = build_q_policy(plan, space, "PQN", settings.normalize_observations, settings.epsilon_start)
+        self.policy = policy.to(self.setup.device)
+        self.descend = self.descent(self.loss, policy.parameters())
+
+    def targets(self, rollout: Rollout) -> Steps:
+        """Peng's Q(lambda): the lambda-return on the greedy values, which exploring does not cut short."""
+        policy, after = self.policy, rollout.next_observation
+        next_q = policy.q(after)
+        next_value = policy.value_of(next_q, policy.best(next_q, after))
+        # A lambda-return does not depend on the value of its own step.
+        steps = rollout.trajectories(value=next_value, next_value=next_value)
+        target = td_lambda(steps, self.settings.gamma, self.settings.lmbda).value_target
+        action = policy.from_env(merge_time(rollout.batch["action"]))
+        return Steps(rollout.observation, action, target.flatten(), rollout.weight)
+
+    def loss(self, batch: Steps) -> tuple[Tensor, Metrics]:
+        q = self.policy.value_of(self.policy.q(batch.observation), batch.action)
+        error = q - batch.target
+        loss = 0.5 * (batch.weight * error.square()).mean()
+        return loss, {
+            "loss/q": loss,
+            "train/q_mean": (batch.weight * q).mean(),
+            "train/td_error": (batch.weight * error.abs()).mean(),
+        }
+
+    def update(self, batch: TensorDict, clock: Clock) -> Metrics:
+        self.policy.epsilon.fill_(epsilon_at(self.settings, clock.frames))
+        return {**super().update(batch, clock), "train/epsilon": self.policy.epsilon.clone()}
