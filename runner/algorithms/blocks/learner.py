@@ -56,6 +56,9 @@ class Learner:
             "prefix": f"train/{name}",
             "norm_metric": f"train/{name}grad_norm",
         }
+        if rules.optional(settings, "norm") == "batch":
+            # It cancels some biases. Their gradient is rounding error, which Adam would scale up to the rate.
+            configured["epsilon"] = 1e-5
         self.descents.append(kind(loss, parameters, self.setup, **configured | options))
         return self.descents[-1]
 
