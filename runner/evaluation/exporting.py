@@ -9,7 +9,7 @@ import torch
 from tensordict.nn import InteractionType, set_interaction_type
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
-from collectors.errors import InputError
+from collectors.errors import InputError, MissingPackageError
 from collectors.runtime.files import write_whole
 from collectors.runtime.imports import import_extra
 from runner.envs.env import EnvFactory
@@ -43,6 +43,10 @@ def export_policy(
     except Exception as error:  # torch has many classes for code that it cannot trace, and no common one
         cause: Any = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) else None
         line = next(iter(str(cause or error).strip().splitlines()), type(error).__name__)
+        if isinstance(cause or error, ImportError):  # as with an onnxscript that is too old for this torch
+            raise MissingPackageError(
+                f"cannot export as {path.suffix}: {line}; install or upgrade that package"
+            ) from error
         raise InputError(
             f"cannot export the policy of {run_dir} as {path.suffix}: {line}; a network of your own must "
             "take any batch size, and neither branch on a tensor's values nor leave torch"

@@ -1,5 +1,6 @@
 """Exported files, run by deployed.py in one process that cannot import our packages."""
 
+import importlib
 import pickle
 import subprocess
 import sys
@@ -175,6 +176,9 @@ def test_mistakes_are_named(tmp_path, monkeypatch):
         runner.export_policy(run, tmp_path / "policy.pt")
     with pytest.raises(InputError, match="no checkpoint 'worst'"):
         runner.export_policy(run, tmp_path / "policy.pt2", "worst")
+    monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: importlib.import_module("onnxscript.newer"))
+    with pytest.raises(MissingPackageError, match=r"'onnxscript\.newer'; install or upgrade"):
+        runner.export_policy(run, tmp_path / "policy.onnx")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(MissingPackageError, match="onnx extra"):
         runner.export_policy(run, tmp_path / "policy.onnx")
