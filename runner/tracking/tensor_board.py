@@ -7,7 +7,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from runner.tracking.metrics_file import rows_before_resume
 
 log = logging.getLogger(__name__)
 
-FOLDER = "tensorboard"
+FOLDER, FILES = "tensorboard", "events.out.tfevents.*.onecopy"
 GIF_FPS, GIF_FRAMES, GIF_PIXELS = 15, 450, 320  # a GIF is large, and its checksum is worked out in Python
 
 
@@ -53,10 +53,7 @@ class TensorBoardLogger:
     def _write(self) -> None:
         self._file.write()
         if self._replaces_earlier:
-            for earlier in {*self._file.path.parent.glob("events.out.tfevents.*.onecopy")} - {
-                self._file.path
-            }:
-                earlier.write_bytes(b"")  # a running TensorBoard would never get past a deleted one
+            _empty({*self._file.path.parent.glob(FILES)} - {self._file.path})
             self._replaces_earlier = False
 
 
@@ -65,34 +62,44 @@ def add_evaluation(folder: Path, frames: int, result: Mapping[str, float | Path]
     if not (folder / FOLDER).is_dir():
         return
     try:
-        file = _EventFile(folder / FOLDER / "evaluate", restarts=False)
+        file = _EventFile(folder / FOLDER / "evaluate")
+        earlier = sorted(file.path.parent.glob(FILES))
         file.add_row({"frames": frames} | {f"evaluate/{name}": x for name, x in result.items()}, time.time())
+        file.merge(earlier)
         file.write()
+        _empty(earlier)
     except (OSError, ImportError) as error:
         log.warning("TensorBoard did not get the evaluation (%s)", error)
+
+
+def _empty(files: Iterable[Path]) -> None:
+    for file in files:
+        file.write_bytes(b"")  # a running TensorBoard would never get past a deleted one
 
 
 class _EventFile:
     """It needs no thread. What a full disk refuses is kept, as a reader would stop at a torn record."""
 
-    def __init__(self, folder: Path, restarts: bool = True) -> None:
+    def __init__(self, folder: Path) -> None:
         self._events = import_extra("tensorboard.compat.proto.event_pb2", "tensorboard")
         self._records = import_extra("tensorboard.summary.writer.record_writer", "tensorboard")
         self.path = folder / f"events.out.tfevents.{time.time():017.6f}.onecopy"  # read in the order of names
-        self._unwritten = bytearray()
-        self._add(self._event(0, file_version="brain.Event:2"))
-        if restarts:  # has a TensorBoard that is running forget what it read from an earlier file
-            self._add(self._event(0, session_log={"status": "START"}))
+        self._unwritten, self._added = bytearray(), list[Any]()  # the events added become bytes at a write
+        self._add(0, file_version="brain.Event:2")
+        self._add(0, session_log={"status": "START"})  # a running TensorBoard then forgets earlier files
 
-    def _event(self, step: int, **content: Any) -> Any:
-        return self._events.Event(**{"wall_time": time.time(), "step": step, **content})
+    def _add(self, step: int, **content: Any) -> None:
+        self._added.append(self._events.Event(**{"wall_time": time.time(), "step": step, **content}))
 
-    def _add(self, event: Any) -> None:
-        self._records.RecordWriter(record := io.BytesIO()).write(event.SerializeToString())
-        self._unwritten += record.getvalue()
+    def merge(self, files: Iterable[Path]) -> None:
+        """Takes in their values, in the order of steps: a reader drops those that an earlier step follows."""
+        reader = import_extra("tensorboard.backend.event_processing.event_file_loader", "tensorboard")
+        events = [event for file in files for event in reader.LegacyEventFileLoader(str(file)).Load()]
+        self._added += [event for event in events if event.HasField("summary")]
+        self._added.sort(key=lambda event: (event.HasField("summary"), event.step, event.wall_time))
 
     def add_text(self, tag: str, text: str, step: int) -> None:
-        self._add(self._event(step, summary={"value": [{"tag": tag, **_text(text)}]}))
+        self._add(step, summary={"value": [{"tag": tag, **_text(text)}]})
 
     def add_row(self, row: Mapping[str, Any], wall_time: float) -> None:
         values = [
@@ -100,9 +107,14 @@ class _EventFile:
             for name, value in row.items()
             if name != "frames" and (content := _content(value))
         ]
-        self._add(self._event(int(row["frames"]), wall_time=wall_time, summary={"value": values}))
+        self._add(int(row["frames"]), wall_time=wall_time, summary={"value": values})
 
     def write(self) -> None:
+        writer = self._records.RecordWriter(records := io.BytesIO())
+        for event in self._added:
+            writer.write(event.SerializeToString())
+        self._unwritten += records.getvalue()
+        self._added.clear()
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("ab", buffering=0) as file:

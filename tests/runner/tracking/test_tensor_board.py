@@ -131,3 +131,12 @@ def test_a_video_becomes_a_gif_that_outlasts_a_resume_and_a_broken_one_costs_not
     later = EventAccumulator(str(tmp_path / "tensorboard/evaluate")).Reload()
     assert curve(later, "evaluate/return_mean") == [(6, 3.0)]
     assert later.Tags()["images"] == ["evaluate/video"]
+
+
+def test_checkpoints_that_are_scored_out_of_order_are_written_in_order(tmp_path):
+    """TensorBoard's default loader drops every point that an earlier step follows."""
+    (tmp_path / "tensorboard").mkdir()
+    for frames in (5000, 9000, 3000):
+        add_evaluation(tmp_path, frames, {"return_mean": frames / 1000})
+    events = EventAccumulator(str(tmp_path / "tensorboard/evaluate"), purge_orphaned_data=False).Reload()
+    assert curve(events, "evaluate/return_mean") == [(3000, 3), (5000, 5), (9000, 9)]
