@@ -3,7 +3,9 @@
 Hydra's own plugin needs an Optuna from 2022, which today's SQLAlchemy has left without a database.
 """
 
+import dataclasses
 import math
+import statistics
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any
 
 import optuna
 import yaml
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.utils import JobReturn
 from hydra.utils import get_method, instantiate
 from omegaconf import DictConfig, OmegaConf
@@ -24,25 +27,39 @@ from collectors.runtime.checks import require_count, require_fraction, require_o
 from collectors.runtime.files import write_whole
 from runner.cli import search_space, sweep_folder
 from runner.config.composer import parse
+from runner.config.sweep_options import StudySettings
 
 JOB = "onecopy_job"  # a trial's attribute: its sweep, its number in it, and its overrides
+SEEDS_ARE_SEARCHED = (
+    "Warning: each trial runs on one of the seeds, so the best settings may only have had a lucky one. Use "
+    "hydra/sweeper/sampler=grid, which runs all settings on every seed; or search with one seed, and then "
+    "compare the best few in a sweep over seeds."
+)
 
 Launcher = Callable[[Sequence[Sequence[str]], int], Sequence[JobReturn]]
 
 
 class Study:
-    def __init__(self, config: DictConfig, folder: Path) -> None:
+    def __init__(self, config: DictConfig, folder: Path, loader: ConfigLoader) -> None:
         """Refuses what it can before anything is written."""
         self._config, self._folder = config, folder
         self._settings = settings = config.hydra.sweeper
+        known = [x.name for x in dataclasses.fields(StudySettings) if x.name not in ("_target_", "defaults")]
+        if unknown := [key for key in settings if key not in (*known, "_target_")]:
+            raise InputError(f"unknown key hydra.sweeper.{unknown[0]}; use any of {', '.join(known)}")
         require_one_of("hydra.sweeper.direction", settings.direction, ("maximize", "minimize"))
         require_count("hydra.sweeper.n_trials", settings.n_trials)
         require_count("hydra.sweeper.n_jobs", settings.n_jobs)
         require_fraction("hydra.sweeper.max_failure_rate", settings.max_failure_rate)
         older = {key: search_space.as_sweep(entry) for key, entry in (settings.search_space or {}).items()}
         in_file = [f"{key}={value}" for key, value in (settings.params or older).items()]
-        by_key = {x.get_key_element(): x for x in map(parse, [*in_file, *config.hydra.overrides.task])}
+        typed: Any = OmegaConf.to_container(
+            config.hydra.overrides.task
+        )  # each trial resolves its own ${seed}
+        by_key = {x.get_key_element(): x for x in map(parse, [*in_file, *typed])}
         searched = {key: x for key, x in by_key.items() if x.is_sweep_override()}
+        for override in searched.values():
+            override.config_loader = loader  # which lists the options for glob()
         self._fixed = {key: x for key, x in by_key.items() if key not in searched}
         self._space = {key: search_space.distribution(x) for key, x in searched.items()}
         self._grid, self._total = None, settings.n_trials
@@ -53,6 +70,8 @@ class Study:
     def run(self, launch: Launcher, sweep_id: str) -> bool:
         """Whether every trial that it launched gave a score."""
         study, all_scored = self._open(sweep_id), True
+        if "seed" in self._space and self._grid is None:
+            print(SEEDS_ARE_SEARCHED, file=sys.stderr)
         own = [x for x in study.trials if x.user_attrs.get(JOB, {}).get("sweep") == sweep_id]
         # What a requeue cut short comes first, and resumes in its own folder.
         batch = {x.number: x.user_attrs[JOB] for x in own if x.state == TrialState.RUNNING}
@@ -134,10 +153,19 @@ class Study:
         return scored
 
     def _write_best(self, study: optuna.Study) -> bool:
-        if not study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
+        if not (trials := study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])):
             print("No trial has an evaluation return, so the study has no best.", file=sys.stderr)
             return False
-        best = {"name": "optuna", "best_params": study.best_params, "best_value": study.best_value}
+        # A seed is no setting: trials that differ in nothing else count by their mean.
+        scores: dict[tuple[tuple[str, Any], ...], list[Any]] = {}
+        for trial in trials:
+            settings = tuple(pair for pair in trial.params.items() if pair[0] != "seed")
+            scores.setdefault(settings, []).append(trial.value)
+        means = {settings: statistics.fmean(values) for settings, values in scores.items()}
+        chosen = (max if self._settings.direction == "maximize" else min)(means, key=means.__getitem__)
+        best = {"name": "optuna", "best_params": dict(chosen), "best_value": means[chosen]}
         write_whole(self._folder / sweep_folder.RESULTS, yaml.safe_dump(best, sort_keys=False))
-        print(f"Best return: {study.best_value:g}, with", *(f"{k}={x}" for k, x in study.best_params.items()))
+        print(f"Best return: {means[chosen]:g}, with", *(f"{key}={value}" for key, value in chosen))
+        if self._grid is None and any("seed" in trial.params for trial in trials):
+            print(SEEDS_ARE_SEARCHED, file=sys.stderr)
         return True

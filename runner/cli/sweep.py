@@ -58,7 +58,7 @@ def _run_study(
     from runner.cli.study import Study
 
     config = hydra.compose_config(config_name, overrides, RunMode.MULTIRUN, with_log_configuration=True)
-    study, callbacks = Study(config, folder), SweepCallbacks(config)
+    study, callbacks = Study(config, folder, hydra.config_loader), SweepCallbacks(config)
     sweep_id = sweep_folder.claim(folder)
     callbacks.on_multirun_start(config=config, config_name=config_name)
     context = HydraContext(hydra.config_loader, callbacks)

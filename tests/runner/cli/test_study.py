@@ -59,13 +59,15 @@ def test_each_sampler_searches_a_space_in_the_older_form(train, sampler):
     space = "{algo.peak:{type:int,low:4,high:8,step:4},seed:{type:int,low:1,high:9,log:true}}"
     args = (f"hydra/sweeper/sampler={sampler}", f"+hydra.sweeper.search_space={space}")
     params, value = best(train(*STUDY, *args, "hydra.sweeper.n_trials=2"))
-    assert (params["algo.peak"] in (4, 8), params["seed"] in range(1, 10), value) == (True, True, 9)
+    assert (params["algo.peak"] in (4, 8), "seed" in params, value) == (True, False, 9)
 
 
 @pytest.mark.parametrize(
     ("args", "advice"),
     [
         ("hydra.sweeper.direction=up", "maximize, minimize"),
+        ("+hydra.sweeper.nonsense=1", "unknown key hydra.sweeper.nonsense"),
+        ("+hydra.sweeper.sampler.nonsense=1", "nonsense"),
         ("hydra.sweeper.n_jobs=0", "1 or more"),
         ("hydra.sweeper.storage=study.db", "sqlite:///study.db"),
         ("hydra.sweeper.storage=sqlite:///no/study.db", "a folder that exists"),
@@ -79,3 +81,21 @@ def test_each_sampler_searches_a_space_in_the_older_form(train, sampler):
 def test_a_study_that_cannot_work_says_why(train, args, advice):
     sweep = train(*STUDY, *args.split())
     assert (sweep.status, advice in sweep.err, "Traceback" in sweep.err) == (1, True, False), sweep.err
+
+
+def test_a_search_over_seeds_never_names_the_luckiest(train):
+    seeds = (*STUDY, "seed=0,1,5", "+env.kwargs.pay=${seed}")
+    grid = train(*seeds, "hydra/sweeper/sampler=grid", folder="grid")
+    assert (best(grid), "lucky" in grid.err) == (({}, 3 * (2 + 2)), False)
+    sampled = train(*seeds, "hydra.sweeper.n_trials=1")
+    assert (best(sampled)[0], "lucky one. Use" in sampled.err) == ({}, True)
+
+
+def test_a_study_searches_the_options_that_a_glob_matches(train):
+    args = ("-m", DIAL[0], "env=gym", "algo=glob(dia*)", "total_frames=20", "hydra.sweeper.n_trials=1")
+    assert best(train(*args, "hydra/sweeper=optuna")) == ({"algo": "dial"}, 9)
+
+
+def test_a_plain_sweep_refuses_an_unknown_key_of_its_sweeper(train):
+    sweep = train("-m", *DIAL, "seed=0,1", "+hydra.sweeper.nonsense=1")
+    assert (sweep.status, "nonsense" in sweep.err, "Traceback" in sweep.err) == (1, True, False)
