@@ -7,9 +7,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from collectors.errors import OnecopyError
+from collectors.errors import InputError, OnecopyError
 
 MAX_UNREAD = 256  # batches; it bounds how long a run that has diverged goes on
+AXES = ("frames", "perf/seconds")  # what every other metric is plotted against
 
 
 class DivergedError(OnecopyError, FloatingPointError):
@@ -22,6 +23,13 @@ def diverged(symptom: str, frames: int) -> DivergedError:
     )
 
 
+def require_no_axis(name: str) -> None:
+    if name in AXES:
+        raise InputError(
+            f"the metric {name} is the run's own count; log yours under another name, as my/{name}"
+        )
+
+
 class UpdateMetrics:
     def __init__(self) -> None:
         self._values: dict[str, list[float]] = defaultdict(list)
@@ -30,6 +38,7 @@ class UpdateMetrics:
     def add(self, frames: int, metrics: Mapping[str, Tensor | float]) -> None:
         on_device = {}
         for name, metric in metrics.items():
+            require_no_axis(name)
             if isinstance(metric, Tensor) and not metric.is_cpu:
                 on_device[name] = metric.detach().reshape(())
             else:

@@ -10,6 +10,7 @@ from typing import Any
 
 from collectors.errors import InputTypeError
 from runner.algorithms.interface import Algorithm
+from runner.metrics.updates import require_no_axis
 from runner.storage.checkpoints import portable, restored, serialised
 
 log = logging.getLogger(__name__)
@@ -100,6 +101,8 @@ class Callbacks:
             if self.failure is None:
                 with self._guard(name, "on_log"):
                     method(run, mine := dict(row))
+                    for key in (key for key in mine if mine[key] is not row.get(key)):
+                        require_no_axis(key)
                     row |= {
                         key: x if isinstance(x, int | str | Path | None) else float(x)
                         for key, x in mine.items()

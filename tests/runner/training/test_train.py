@@ -353,3 +353,16 @@ def test_the_documented_examples_run():
         exec(block, names)
     assert names["result"].summary["frames"] < 65_536
     assert 8 <= names["scores"]["eval/return_mean"] <= 50
+
+
+@pytest.mark.parametrize(
+    "hooks",
+    [
+        {"on_batch": lambda self, run, batch: run.log("frames", 3)},
+        {"on_batch": lambda self, run, batch: run.log("perf/seconds", 3)},
+        {"on_log": lambda self, run, row: row.update(frames=3)},
+    ],
+)
+def test_a_callback_cannot_overwrite_what_metrics_are_plotted_against(hooks):
+    with pytest.raises(RuntimeError, match="is the run's own count; log yours under another name"):
+        dial(callbacks=[type("Careless", (), hooks)()])
