@@ -18,22 +18,23 @@ def learning_curve(
 ) -> np.ndarray | None:
     """`[4, points]`: x, the interquartile mean, and the ends of its interval. None if nothing was logged.
 
-    A run with a result keeps it while slower seeds go on. Any other counts only as far as it got.
+    Each seed gives its nearest measurement: trimming values that were interpolated would draw returns that
+    no seeds had. A run with a result keeps it while slower seeds go on. Any other counts only as far as
+    it got.
     """
     columns = [0 if against == "frames" else 1, 2]
     logged = [(run, run.metrics[metric][:, columns]) for run in runs if metric in run.metrics]
     series = [(run, _thin(xy[np.isfinite(xy[:, 0])])) for run, xy in logged if np.isfinite(xy[:, 0]).any()]
     if not series:
         return None
-    start, end = max(xy[0, 0] for _, xy in series), max(xy[-1, 0] for _, xy in series)
-    x = np.linspace(start, end, POINTS if end > start else 1)
-    values = np.stack(
-        [
-            np.interp(x, xy[:, 0], xy[:, 1], right=np.nan if run.score(metric) is None else None)
-            for run, xy in series
-        ],
-        axis=-1,
-    )
+    start = max(xy[0, 0] for _, xy in series)
+    furthest = max((xy[:, 0] for _, xy in series), key=lambda x: (x[-1], len(x)))
+    x = np.array([start, *furthest[furthest > start]])
+    values = np.empty((len(x), len(series)))
+    for seed, (run, xy) in enumerate(series):
+        values[:, seed] = xy[np.abs(xy[:, 0] - x[:, None]).argmin(axis=1), 1]
+        if run.score(metric) is None:
+            values[x > xy[-1, 0], seed] = np.nan
     present = ~np.isnan(values)
     curve = np.empty((3, len(x)))
     for seeds in np.unique(present, axis=0):

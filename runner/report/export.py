@@ -28,7 +28,8 @@ def export(comparison: Comparison, aggregate: Aggregate, folder: Path) -> list[s
     folder.mkdir(parents=True, exist_ok=True)
     texts = latex_tables(comparison, aggregate) | spreadsheets(comparison, aggregate)
     for name, text in texts.items():
-        write_whole(folder / name, text)
+        # Excel reads a CSV file as UTF-8 only if it starts with a byte order mark.
+        write_whole(folder / name, text.encode("utf-8-sig" if name.endswith(".csv") else "utf-8"))
     names = list(texts)
     with charts.style():
         for stem, axes in paper_figures(comparison, aggregate):

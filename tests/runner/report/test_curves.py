@@ -34,3 +34,11 @@ def test_a_long_noisy_history_is_averaged_rather_than_sampled(tmp_path):
     (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
     np.testing.assert_allclose(curve(tmp_path, "frames")[1, 1:-1], 50)
     assert curve(tmp_path, "seconds") is None
+
+
+def test_only_what_was_measured_is_drawn(tmp_path):
+    """One seed recovers as another collapses. Halfway both would be bad, and one of them not trimmed."""
+    for seed, scores in enumerate([(0, 500), (500, 0), (500, 500), (500, 500)]):
+        rows = [{"frames": 1000 * (i + 1) + seed, "train/return_mean": x} for i, x in enumerate(scores)]
+        (write_run(tmp_path, {"seed": seed}) / "metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert curve(tmp_path, "frames")[:2].tolist() == [[1003, 2003], [500, 500]]

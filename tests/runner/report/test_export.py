@@ -24,7 +24,7 @@ def paper(tmp_path_factory):
 
 
 def rows(path):
-    with path.open(newline="") as file:
+    with path.open(newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
 
@@ -79,3 +79,8 @@ def test_the_page_compares_across_tasks_and_says_how(paper):
     assert any("counts as 0" in text for text in page.texts["p"])
     assert any("lower is better" in text for text in page.texts["p"])
     assert "b" not in page.tags
+
+
+def test_a_csv_file_tells_excel_that_it_is_utf_8(paper):
+    assert {path.read_bytes()[:3] for path in paper.glob("*.csv")} == {b"\xef\xbb\xbf"}
+    assert (paper / "table.tex").read_bytes().startswith(b"%")
