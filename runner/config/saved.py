@@ -1,7 +1,7 @@
 """The config.yaml of a run: writing it, reading it back, and what may change when the run resumes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,8 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 FILE_NAME = "config.yaml"
-# A checkpoint means something else, or nothing, once one of these has changed. Its random state would
-# overrule a new seed.
+# A checkpoint means something else, or nothing, once one of these has changed. Or it would overrule the
+# change, as its random state would a new seed.
 FIXED_KEYS = (
     "env.id",
     "env.action_bound",
@@ -26,11 +26,15 @@ FIXED_KEYS = (
     "algo._target_",
     "algo.network",
     "algo.activation",
+    "algo.initial_std",
+    "algo.initial_alpha",
     "algo.actor_observations",
     "algo.critic_observations",
     "seed",
     "init_from",
 )
+# A run that a resume has changed in one of these is not like a run that had the new value all along.
+OF_THE_METHOD = ("algo", "callbacks", "dataset")
 # For each key that is newer than the first release, the value that gives a run without it its behaviour.
 ORIGINAL_VALUES: dict[str, Any] = {
     "graphs": "auto",  # a graph changes no result
@@ -114,12 +118,16 @@ def is_python_env(env_id: str) -> bool:
 
 def without_digest(env_id: Any) -> Any:
     """`<Maze 3fa2c1>` as `<Maze>`. The digest may differ between processes, as a rank or a port does."""
-    return re.sub(r"^(<\S+) \w+>$", r"\1>", env_id) if isinstance(env_id, str) else env_id
+    return re.sub(r"^(<\S+) [0-9a-f]{6}>$", r"\1>", env_id) if isinstance(env_id, str) else env_id
 
 
-def changes(saved: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+def changes(saved: Mapping[str, Any], new: Mapping[str, Any], typed: Collection[str] = ()) -> dict[str, str]:
     """Each dotted key that differs, with a phrase that names both of its values."""
     before, after = flatten(saved), flatten(new)
+    # An older run did not store the defaults of a user's `Settings`. It had them, unless they are typed now.
+    before = {
+        key: x for key, x in after.items() if is_among(key, ["algo"]) and not is_among(key, typed)
+    } | before
     if without_digest(before.get("env.id")) == without_digest(after.get("env.id")):
         after["env.id"] = before.get("env.id")
     return {
@@ -129,7 +137,18 @@ def changes(saved: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def check_resumable(changed: Mapping[str, str]) -> None:
-    misfits = [phrase for key, phrase in changed.items() if key.startswith(FIXED_KEYS)]
-    if misfits:
+def is_among(key: str, groups: Iterable[str]) -> bool:
+    """Whether `key` is one of these, or lies under one."""
+    return any(f"{key}.".startswith(f"{group}.") for group in groups)
+
+
+def check_resumable(changed: Mapping[str, str], finished: bool) -> None:
+    """A run that is `finished` takes no further step, and keeps its score."""
+    if misfits := [phrase for key, phrase in changed.items() if is_among(key, FIXED_KEYS)]:
         raise InputError(f"cannot resume with {', '.join(misfits)}; leave it out, or start a new run")
+    idle = [phrase for key, phrase in changed.items() if is_among(key, (*OF_THE_METHOD, "env", "eval"))]
+    if finished and idle:
+        raise InputError(
+            f"cannot resume with {', '.join(idle)}, as the run has finished; raise total_frames too, "
+            "or score it with python -m runner.evaluate"
+        )

@@ -38,6 +38,10 @@ class Share:
         with own_log if rank else nullcontext():
             yield folder
 
+    def restarted(self) -> bool:
+        """Whether Slurm or torchrun has started this run before. A torchrun counts only its own failures."""
+        return any(self.learners.gather(run_folder.requeued()))
+
     def config(self, plain: dict[str, Any]) -> Config:
         """With this share's sizes."""
         return config_of_rank(plain, self.learners)

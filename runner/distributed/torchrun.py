@@ -1,7 +1,9 @@
 """Whether torchrun has started this process as one of several. Nothing here imports torch until it has."""
 
 import os
-from collections.abc import Iterator
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 from collectors.errors import InputError
@@ -19,6 +21,28 @@ def refuse_sweep() -> None:
         raise InputError(
             "torchrun's learners make one run, and this is a sweep; start one torchrun for each run"
         )
+
+
+@contextmanager
+def stopping_on_sigterm(request_stop: Callable[[], None]) -> Iterator[None]:
+    """For `train()`. torchrun ends every rank that way as soon as one has failed, and the run must save."""
+    if not _one_of_several() or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught = False
+
+    def catch(*_: object) -> None:
+        nonlocal caught
+        caught = True
+        request_stop()
+
+    previous = signal.signal(signal.SIGTERM, catch)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if caught:  # the script must not go on to its next run
+        signal.raise_signal(signal.SIGTERM)
 
 
 @contextmanager

@@ -2,24 +2,34 @@
 
 import dataclasses
 import functools
-import json
+import zlib
 from collections.abc import Callable
 from typing import Any, Self
 
 import gymnasium as gym
+import numpy as np
 import torch
 from gymnasium.envs.registration import EnvSpec
 
 from collectors import EnvRecipe
-from collectors.batches.layout import ACTION, OBSERVATION
+from collectors.batches.layout import OBSERVATION
 from collectors.envs.actions import with_action_bound
 from collectors.envs.interface import require_distinct
 from collectors.envs.mask_wrappers import with_action_mask
-from collectors.envs.spaces import FlatSpace
+from collectors.envs.spaces import FlatSpace, walk
 from collectors.errors import InputError, InputTypeError
 from runner.config.saved import is_python_env
 from runner.config.schema import Config, EnvConfig
-from runner.envs.names import name_of_env
+from runner.envs.names import require_factory
+from runner.envs.task import (
+    ACTION_SPACE,
+    NORMALIZATION,
+    OBSERVATION_BOUNDS,
+    OBSERVATION_ORDER,
+    OBSERVATION_SPACE,
+    Task,
+    require_fit,
+)
 from runner.envs.wrapper_statistics import (
     OBSERVATIONS,
     WrapperStatistics,
@@ -30,15 +40,6 @@ EnvFactory = Callable[..., Any]
 
 # Aids to learning in ALE and EnvPool. A game's score is taken without them.
 ATARI_AIDS = ("episodic_life", "reward_clipping", "reward_clip", "terminal_on_life_loss")
-# Scores from before a change to one of these say nothing about scores after it.
-TASK_KEYS = (
-    "env.",
-    "eval.env.",
-    "eval.deterministic",
-    "eval.num_envs",
-    "eval.max_steps",
-    "collector.max_frames_per_traj",
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +56,11 @@ class Env:
     def rows(self) -> int:
         """How many rows of a batch each copy of the env takes."""
         return len(self.agents) or 1
+
+    @property
+    def task(self) -> Task:
+        """What is found by looking at it."""
+        return task_with(self.observation_space, self.action_space, OBSERVATIONS in self.statistics.names)
 
     @classmethod
     def inspected(cls, config: EnvConfig, factory: EnvFactory | None) -> Self:
@@ -83,7 +89,7 @@ class Env:
 def recipe_of(config: EnvConfig, factory: EnvFactory | None) -> EnvRecipe:
     spec = None
     if factory is not None:
-        name_of_env(factory)
+        require_factory(factory)
         spec = EnvSpec("python", factory, vector_entry_point=factory)
     elif is_python_env(config.id):
         raise InputError(
@@ -112,12 +118,7 @@ def evaluation_env(config: Config, training: Env, factory: EnvFactory | None) ->
                 env = Env.inspected(wanted, factory)
         except InputError as error:
             raise InputError(f"eval.env: {error}") from None
-        require_same_spaces(env, training)
-        if (OBSERVATIONS in env.statistics.names) != (OBSERVATIONS in training.statistics.names):
-            raise InputError(
-                "only one of env and eval.env has NormalizeObservation, so evaluation would not see "
-                "observations as training does; put it in both env.wrappers and eval.env.wrappers"
-            )
+        require_fit(training.task, env.task, "eval.env", "give it the same one")
     recipe = recipe_of(wanted, factory)
     if env.statistics.names:
         recipe = dataclasses.replace(recipe, wrappers=(*recipe.wrappers, training.statistics.frozen))
@@ -138,38 +139,42 @@ def evaluation_config(config: Config, is_atari: bool) -> EnvConfig:
     )
 
 
-def require_same_spaces(env: Env, training: Env) -> None:
-    """Bounds of observations may differ, as a larger maze's do."""
-    shapes = [FlatSpace(each.observation_space, OBSERVATION).fields for each in (env, training)]
-    actions = [FlatSpace(each.action_space, ACTION).spaces for each in (env, training)]
-    for kind, (theirs, ours) in (("observation", shapes), ("action", actions)):
-        if theirs != ours:
-            raise InputError(
-                f"eval.env has the {kind} space {getattr(env, f'{kind}_space')}, but the policy is trained "
-                f"for {getattr(training, f'{kind}_space')}; give it the same one"
-            )
-
-
 def max_evaluation_steps(config: Config) -> int:
     return min(config.eval.max_steps, config.collector.max_frames_per_traj or config.eval.max_steps)
 
 
-def describe_task(config: Config, is_atari: bool) -> str:
-    """Two scores can be compared if this is the same for both."""
-    env = evaluation_config(config, is_atari)
-    wrappers = [(wrapper.name, wrapper.arguments) for wrapper in env.wrappers]
-    task = (
-        env.id,
-        env.kwargs,
-        wrappers,
-        config.eval.deterministic,
-        max_evaluation_steps(config),
-        config.eval.num_envs,
+def task_with(observations: gym.Space, actions: gym.Space, normalized: bool | None) -> Task:
+    """`normalized` is None where it is not known whether the env had `NormalizeObservation`."""
+    flat = FlatSpace(observations, OBSERVATION)
+    shapes = [
+        f"{'.'.join(key)}: {np.dtype(field.dtype)}{list(field.shape)}{_limits(leaf, 'start')}"
+        for (key, field), leaf in zip(flat.fields.items(), flat.spaces, strict=True)
+    ]
+    found = {
+        OBSERVATION_SPACE: ", ".join(sorted(shapes)),
+        OBSERVATION_ORDER: ", ".join(map(".".join, flat.fields)),
+        OBSERVATION_BOUNDS: _described(observations),
+        ACTION_SPACE: _described(actions),
+    }
+    if normalized is not None:
+        found[NORMALIZATION] = "NormalizeObservation" if normalized else "none"
+    return Task(found=found)
+
+
+def _described(space: gym.Space) -> str:
+    return ", ".join(
+        f"{type(leaf).__name__}{list(leaf.shape)}{_limits(leaf, 'low', 'high', 'n', 'nvec', 'start')}"
+        for _, leaf in walk(space)
     )
-    return json.dumps(_sorted(task), default=repr)
 
 
-def _sorted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _sorted(value[key]) for key in sorted(value, key=str)}
-    return [_sorted(item) for item in value] if isinstance(value, list | tuple) else value
+def _limits(space: gym.Space, *names: str) -> str:
+    """In float32, as networks have them, so that a backend's choice of dtype makes no other task."""
+    text = ""
+    for name in (name for name in names if hasattr(space, name)):
+        with np.errstate(over="ignore"):
+            values = np.asarray(getattr(space, name)).astype(np.float32).ravel() + np.float32(0)  # not -0
+        shown = values[:1] if (values == values[:1]).all() else values
+        numbers = ",".join(map(str, shown)) if len(shown) <= 8 else f"#{zlib.crc32(values.tobytes()):08x}"
+        text += f" {name}={numbers}"
+    return text

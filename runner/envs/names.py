@@ -1,75 +1,140 @@
-"""The `env.id` of an env that was given as a Python object. A report takes each id for a task."""
+"""What an env or a callback that was given as a Python object is known by, in every process alike."""
 
 import dataclasses
+import dis
 import functools
 import hashlib
 import inspect
+import pickle
 import re
-from collections.abc import Callable, Iterable, Mapping
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from pathlib import PurePath
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from collectors.errors import InputTypeError
+from collectors.errors import InputError, InputTypeError
 
-NOT_OF_THE_TASK = re.compile(r"(?i)(^|_)seed$|^(device|render_mode)$")
-MAX_DEPTH = 8  # of values within values, which may also go round in a circle
+OF_ONE_RUN = re.compile(r"(?i)(^|_)seed$|^(device|render_mode)$")
+OUTPUT = re.compile(r"(?i)(^|_)(path|dir|folder|file|name)$")  # where a callback writes is not its method
+UNIDENTIFIED = "unidentified"
 
 
-def name_of_env(env: Callable[..., Any]) -> str:
-    """`<Maze>`. A lambda's or a partial's name says too little, and gets a digest: `<Maze 3fa2c1>`."""
+def require_factory(env: object) -> None:
     if not callable(env):
         remedy = f'the overrides "env=gym", "env.id={env}"' if isinstance(env, str) else "env=lambda: MyEnv()"
         raise InputTypeError(
             f"env must be a class or a function that builds a new env at each call, not {env!r}; use {remedy}"
         )
+
+
+def name_of_env(env: object, env_name: str | None = None) -> str:
+    """`<Maze>`. A lambda's or a partial's name says too little, and gets a digest: `<Maze 3fa2c1>`."""
+    if env is None:
+        raise InputError(f"env_name={env_name!r} names an env that is given as an object; give env= too")
+    require_factory(env)
+    if env_name is not None:
+        if not (isinstance(env_name, str) and env_name.strip()):
+            raise InputTypeError(f'env_name={env_name!r} must be text, such as "maze-9"')
+        return f"<{env_name}>"
     name = getattr(getattr(env, "func", env), "__name__", type(env).__name__).strip("<>")
-    if name == "lambda" or isinstance(env, functools.partial):
-        # Not the values themselves: one may be a password, and the id goes to every logger.
-        name += f" {hashlib.sha256(repr(_outline(env)).encode()).hexdigest()[:6]}"
+    if (name == "lambda" or isinstance(env, functools.partial)) and (known := digest(env)) != UNIDENTIFIED:
+        name += f" {known}"
     return f"<{name}>"
 
 
-def _outline(value: Any, names: tuple[Any, ...] = (), depth: int = 0) -> Any:
-    """Plain data that is the same in every process. `names` are the attributes and keys that a lambda reads.
+def name_of_callback(callback: object) -> str:
+    """`Bonus(scale=0.1)`: its numbers and text, and the other plain arguments that it has kept."""
+    arguments, parts = inspect.signature(type(callback).__init__).parameters, []
+    fields = getattr(callback, "__dict__", {})
+    for name in _shared_by_seeds(fields):
+        value = fields[name]
+        is_plain = isinstance(value, tuple | list | Mapping | FunctionType) or dataclasses.is_dataclass(value)
+        if isinstance(value, int | float | np.number):
+            parts.append(f"{name}={value}")
+        elif (isinstance(value, str) or (is_plain and name.lstrip("_") in arguments)) and not OUTPUT.search(
+            name
+        ):
+            parts.append(f"{name}=#{digest(value)}")
+    return f"{type(callback).__name__}({', '.join(parts)})"
 
-    Only they count of an object that has them, since the rest may be the method's settings.
-    """
 
-    def inner(part: Any, names: tuple[Any, ...] = names) -> Any:
-        return _outline(part, names, depth + 1)
+def digest(value: object) -> str:
+    """Not the values themselves: one may be a password, and this goes to every logger."""
+    try:
+        return hashlib.sha256(repr(_outline(value, ())).encode()).hexdigest()[:6]
+    except Exception:  # pickle passes on whatever an object raises, and a cycle ends in a RecursionError
+        return UNIDENTIFIED
+
+
+def _outline(value: Any, callers: tuple[FunctionType, ...]) -> Any:
+    """Plain data that holds all of `value`. `callers` are the functions through which it was reached."""
+
+    def inner(part: Any) -> Any:
+        return _outline(part, callers)
 
     if value is None or isinstance(value, int | float | str | bytes | PurePath | Enum):
-        return str(value)
-    if depth > MAX_DEPTH:
-        return None
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        return hashlib.sha256(value.tobytes()).hexdigest() if value.ndim else inner(value.item())
-    if isinstance(value, list | tuple):
+        return repr(value)
+    if inspect.isclass(value) or inspect.ismodule(value):
+        return value.__name__
+    if isinstance(value, FunctionType):
+        is_own = not callers or "<" in value.__qualname__ or value.__globals__ is callers[-1].__globals__
+        if value in callers or not is_own:  # a library's function is known by its name, as a class is
+            return value.__qualname__
+        return _outline([value.__code__, *_reads(value, value.__code__)], (*callers, value))
+    if isinstance(value, CodeType):
+        return inner([value.co_code, value.co_names, value.co_consts])
+    if isinstance(value, MethodType):
+        return inner([value.__self__, value.__func__])
+    if isinstance(value, functools.partial):
+        return inner([value.func, value.args, value.keywords])
+    if isinstance(value, Mapping):
+        return [(inner(key), inner(value[key])) for key in _shared_by_seeds(value)]
+    if isinstance(value, Sequence):
         return [inner(part) for part in value]
     if isinstance(value, set | frozenset):
         return sorted(repr(inner(part)) for part in value)
-    if isinstance(value, functools.partial):
-        return inner([value.func, value.args, value.keywords], ())
-    if isinstance(value, CodeType):
-        return inner([value.co_names, value.co_consts])
-    if isinstance(value, FunctionType) and value.__name__ == "<lambda>":
-        code, around = value.__code__, inspect.getclosurevars(value)
-        defaults = {name: x.default for name, x in inspect.signature(value).parameters.items()}
-        variables = {**defaults, **around.globals, **around.nonlocals}
-        read = (*code.co_names, *(x for x in code.co_consts if isinstance(x, str)))
-        return [inner(code), [(key, inner(variables[key], read)) for key in _of_the_task(variables)]]
-    if inspect.isclass(value) or inspect.isroutine(value):
-        return value.__name__
-    fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-    keys = [key for key in fields if isinstance(key, str) and key in names]
-    if not keys and (isinstance(value, dict) or dataclasses.is_dataclass(value)):
-        keys = [*fields]
-    return [type(value).__name__, [(inner(key), inner(fields[key])) for key in _of_the_task(keys)]]
+    if dataclasses.is_dataclass(value):
+        return inner([type(value), {x.name: getattr(value, x.name) for x in dataclasses.fields(value)}])
+    if isinstance(value, Namespace | SimpleNamespace):
+        return inner(vars(value))
+    if hasattr(type(value), "__array__"):  # a tensor's pickle has its address in it
+        value = np.asarray(value)
+    return hashlib.sha256(pickle.dumps(value, protocol=4)).hexdigest()
 
 
-def _of_the_task(keys: Iterable[Any]) -> list[Any]:
-    return sorted((key for key in keys if not NOT_OF_THE_TASK.search(str(key))), key=str)
+def _reads(function: FunctionType, code: CodeType) -> Iterator[Any]:
+    """The values that `code` takes from outside. Of `args.size` only the size: the rest may be settings."""
+    parameters = inspect.signature(function, follow_wrapped=False).parameters
+    local = {name: x.default for name, x in parameters.items() if x.default is not x.empty}
+    local |= inspect.getclosurevars(function).nonlocals
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for index, step in enumerate(steps):
+        if isinstance(step.argval, CodeType):
+            yield from _reads(function, step.argval)
+        elif step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") or "LOAD_FAST" in step.opname:
+            variables = function.__globals__ if step.opname == "LOAD_GLOBAL" else local
+            *others, last = step.argval if isinstance(step.argval, tuple) else [step.argval]  # 3.13 loads two
+            yield {name: variables[name] for name in others if name in variables}
+            if last in variables:
+                yield _part(last, variables[last], steps[index + 1 :])
+
+
+def _part(name: Any, value: Any, steps: list[dis.Instruction]) -> dict[Any, Any]:
+    """What the next `steps` take of `value`, as in `value.env["size"]`, under its last name."""
+    step, key = steps[0].opname, steps[0].argval
+    if step in ("LOAD_ATTR", "LOAD_METHOD") and hasattr(value, key):
+        part = getattr(value, key)
+        if not inspect.isbuiltin(part) or inspect.ismodule(value):  # `value.get` may take any of it
+            return _part(key, part, steps[1:])
+    is_entry = step == "LOAD_CONST" and steps[1].opname == "BINARY_SUBSCR"
+    if is_entry and isinstance(value, Mapping) and key in value:
+        return _part(key, value[key], steps[2:])
+    return {name: value}
+
+
+def _shared_by_seeds(keys: Iterable[Any]) -> list[Any]:
+    return sorted((key for key in keys if not OF_ONE_RUN.search(str(key))), key=str)

@@ -1,5 +1,6 @@
 """The envs of one run, for training and for evaluation, and what a checkpoint keeps of them."""
 
+import contextlib
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,10 +8,13 @@ from typing import Any, Self
 
 from collectors import EnvRecipe
 from collectors.envs.recipe import backend_named
-from runner.config.schema import Config
-from runner.envs.env import Env, EnvFactory, evaluation_env
+from collectors.errors import InputError
+from runner.config.schema import Config, EnvConfig
+from runner.envs.env import Env, EnvFactory, evaluation_env, task_with
 from runner.envs.simulator import Simulator
+from runner.envs.task import OBSERVATION_ORDER, OF_THE_POLICY, Task, require_fit
 from runner.envs.wrapper_statistics import OBSERVATIONS, WrapperStatistics
+from runner.storage import random_state
 from runner.storage.checkpoints import portable, restored
 from runner.storage.spaces import restored_space, stored_space
 
@@ -47,7 +51,10 @@ class RunEnvs:
             return cls.open(config, factory, seed, checkpoint)
         observations, actions = map(restored_space, checkpoint["spaces"])
         names, epsilon = tuple(checkpoint["wrapper_statistics"]), checkpoint["wrapper_epsilon"]
-        statistics = WrapperStatistics(names, epsilon=epsilon)
+        listed = [each for each in config.env.wrappers if each.name.endswith(".NormalizeObservation")]
+        dtypes = checkpoint.get("wrapper_dtypes", ["unknown"] * len(listed))
+        names = tuple({*names, OBSERVATIONS}) if dtypes else names  # an offline run has gathered none
+        statistics = WrapperStatistics(names, epsilon=epsilon, dtypes=dtypes)
         env = Env(EnvRecipe(config.env.id), observations, actions, None, False, statistics)
         return cls(env, env)
 
@@ -60,9 +67,19 @@ class RunEnvs:
         return {
             "wrapper_statistics": portable(env.statistics.values),
             "wrapper_epsilon": env.statistics.epsilon,
+            "wrapper_dtypes": [*env.statistics.dtypes],
             "spaces": [stored_space(env.observation_space), stored_space(env.action_space)],
             "simulator": self.simulator and self.simulator.state_dict(),
         }
+
+    def require_fit(self, checkpoint: Mapping[str, Any], former: EnvConfig | None, remedy: str) -> None:
+        """Refuses an env that the checkpoint's policy is not for. `former` is the run's, if this is not."""
+        trained = trained_task(checkpoint)
+        if former is not None and not (trained.found or self.simulator):  # the first release kept no spaces
+            with contextlib.suppress(InputError), random_state.kept():  # its files may have moved since
+                trained = Env.inspected(former, None).task
+        # The networks have been built anew, and so take a Dict's entries in this env's order.
+        require_fit(trained, self.training.task, "the env", remedy, (*OF_THE_POLICY, OBSERVATION_ORDER))
 
     def load_statistics(self, checkpoint: Mapping[str, Any]) -> None:
         """Those of the env's wrappers. Envs that are built from here on get them."""
@@ -73,3 +90,15 @@ class RunEnvs:
                 "This checkpoint lacks the statistics of the env's NormalizeObservation, so the policy does "
                 "not see observations as it did in training."
             )
+
+
+def trained_task(checkpoint: Mapping[str, Any]) -> Task:
+    """What a checkpoint says of the env that it was trained on."""
+    if "spaces" not in checkpoint:
+        return Task()
+    observations, actions = map(restored_space, checkpoint["spaces"])
+    if "wrapper_dtypes" in checkpoint:
+        return task_with(observations, actions, bool(checkpoint["wrapper_dtypes"]))
+    # An older one shows the wrapper only by its statistics or its epsilon.
+    shown = OBSERVATIONS in checkpoint["wrapper_statistics"] or checkpoint["wrapper_epsilon"] is not None
+    return task_with(observations, actions, shown or None)

@@ -16,7 +16,8 @@ from collectors.errors import InputError
 from collectors.runtime.seeding import Seeds
 from runner.config.saved import is_python_env
 from runner.config.schema import Config
-from runner.envs.env import Env, EnvFactory, evaluation_config, recipe_of, require_same_spaces
+from runner.envs.env import Env, EnvFactory, evaluation_config, recipe_of
+from runner.envs.task import require_fit
 from runner.envs.wrapper_statistics import WrapperStatistics
 from runner.storage import random_state
 from runner.storage.spaces import restored_space, stored_space
@@ -131,7 +132,7 @@ class _SameSpaces:
         found = dataclasses.replace(
             self.trained, observation_space=env.single_observation_space, action_space=env.single_action_space
         )
-        require_same_spaces(found, self.trained)
+        require_fit(self.trained.task, found.task, "eval.env", "give it the same one")
         return env
 
 

@@ -26,6 +26,16 @@ def normalizers(env: Any) -> Iterator[tuple[str, Any]]:
         yield from ((name, wrapper) for name, wrapper in normalizers(part) if name in names)
 
 
+def _normalized_dtypes(env: Any) -> list[str]:
+    """Of what each wrapper that normalises observations is given, from the outside in."""
+    if isinstance(env, SyncVectorEnv):
+        return _normalized_dtypes(env.envs[0])
+    if env is env.unwrapped:
+        return []
+    normalizes = OBSERVATIONS in vars(env) and hasattr(env, "update_running_mean")
+    return [str(env.env.observation_space.dtype)] * normalizes + _normalized_dtypes(env.env)
+
+
 def last_normalizers_epsilon(env: Any) -> float | None:
     """That of Gymnasium's `NormalizeObservation`, if no wrapper outside it can change an observation."""
     kinds: tuple[type, ...] = (ActionWrapper, RewardWrapper, VectorActionWrapper, VectorRewardWrapper)
@@ -63,12 +73,15 @@ class WrapperStatistics:
     names: tuple[str, ...] = ()
     values: dict[str, dict[str, Any]] = field(default_factory=dict)  # the mean, var and count of each
     epsilon: float | None = None  # see `last_normalizers_epsilon`
+    dtypes: Sequence[str] = ()  # see `_normalized_dtypes`
 
     @classmethod
     def kept_by(cls, env: Any) -> "WrapperStatistics":
         """With the names of those that its wrappers keep, and no values yet."""
         names = tuple(sorted(dict(normalizers(env))))
-        return cls(names, epsilon=last_normalizers_epsilon(env) if OBSERVATIONS in names else None)
+        if OBSERVATIONS not in names:
+            return cls(names)
+        return cls(names, epsilon=last_normalizers_epsilon(env), dtypes=_normalized_dtypes(env))
 
     def __call__(self, env: Any) -> Any:
         for name, wrapper in normalizers(env):

@@ -70,12 +70,18 @@ def load_run(
         raise InputTypeError(f"overrides must be a list; use overrides=[{overrides!r}]")
     if env is not None and (named := [x for x in overrides if x.lstrip("+").startswith("env.id=")]):
         raise InputError(f"{named[0]} and env= each name the env to evaluate on; give only one")
-    saved = overridden(read_config(folder), overrides)
-    config = check_config(saved | {"device": device, "compile": "off", "graphs": "off"})
+    saved = read_config(folder)
+    config = check_config(
+        overridden(saved, overrides) | {"device": device, "compile": "off", "graphs": "off"}
+    )
     path, state = _choose(Checkpoints(folder), os.fspath(checkpoint), config.init_from)
     check_learner(config)
     with random_state.kept(), contextlib.ExitStack() as on_failure:
         envs = on_failure.enter_context(contextlib.closing(open_envs(config, env, config.seed, state)))
+        former = check_config(saved).env if overrides or env else None
+        envs.require_fit(
+            state, former, f"leave out {' '.join(overrides)}" if overrides else "use its own env"
+        )
         agent = build_agent(config, envs)
         on_failure.pop_all()
     try:
@@ -164,7 +170,10 @@ class TrainedPolicy:
 
 
 class TeamPolicy(TrainedPolicy):
-    """Maps a dict of observations by agent to a dict of actions. Each agent has a memory of its own."""
+    """Maps a dict of observations by agent to a dict of actions. Each agent has a memory of its own.
+
+    As in training, an agent that is absent from a step starts afresh when it joins again.
+    """
 
     def __init__(self, agent: Agent, deterministic: bool = True) -> None:
         super().__init__(agent, deterministic)
@@ -182,7 +191,7 @@ class TeamPolicy(TrainedPolicy):
             self._carried = self._memories.get(agent, self._fresh)
             actions[agent] = super().__call__(own, (info or {}).get(agent))
             memories[agent] = self._carried
-        self._memories |= memories
+        self._memories = memories
         return actions
 
 

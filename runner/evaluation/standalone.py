@@ -1,6 +1,7 @@
 """A trained policy as one module, from batches of the env's observations to the actions that it takes."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from collectors.batches.arrays import DeviceArrays, torch_dtype
 from collectors.batches.layout import ACTION, IS_INIT, OBSERVATION, Key, as_key, successor
 from collectors.envs.actions import to_env_dtype
 from collectors.envs.spaces import FlatSpace
+from collectors.errors import InputError
 from collectors.policy.calling import wrap
 from runner.agent import Agent
 from runner.envs.wrapper_statistics import OBSERVATIONS
@@ -19,6 +21,7 @@ from runner.networks.nested import only_space
 log = logging.getLogger(__name__)
 
 EXAMPLE_ROWS = 2  # the tracer would take a size of 1 for a constant
+MOST_ROUNDING = 1e-4  # of an observation as a float32, in standard deviations
 
 
 class StandalonePolicy(nn.Module):
@@ -39,10 +42,16 @@ class StandalonePolicy(nn.Module):
         self._to_env = [to_env_dtype(x, DeviceArrays(setup.device)) for x in self._actions.spaces]
 
         statistics = agent.env.statistics
+        if len(statistics.dtypes) > 1:
+            raise InputError(
+                f"cannot export a policy whose env has {len(statistics.dtypes)} NormalizeObservation "
+                "wrappers, as only the outermost one's statistics are saved; train with one"
+            )
         self._outside = statistics.values.get(OBSERVATIONS)
         self.wrapper = None
         if self._outside and statistics.epsilon is not None:
-            self.wrapper, self._outside = _NormalizeObservation(self._outside, statistics.epsilon), None
+            self.wrapper = _NormalizeObservation(self._outside, statistics.epsilon, statistics.dtypes)
+            self._outside = None
         elif self._outside:
             log.warning(
                 "Another wrapper follows the env's NormalizeObservation, so that stays outside the file. "
@@ -82,24 +91,32 @@ class StandalonePolicy(nn.Module):
         """One row of each."""
         carried = self._state | {IS_INIT: torch.ones(1, dtype=torch.bool)}
         observations = {key: _zeros(*field) for key, field in self._observations.fields.items()}
+        if self.wrapper is not None:  # all but a mask goes through it
+            dtype = self.wrapper.mean.dtype
+            observations = {
+                key: x.to(dtype) if x.is_floating_point() else x for key, x in observations.items()
+            }
         return observations | {key: carried[key] for key in self._reads}
 
 
 class _NormalizeObservation(nn.Module):
-    """Gymnasium's wrapper, frozen."""
+    """Gymnasium's wrapper, frozen. It takes float64 only where float32 would lose what the policy saw."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, moments: dict[str, Any], epsilon: float) -> None:
+    def __init__(self, moments: dict[str, Any], epsilon: float, dtypes: Sequence[str]) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.tensor(moments["mean"], dtype=torch.float32))
-        self.register_buffer("std", torch.tensor(np.sqrt(moments["var"] + epsilon), dtype=torch.float32))
+        mean, std = moments["mean"], np.sqrt(moments["var"] + epsilon)
+        rounds = (np.spacing(np.abs(mean).astype(np.float32)) > MOST_ROUNDING * std).any()
+        dtype = torch.float64 if rounds and "float32" not in dtypes else torch.float32
+        self.register_buffer("mean", torch.tensor(mean, dtype=dtype))
+        self.register_buffer("std", torch.tensor(std, dtype=dtype))
 
     def forward(self, observation: Any) -> Any:
         if isinstance(observation, dict):  # an action mask has been put beside it
             return observation | {"observation": self(observation["observation"])}
-        return (observation - self.mean) / self.std
+        return ((observation - self.mean) / self.std).float()
 
 
 def _zeros(shape: Any, dtype: Any) -> Tensor:

@@ -12,7 +12,7 @@ from typing import TypeVar
 from runner.report.metric import Metric
 from runner.report.runs import EVALUATION, TRAINING, StoredRun
 from runner.report.statistics import ConfidenceInterval, estimate
-from runner.report.tasks import task_of, title
+from runner.report.tasks import by_task, title
 
 GroupKey = TypeVar("GroupKey", bound=Hashable)
 Item = TypeVar("Item")
@@ -127,10 +127,10 @@ def compare(heading: str, runs: list[StoredRun], metric: Metric | None = None) -
     metric = metric or Metric()
     varied = what_varied(runs)
     # A job that was refused before its config was written names no env, and is listed only as a problem.
-    by_task = split(runs, lambda run: task_of(run, metric.name))
-    shown = [task for task, members in by_task.items() if any(map(_is_shown, members))]
-    rankings = [_rank(title(task, shown), dict(task)["id"], by_task[task], varied, metric) for task in shown]
-    named = [task for task, members in by_task.items() if any(run.settings for run in members)]
+    tasks = by_task(runs, metric.name)
+    shown = [task for task in tasks if any(map(_is_shown, task.runs))]
+    rankings = [_rank(title(task, shown), task.env_id, task.runs, varied, metric) for task in shown]
+    named = [task for task in tasks if any(run.settings for run in task.runs)]
     stopped = split([run for run in runs if run.status != "finished"], lambda run: (run.status, _reason(run)))
     for group in (group for ranking in rankings for group in ranking.groups):
         for run in group.finished:
@@ -162,13 +162,13 @@ def what_varied(runs: Sequence[StoredRun]) -> list[str]:
     typed = dict.fromkeys(key for run in runs for key in run.overrides)
     derived = {key for run in runs for key in run.derived}
     for key in derived & typed.keys():
-        if len({run.overrides.get(key) for run in runs}) == 1:  # such as record=data/${seed}
+        if len({run.overrides.get(key) for run in runs}) == 1:  # such as algo.lr=${oc.env:LR}
             del typed[key]
     # A sweep over `logger=` asks what logging costs, though the logger's settings are only bookkeeping.
     varied = [key for key in typed if (key == "logger" or _is_compared(key)) and _differs(key, runs)]
     configured = [run for run in runs if run.settings]
-    others = settings_of(configured) - derived
-    for key in sorted(others, key=lambda key: (key.count("."), key)):
+    # A setting that is interpolated from another comes last, and so counts only if that one has not told.
+    for key in sorted(settings_of(configured), key=lambda key: (key in derived, key.count("."), key)):
         groups = split(configured, lambda run: tuple(map(run.setting, varied)))
         if any(_differs(key, members) for members in groups.values()):
             varied.append(key)

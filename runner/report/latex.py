@@ -66,6 +66,7 @@ def _scores(comparison: Comparison, aggregate: Aggregate) -> str:
         *dict.fromkeys(table.what_ranks(ranking) for ranking in comparison.rankings),
         "Brackets: 95% bootstrap interval. Bold: the best estimate, which need not be significantly so.",
         "A superscript gives the runs with a score out of all, where some have none. A dash: no score.",
+        *(f"{x.env}: {sentence}" for x in comparison.rankings for sentence in table.stopped_early(x)),
     ]
     if aggregate.standings:
         overall = {x.method: (x.score, x.has_interval) for x in aggregate.standings}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,16 @@ import yaml
 
 from collectors.errors import InputError
 from runner.config.dotted_keys import flatten
-from runner.config.saved import ORIGINAL_VALUES
+from runner.config.saved import BUILT_IN, ORIGINAL_VALUES
 from runner.config.text import load_yaml_quickly
+from runner.envs.record import RunRecord
+from runner.storage.run_folder import read_summary
 from runner.tracking.metrics_file import read_metrics
 
 SIGNS_OF_A_RUN = ("config.yaml", "metrics.jsonl", "summary.json", ".hydra")
 EVALUATION, TRAINING = "eval/return_mean", "train/return_mean"
-_OF_ONE_RUN = re.compile(r"\$\{(\.*(seed|name)\}|hydra:|now:)")
+FOLDER_KEYS = ("init_from", "dataset", "record")
+_REFERENCE = re.compile(r"\$\{\.*([\w.]+)")  # gives a key, or a resolver such as `now` or `oc.env`
 
 
 def describe(metric: str) -> str:
@@ -35,6 +39,7 @@ class StoredRun:
     settings: dict[str, Any]  # dotted config keys, and each group's chosen option under the group's name
     derived: frozenset[str]  # settings that are interpolated from others
     per_run: dict[str, Any]  # those that follow from the seed, name, folder or time, as they were written
+    record: RunRecord
     summary: dict[str, Any]
     metrics: dict[str, np.ndarray]  # each [rows, 3]: frames, seconds (NaN if unknown) and the value
     newest: dict[str, tuple[float, Any]]  # each metric's last frames and value, finite or not
@@ -47,6 +52,11 @@ class StoredRun:
     def status(self) -> str:
         """A run with no summary is still going or was killed, and counts as "unfinished"."""
         return self.summary.get("status", "unfinished")
+
+    @property
+    def stopped_early(self) -> bool:
+        """By a callback or `eval.target_return`."""
+        return self.status == "finished" and (self.last("frames") or 0) < self.settings.get("total_frames", 0)
 
     @property
     def train_seconds(self) -> float | None:
@@ -103,14 +113,65 @@ class StoredRun:
     def setting(self, key: str) -> str | None:
         if key not in self.settings:
             return self.overrides.get(key)
-        value = self.settings[key]
+        value = self.per_run.get(key, self.settings[key])
         return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
 
 def read_runs(*folders: Path) -> list[StoredRun]:
     """A run that several of the folders lead to is read once."""
     found = {path.resolve(): path for folder in folders for path in _run_folders(folder)}
-    return [_read_run(path) for path in found.values()]
+    runs = [_read_run(path) for path in found.values()]
+    for key in FOLDER_KEYS:
+        runs = _with_a_folder_for_each_seed(runs, key)
+    return runs
+
+
+def _with_a_folder_for_each_seed(runs: list[StoredRun], key: str) -> list[StoredRun]:
+    """Takes `runs/0` for seed 0 and `runs/1` for seed 1, as a shell's loop gives them, for `runs/${seed}`."""
+    patterns = [_with_seed_named(run.settings, key) for run in runs]
+    seeds: dict[str, set[str | None]] = {}  # that use each folder, and each pattern
+    for run, pattern in zip(runs, patterns, strict=True):
+        for text in (str(run.settings.get(key)), pattern):
+            seeds.setdefault(text, set()).add(run.setting("seed"))
+    return [
+        replace(run, per_run=run.per_run | {key: pattern})
+        if len(seeds[str(run.settings.get(key))]) == 1 < len(seeds[pattern]) and key not in run.per_run
+        else run
+        for run, pattern in zip(runs, patterns, strict=True)
+    ]
+
+
+def _with_seed_named(settings: dict[str, Any], key: str) -> str:
+    seed = re.escape(str(settings.get("seed")))
+    return re.sub(rf"(.*)(?<!\d){seed}(?!\d)", r"\1${seed}", str(settings.get(key)), count=1)
+
+
+def _per_run(unresolved: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that follow from the seed, name, folder or time, be it by way of another setting."""
+    references = {key: set(_REFERENCE.findall(str(value))) for key, value in unresolved.items()}
+    own, per_run = {"seed", "name", "hydra", "now"}, {}
+    while keys := [key for key in references if references[key] & own and key not in per_run]:
+        for key in keys:  # what else it refers to must still tell runs apart
+            is_mixed = "seed" in references[key] and references[key] - own
+            per_run[key] = _with_seed_named(settings, key) if is_mixed else unresolved[key]
+        own |= {*keys}
+    return per_run
+
+
+@functools.cache
+def _built_in_envs() -> dict[str, dict[str, Any]]:
+    return {file.stem: load_yaml_quickly(file.read_bytes()) for file in sorted(BUILT_IN.glob("env/*.yaml"))}
+
+
+def _env_that_ran(option: str, env_id: str) -> str:
+    """`env.id=Pendulum-v1` alone leaves `env=cartpole` chosen."""
+    options = _built_in_envs()
+    if option not in options or options[option].get("id") in (env_id, "???"):
+        return option
+    alike = {
+        x.get("id"): name for name, x in options.items() if x.get("backend") == options[option].get("backend")
+    }
+    return alike.get(env_id) or alike.get("???") or option
 
 
 def _run_folders(folder: Path) -> list[Path]:
@@ -145,13 +206,21 @@ def _read_run(folder: Path) -> StoredRun:
             newest[name] = row["frames"], value
             if is_finite(value):
                 columns.setdefault(name, []).append((row["frames"], seconds, value))
+    settings = (ORIGINAL_VALUES if config else {}) | flatten(config) | choices
+    record = RunRecord.read(folder, settings)
+    if config:
+        settings["env"] = _env_that_ran(choices.get("env", ""), settings.get("env.id", "")) or None
+        settings["callbacks"] = [*(settings["callbacks"] or ()), *(record.callbacks or ())]
+    if record.earlier:
+        settings["before_resume"] = "; ".join(record.earlier)
     return StoredRun(
         folder,
         overrides={key.lstrip("+~"): value for key, _, value in typed},
-        settings=(ORIGINAL_VALUES if config else {}) | flatten(config) | choices,
+        settings=settings,
         derived=frozenset(key for key, value in unresolved.items() if "${" in str(value)),
-        per_run={key: value for key, value in unresolved.items() if _OF_ONE_RUN.search(str(value))},
-        summary=_read(folder / "summary.json", json.loads, dict),
+        per_run=_per_run(unresolved, settings),
+        record=record,
+        summary=read_summary(folder),
         metrics={name: np.array(rows, dtype=float) for name, rows in columns.items()},
         newest=newest,
     )

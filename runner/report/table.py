@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 
 from runner.config.saved import is_python_env
+from runner.envs.names import UNIDENTIFIED
+from runner.envs.task import OBJECT
 from runner.report.comparison import Comparison, Group, Ranking, label_of
 from runner.report.runs import EVALUATION, TRAINING, describe
 from runner.tracking.units import UNKNOWN, format_bytes, format_number, format_seconds
@@ -62,15 +64,30 @@ def what_ranks(ranking: Ranking) -> str:
     return f"Ranked by the interquartile mean of the final {describe(ranking.metric)}; {better} is better."
 
 
+def stopped_early(ranking: Ranking) -> list[str]:
+    """A sentence, if any runs are ranked on fewer frames than they were given."""
+    parts = []
+    for group in ranking.groups:
+        if frames := sorted(int(run.last("frames") or 0) for run in group.runs if run.stopped_early):
+            at = " to ".join(f"{n:,}" for n in dict.fromkeys((frames[0], frames[-1])))
+            parts.append(f"{group.label} ({len(frames)} of {len(group.runs)} runs, at {at} frames)")
+    return [f"Stopped early, by a callback or eval.target_return: {', '.join(parts)}."] * bool(parts)
+
+
 def how_ranked(ranking: Ranking) -> str:
-    sentences = [what_ranks(ranking), "Ties go to the faster."]
+    sentences = [what_ranks(ranking), "Ties go to the faster.", *stopped_early(ranking)]
     if repeated := [group.label for group in ranking.groups if _repeats_a_seed(group)]:
         sentences.append(
             f"A seed counts more than once in {', '.join(repeated)}: the interval is too narrow."
         )
-    if is_python_env(ranking.env_id) and len(ranking.runs) > 1:
+    objects = [x.record.training.found.get(OBJECT) for x in ranking.runs if not x.record.training.named]
+    if UNIDENTIFIED in objects:
         sentences.append(
-            "An env given to train() is known only by its name and arguments, so these runs' may differ."
+            "Its env cannot be compared with another run's; give train() an env_name= to pool them."
+        )
+    elif is_python_env(ranking.env_id) and len(ranking.runs) > 1 and None in objects:
+        sentences.append(
+            "Older runs know an env given to train() only by its name, so these runs' may differ."
         )
     return " ".join(sentences)
 

@@ -1,64 +1,68 @@
-"""What a run's return was measured on. Returns are compared only within one task."""
+"""Sorts runs by what their return was measured on. Returns are compared only within one task."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+from runner.envs.names import UNIDENTIFIED
+from runner.envs.task import OBJECT, Task, differences
 from runner.report.runs import StoredRun
 
-Task = tuple[tuple[str, str], ...]  # settings and their values, in order
-
-NOT_OF_THE_TASK = ("device", "render_mode")  # among an env's kwargs
-
-
-def task_of(run: StoredRun, metric: str | None = None) -> Task:
-    """`eval.env` laid over `env` and how episodes are played; just `env` for what training measured."""
-    settings = run.settings | run.per_run
-    kwargs = _kwargs(settings, "env.kwargs.")
-    task: dict[str, object] = {
-        "id": run.setting("env.id") or "",
-        "wrappers": settings.get("env.wrappers", []),
-    }
-    step_limits = [settings.get("collector.max_frames_per_traj")]
-    if metric.startswith("eval/") if metric else run.evaluates:
-        own = _kwargs(settings, "eval.env.kwargs.")
-        replaced = {name.partition(".")[0] for name in own}
-        kwargs = {name: x for name, x in kwargs.items() if name.partition(".")[0] not in replaced} | own
-        task |= {name: x for name in task if (x := settings.get(f"eval.env.{name}")) is not None}
-        task["deterministic"] = settings.get("eval.deterministic", True)
-        step_limits.append(settings.get("eval.max_steps"))
-    task["max_steps"] = min((x for x in step_limits if isinstance(x, int | float)), default=None)
-    task |= {f"kwargs.{name}": value for name, value in kwargs.items()}
-    return tuple((name, _text(value)) for name, value in sorted(task.items()))
+# They change the spaces that the policy sees of an env, and leave its returns comparable.
+ADAPTERS = ("env.backend", "env.action_bound", "env.action_mask")
 
 
-def title(task: Task, others: Sequence[Task]) -> str:
+@dataclass(eq=False)
+class TaskRuns:
+    task: Task  # all that any of the runs knows of it
+    runs: list[StoredRun]
+
+    @property
+    def env_id(self) -> str:
+        return self.task.settings["id"]
+
+
+def by_task(runs: Sequence[StoredRun], metric: str | None) -> list[TaskRuns]:
+    adapters: dict[str | None, set[tuple[str | None, ...]]] = {}
+    for run in runs:
+        adapters.setdefault(run.setting("env.id"), set()).add(tuple(map(run.setting, ADAPTERS)))
+    parts: list[TaskRuns] = []
+    for run in runs:
+        task = _task_of(run, metric, with_spaces=len(adapters[run.setting("env.id")]) == 1)
+        if part := next((part for part in parts if not differences(part.task, task)), None):
+            part.task = replace(part.task, found=task.found | part.task.found)
+            part.runs.append(run)
+        else:
+            parts.append(TaskRuns(task, [run]))
+    return parts
+
+
+def _task_of(run: StoredRun, metric: str | None, with_spaces: bool) -> Task:
+    """What follows from the seed is no part of it: neither an argument, nor the spaces that this leads to."""
+    evaluated = metric.startswith("eval/") if metric else run.evaluates
+    stored = run.record.evaluation if evaluated else run.record.training
+    settings = Task.of(run.settings | run.per_run, evaluated).settings
+    with_spaces &= settings == Task.of(run.settings, evaluated).settings
+    found = {name: value for name, value in stored.found.items() if with_spaces or name == OBJECT}
+    if found.get(OBJECT) == UNIDENTIFIED:
+        found[OBJECT] = f"{UNIDENTIFIED} in {run.folder}"
+    return Task(settings, found, stored.named)
+
+
+def title(part: TaskRuns, others: Sequence[TaskRuns]) -> str:
     """The env's id, and whatever tells this task from others with that id."""
-    own = dict(task)
-    same_env = [other for other in map(dict, others) if other["id"] == own["id"]]
-    evaluated = "deterministic" in own
-    siblings = [other for other in same_env if ("deterministic" in other) == evaluated]
-    names = sorted({name for other in siblings for name in other})
-    parts = [
-        f"{name.removeprefix('kwargs.')}={own.get(name, 'default')}"
-        for name in names
-        if any(other.get(name) != own.get(name) for other in siblings)
-    ]
+    own = part.task
+    same_env = [other.task for other in others if other.env_id == part.env_id]
+    evaluated = "deterministic" in own.settings
+    siblings = [other for other in same_env if ("deterministic" in other.settings) == evaluated]
+    telling: dict[str, str] = {}
+    for other in siblings:
+        different = {name: value for name, (value, _) in differences(own, other).items()}
+        # Other settings lead to other spaces, which then add nothing.
+        settings = {name: value for name, value in different.items() if name not in own.found}
+        telling |= settings or ({OBJECT: different[OBJECT]} if OBJECT in different else different)
+    parts = [f"{name.removeprefix('kwargs.')}={telling[name]}" for name in sorted(telling)]
     if not evaluated and siblings != same_env:
         parts.append("not evaluated")
-    return own["id"] + f" ({', '.join(parts)})" * bool(parts)
-
-
-def _kwargs(settings: dict[str, object], prefix: str) -> dict[str, object]:
-    return {
-        name: value
-        for key, value in settings.items()
-        if key.startswith(prefix) and (name := key.removeprefix(prefix)) not in NOT_OF_THE_TASK
-    }
-
-
-def _text(value: object) -> str:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+    return part.env_id + f" ({', '.join(parts)})" * bool(parts)

@@ -17,7 +17,7 @@ from collectors.runtime.files import write_whole
 from runner.storage.lock import LOCK, was_ever_locked
 
 SUMMARY_VERSION = 1
-SUMMARY, LOG, METRICS = "summary.json", "runner.log", "metrics.jsonl"
+SUMMARY, RECORD, LOG, METRICS = "summary.json", "run.json", "runner.log", "metrics.jsonl"
 SCRATCH, RECORDING, INITIAL = ".scratch", ".recording", "init_from.pt"
 FILE_ONLY = {"file_only": True}  # as a log call's `extra`, keeps the record off the console
 
@@ -48,8 +48,8 @@ def require_no_foreign_files(folder: Path) -> None:
     locked = was_ever_locked(folder)
     if (locked and (folder / LOG).exists()) or ((folder / "config.yaml").exists() and holds_run(folder)):
         return
-    names = [SUMMARY, METRICS, SCRATCH, RECORDING, INITIAL, "config.yaml", ".hydra/*.yaml", "checkpoints/*"]
-    names += [] if locked else [LOCK]
+    names = [SUMMARY, RECORD, METRICS, SCRATCH, RECORDING, INITIAL, "config.yaml", ".hydra/*.yaml"]
+    names += ["checkpoints/*"] if locked else ["checkpoints/*", LOCK]
     if found := sorted({path.relative_to(folder).parts[0] for name in names for path in folder.glob(name)}):
         raise InputError(
             f"{folder} already holds {', '.join(found)}, which no run made and this one would replace; "
@@ -62,12 +62,17 @@ def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    """Empty for a run that is under way or was killed, and if the file is damaged."""
+    """Empty for a run that is under way or was killed."""
+    return read_json(folder / SUMMARY)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
     try:
-        summary = json.loads((folder / SUMMARY).read_bytes())
+        content = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
         return {}
-    return summary if isinstance(summary, dict) else {}
+    return content if isinstance(content, dict) else {}
 
 
 class _LogFile(logging.FileHandler):

@@ -13,7 +13,6 @@ from runner.config.schema import Config
 from runner.distributed.checkpoints import checkpoints_of, resume_randomness
 from runner.distributed.replay_shares import ReplayShares
 from runner.distributed.replicas import replica_of
-from runner.envs.env import describe_task
 from runner.envs.run_envs import RunEnvs
 from runner.envs.wrapper_statistics import RETURNS
 from runner.evaluation.evaluator import Evaluator
@@ -26,6 +25,7 @@ from runner.tracking.loggers import Loggers
 from runner.tracking.metrics_file import MetricsFile
 from runner.training.batch_size import warn_of_tiny_minibatches, with_whole_steps
 from runner.training.callbacks import Callbacks
+from runner.training.describing import Objects, describe
 from runner.training.evaluating import Evaluating
 from runner.training.fine_tuning import initialize
 from runner.training.hindsight import connect_hindsight
@@ -53,6 +53,7 @@ def build_trainer(config: Config, request: Request, resources: ExitStack) -> Tra
         raise InputError("eval.target_return needs evaluations; set eval.episodes to 1 or more")
     random_state.seed_all(config.seed)
     callbacks = Callbacks([*(callback.partial()() for callback in config.callbacks), *request.callbacks])
+    objects = Objects.of(request)
 
     # The task and the algorithm
     threads = torch.get_num_threads()
@@ -66,6 +67,7 @@ def build_trainer(config: Config, request: Request, resources: ExitStack) -> Tra
     state = _load(agent, request, checkpoints, replay, callbacks)
     history = {key: state[key] for key in ("logged_frames", "unwritten_rows") if key in state}
     run = replace(request.info, start_frames=state.get("frames", 0), **history)
+    former, record = share.agreed(lambda: describe(agent, request, objects, run.start_frames))
 
     # The source
     source = build_source(agent, run, share, resources)
@@ -73,11 +75,12 @@ def build_trainer(config: Config, request: Request, resources: ExitStack) -> Tra
         source.load_state_dict(state["experience"], state["frames"])
 
     # The loop
-    scores = Scores(describe_task(config, agent.env.is_atari), checkpoints, state, request.changed or {})
+    scores = Scores(former.evaluation, record.evaluation, checkpoints, state)
     live = LiveRun(agent, source, callbacks, scores, request, state)
     intervals = Intervals(agent, share, run.start_frames)
     share.wait_for_all()  # a logger opens only for a run that nothing has refused
     loggers = share.once(lambda: _loggers(config, run)) or Loggers([])
+    share.once(lambda: record.write(run.folder))
     reporting = Reporting(live, loggers, graphs, state.get("logged_frames", run.start_frames))
     saving = Saving(live, checkpoints, replay, reporting, intervals)
     evaluating = Evaluating(live, _evaluator(agent), saving) if config.eval.episodes else None
@@ -94,6 +97,8 @@ def _agent(config: Config, request: Request, resources: ExitStack) -> Agent:
     resources.callback(envs.close)
     if RETURNS in envs.training.statistics.names:
         log.warning("Training returns are in NormalizeReward's units; evaluation's are the env's own.")
+    if len(envs.training.statistics.dtypes) > 1:
+        log.warning("Only the outermost NormalizeObservation is saved, and frozen for evaluation; use one.")
     if "collector.frames_per_batch" not in request.typed:
         config = with_whole_steps(config, envs.training)
 

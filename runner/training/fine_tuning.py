@@ -4,16 +4,16 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from collectors.envs.spaces import FlatSpace, walk
+from collectors.envs.spaces import walk
 from collectors.errors import InputError
 from runner.agent import Agent
 from runner.config import saved
 from runner.config.dotted_keys import flatten
 from runner.distributed.share import Share
-from runner.envs.wrapper_statistics import OBSERVATIONS
+from runner.envs.run_envs import trained_task
+from runner.envs.task import NORMALIZATION, OBSERVATION_BOUNDS, differences
 from runner.networks.encoders import is_image
-from runner.storage.checkpoints import STATE, Checkpoints, read_state, restored
-from runner.storage.spaces import restored_space
+from runner.storage.checkpoints import STATE, Checkpoints, read_state
 from runner.training.transfer import transfer
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def _read(source: Path, run: Path) -> tuple[Path, dict[str, Any], dict[str, Any]
         if (newest := Checkpoints(source).load_newest(with_replay=False)) is None:
             raise InputError(f"init_from={source} has saved no checkpoint; name a run that has")
         path, state = newest
-    state = {key: state[key] for key in ("algorithm", "wrapper_statistics", "spaces") if key in state}
+    state = {key: x for key, x in state.items() if key.startswith(("algorithm", "wrapper_", "spaces"))}
     if folder is None or not (folder / saved.FILE_NAME).exists():
         return path, state, {}
     theirs, ours = flatten(saved.read_config(folder)), flatten(saved.read_config(run))
@@ -94,14 +94,12 @@ def _load(agent: Agent, state: dict[str, Any], differing: dict[str, Any]) -> Non
         raise InputError(f"{error}; {remedy}") from None
     if activation := theirs("algo.activation"):
         raise InputError(f"its weights were learned for another activation; use {activation}")
-    statistics = restored(state.get("wrapper_statistics", {}))
-    if OBSERVATIONS in statistics and OBSERVATIONS not in agent.env.statistics.names:
-        raise InputError("its env has NormalizeObservation and this one does not; add it to env.wrappers")
+    for name, (then, now) in differences(trained_task(state), agent.env.task).items():
+        if name == NORMALIZATION and now == "none":
+            raise InputError(f"its env has {then} and this one does not; add it to env.wrappers")
+        if name != OBSERVATION_BOUNDS:
+            log.warning("Those networks fit, but were learned for the %s %s, not %s.", name, then, now)
     agent.envs.load_statistics(state)
-    spaces = agent.env.observation_space, agent.env.action_space
-    for then, now in zip(map(restored_space, state.get("spaces", ())), spaces, strict=False):
-        if [*FlatSpace(then, ()).fields.items()] != [*FlatSpace(now, ()).fields.items()]:
-            log.warning("Those networks fit, but were learned for the space %s, not %s.", then, now)
     if settings := theirs(*MEANING_KEYS):
         log.warning("Those networks were learned with %s, which this run does not have.", settings)
 

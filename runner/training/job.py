@@ -43,9 +43,10 @@ class Job:
         load: Callable[[str], object],
         env: Any = None,
         callbacks: Sequence[object] = (),
+        env_name: str | None = None,
     ) -> None:
         self._launch, self._stop, self._logger, self._load = launch, stop, logger, load
-        self._env, self._callbacks, self.folder = env, callbacks, launch.folder
+        self._env, self._env_name, self._callbacks, self.folder = env, env_name, callbacks, launch.folder
         self.trainer: Trainer | None = None
         self._loggers: Loggers | None = None
         self._owns_record = False  # a resume that is refused must leave the run as it was
@@ -67,7 +68,8 @@ class Job:
         with joined(timeout, lambda: self._stop.cut_short) as self._share:
             try:
                 with contextlib.ExitStack() as held:
-                    changed = self._share.agreed(lambda: self._take_folder(held))
+                    restarted = self._share.restarted()
+                    changed = self._share.agreed(lambda: self._take_folder(held, restarted))
                     self.folder = held.enter_context(self._share.in_folder(self.folder, self._logger))
                     with self._noting_failure():
                         self._train(changed)
@@ -76,11 +78,11 @@ class Job:
                 raise
         return self._summary
 
-    def _take_folder(self, held: contextlib.ExitStack) -> dict[str, str] | None:
-        self._changes_since_saved()  # refuses another's folder before so much as a lock file is put in it
+    def _take_folder(self, held: contextlib.ExitStack, restarted: bool) -> dict[str, str] | None:
+        self._changes_since_saved(restarted)  # refuses another's folder before even a lock file is put in it
         self.folder.mkdir(parents=True, exist_ok=True)
         held.enter_context(locked(self.folder))
-        changed = self._changes_since_saved()
+        changed = self._changes_since_saved(restarted)
         held.enter_context(run_folder.logging_to(self.folder / run_folder.LOG, self._logger))
         held.callback(self._close)
         return changed
@@ -100,7 +102,7 @@ class Job:
             if isinstance(error, LearnerError):
                 log.warning("%s", error)
 
-    def _changes_since_saved(self) -> dict[str, str] | None:
+    def _changes_since_saved(self, restarted: bool) -> dict[str, str] | None:
         """How the config differs from that of the run to resume; None for a new run."""
         if self._launch.resume and Path(str(self._launch.resume)).resolve() != self.folder:
             raise InputError(
@@ -110,8 +112,8 @@ class Job:
             run_folder.require_no_foreign_files(self.folder)
         if not (self._launch.resume or run_folder.holds_run(self.folder)):
             return None
-        if self._launch.resume or run_folder.requeued():
-            changed = saved.changes(saved.read_config(self.folder), self._launch.config)
+        if self._launch.resume or restarted:
+            changed = saved.changes(saved.read_config(self.folder), self._launch.config, self._launch.typed)
             if self._launch.resume or not changed:
                 return changed
         raise InputError(
@@ -126,9 +128,10 @@ class Job:
         if self._launch.unresolved:
             raise InputError(self._launch.unresolved)
         config = share.config(self._launch.config)
-        saved.check_resumable(changed or {})
         before = share.agreed(lambda: run_folder.read_summary(self.folder))
-        if before.get("status") == "finished" and not GOALS & (changed or {}).keys():
+        finished = before.get("status") == "finished" and not GOALS & (changed or {}).keys()
+        saved.check_resumable(changed or {}, finished)
+        if finished:
             log.info(
                 "This run has finished its %d frames; raise total_frames to train further.", before["frames"]
             )
@@ -143,7 +146,7 @@ class Job:
         from runner.training.builder import build_trainer
 
         info, typed = self._run_info(config), self._launch.typed
-        request = Request(info, typed, changed, self._env, self._callbacks, self._stop, share)
+        request = Request(info, typed, changed, self._env, self._env_name, self._callbacks, self._stop, share)
         with contextlib.ExitStack() as resources:
             with self._stop.waiting_for_envs():
                 trainer = build_trainer(config, request, resources)

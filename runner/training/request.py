@@ -15,6 +15,7 @@ class Request:
     typed: Container[str]  # the keys of the overrides
     changed: Mapping[str, str] | None  # how a resumed run's config differs from before; None for a new run
     env: Any  # one that was given as a Python object
+    env_name: str | None
     callbacks: Sequence[object]
     stop: StopRequest
     share: Share

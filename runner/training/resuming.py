@@ -6,6 +6,8 @@ from typing import Any
 
 from collectors.errors import InputError
 from runner.agent import Agent
+from runner.config.saved import read_config
+from runner.config.schema import check_config
 from runner.distributed.replay_shares import ReplayShares
 from runner.storage.checkpoints import REPLAY, Checkpoints
 from runner.storage.run_folder import read_summary
@@ -37,6 +39,10 @@ def resume(
             f"cannot resume with total_frames={config.total_frames}, as the run has reached "
             f"{state['frames']} frames; give a larger number"
         )
+    of_env = ", ".join(text for key, text in changed.items() if key.startswith("env."))
+    former = check_config(read_config(checkpoints.folder.parent)).env if of_env else None
+    remedy = f"leave out {of_env}" if of_env else "resume with the env that it had"
+    agent.envs.require_fit(state, former, f"{remedy}, or start a new run from it with init_from=")
     try:
         algorithm.load_state_dict(state["algorithm"])
         if replay is not None:

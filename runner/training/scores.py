@@ -3,28 +3,26 @@
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
-from runner.envs.env import TASK_KEYS
+from runner.envs.task import Task, differences
 from runner.storage.checkpoints import BEST, Checkpoints
 
 log = logging.getLogger(__name__)
 
 
 class Scores:
-    def __init__(
-        self, task: str, checkpoints: Checkpoints, state: Mapping[str, Any], changed: Mapping[str, str]
-    ) -> None:
-        """`state` is the checkpoint to resume from, and `changed` the keys that the resume has changed."""
-        self._task, self._checkpoints = task, checkpoints
-        # An older checkpoint does not name its task.
-        self._unnamed_task = None if any(key.startswith(TASK_KEYS) for key in changed) else task
+    def __init__(self, former: Task, task: Task, checkpoints: Checkpoints, state: Mapping[str, Any]) -> None:
+        """`state` is the checkpoint to resume from, and `former` the task that the run had until now."""
+        self._former, self._task, self._checkpoints = former, task, checkpoints
         self._latest: dict[str, float] = state["evaluation"] if state and self._is_ours(state) else {}
         self._best = -math.inf
         self.has_success = "eval/success_rate" in self._latest
 
     def _is_ours(self, state: Mapping[str, Any]) -> bool:
-        return bool(state.get("task", self._unnamed_task) == self._task)
+        stored = state.get("task")  # an older checkpoint has none, or text
+        return not differences(Task(**stored) if isinstance(stored, dict) else self._former, self._task)
 
     def begin(self) -> None:
         if (best := self._checkpoints.load_best()) is None:
@@ -55,4 +53,4 @@ class Scores:
         self._latest = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"evaluation": self._latest, "task": self._task}
+        return {"evaluation": self._latest, "task": asdict(self._task)}

@@ -16,6 +16,7 @@ import torch
 
 from collectors.errors import InputTypeError
 from runner.config.launch import Launch
+from runner.distributed.torchrun import stopping_on_sigterm
 from runner.envs.env import EnvFactory
 from runner.envs.names import name_of_env
 from runner.evaluation.loading import TrainedPolicy, load_policy, policy_of
@@ -46,12 +47,14 @@ def train(
     *overrides: str,
     callbacks: Iterable[object] = (),
     env: EnvFactory | None = None,
+    env_name: str | None = None,
     folder: str | os.PathLike[str] | None = None,
     config_dir: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Does what `python -m runner` does with these overrides, and raises if that fails.
 
-    `env` is an env class, or a function that builds an env. A `KeyboardInterrupt` saves, and is raised again.
+    `env` is an env class, or a function that builds an env. Runs with one `env_name` count as runs on one
+    env. A `KeyboardInterrupt` saves, and is raised again.
     """
     for override in overrides:
         if not isinstance(override, str):
@@ -61,12 +64,12 @@ def train(
     if not isinstance(callbacks, Iterable):
         raise InputTypeError(f"callbacks must be a list; use callbacks=[{type(callbacks).__name__}()]")
     with _ONE_AT_A_TIME, random_state.kept(), leaving_no_trace(), torch.enable_grad():
-        env_id = None if env is None else name_of_env(env)
+        env_id = None if env is None and env_name is None else name_of_env(env, env_name)
         launch = Launch.compose(overrides, next(_calls), folder, config_dir, env_id)
-        job = Job(
-            launch, StopRequest(), logging.getLogger("runner"), importlib.import_module, env, [*callbacks]
-        )
-        summary = job.run()
+        stop, logger = StopRequest(), logging.getLogger("runner")
+        job = Job(launch, stop, logger, importlib.import_module, env, [*callbacks], env_name)
+        with stopping_on_sigterm(stop.request):
+            summary = job.run()
     policy = job.trainer and policy_of(job.trainer.run.agent)  # a run that had finished has no trainer
     folder = job.folder
     del job

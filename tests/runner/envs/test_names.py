@@ -4,6 +4,8 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
+from omegaconf import OmegaConf
 
 import runner
 from runner.config.saved import changes
@@ -20,6 +22,13 @@ FORMS = {
     "keywords": lambda size, seed: (lambda kwargs: lambda: Ladder(**kwargs))({"length": size, "seed": seed}),
     "attribute": lambda size, lr: (lambda args: lambda: Ladder(args.size))(Namespace(size=size, lr=lr)),
     "entry": lambda size, lr: (lambda config: lambda: Ladder(config["size"]))({"size": size, "lr": lr}),
+    "omegaconf": lambda size, lr: (lambda cfg: lambda: Ladder(**cfg.env))(
+        OmegaConf.create({"env": {"length": "${size}"}, "size": size, "lr": lr})
+    ),
+    "tensor": lambda size, _: (lambda walls: lambda: Ladder(walls))(torch.full((3,), size)),
+    "object": lambda size, _: (lambda inner: lambda: Ladder(inner))(Ladder(size)),
+    "method": lambda size, _: (lambda config: lambda: Ladder(config.get("size")))({"size": size}),
+    "inner": lambda size, _: eval("lambda: Ladder([size for _ in 'a'])", {"size": size}),
     "array": lambda size, _: (lambda walls: lambda: Ladder(walls))(np.full(3, size)),
     "global": lambda size, seed: eval("lambda: Ladder(size, seed)", {"size": size, "seed": seed}),
 }
@@ -34,6 +43,11 @@ def test_lambdas_differ_by_what_is_written_in_them_and_classes_keep_their_names(
     envs = [lambda: gym.make("CartPole-v1"), lambda: gym.make("Acrobot-v1"), lambda: Ladder(), Ladder]
     assert len({*map(name_of_env, envs)}) == 4
     assert name_of_env(Ladder) == "<Ladder>"
+
+
+def test_lambdas_differ_by_what_they_do_with_the_same_value():
+    width = 5
+    assert name_of_env(lambda: Ladder(width)) != name_of_env(lambda: Ladder(-width))
 
 
 def test_another_digest_refuses_neither_a_rank_nor_a_requeued_job():

@@ -182,3 +182,27 @@ def test_mistakes_are_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(MissingPackageError, match="onnx extra"):
         runner.export_policy(run, tmp_path / "policy.onnx")
+
+
+def test_two_normalisers_are_refused(tmp_path):
+    run, _ = trained(tmp_path / "run", VECTOR, NARROW, "algo=a2c", f"env.wrappers=[{NORMALIZE},{NORMALIZE}]")
+    with pytest.raises(InputError, match="2 NormalizeObservation wrappers"):
+        runner.export_policy(run, tmp_path / "policy.pt2")
+
+
+def long_normalized(env):
+    env = gym.wrappers.NormalizeObservation(env)
+    env.obs_rms.mean, env.obs_rms.count = np.full(3, 1e8), 1e6
+    return env
+
+
+def test_observations_that_float32_would_round_away_are_taken_as_float64(tmp_path):
+    far, wrapper = Box(1e8 - 1, 1e8 + 1, (3,), np.float64), f"{{_target_:{__name__}.long_normalized}}"
+    run, policy = trained(tmp_path / "run", far, NARROW, "algo=a2c", f"env.wrappers=[{wrapper}]")
+    description = runner.export_policy(run, tmp_path / "policy.pt2")
+    assert description["inputs"]["observation"]["dtype"] == "float64"
+    raw, env = 1e8 + np.linspace(-1, 1, 30).reshape(10, 3), policy.make_env()
+    expected = np.stack([policy(env.observation(row)) for row in raw])
+    assert len(np.unique(expected, axis=0)) > 1
+    actions = torch.export.load(tmp_path / "policy.pt2").module()(torch.tensor(raw))
+    np.testing.assert_allclose(actions, expected, atol=1e-5)

@@ -182,3 +182,20 @@ def test_every_setting_that_differs_is_listed_with_who_has_which_value(tmp_path)
         "algo.bonus": "not set (ppo); 2 (mine)",
         "algo.lr": "0.01 (ppo); 0.5 (mine)",
     }
+
+
+@pytest.mark.parametrize(
+    ("sources", "sizes"),
+    [
+        ({0: ["a0/0"], 1: ["a0/1"], 2: ["a0/2"]}, [3]),
+        ({0: ["a/0", "b/0"], 1: ["a/1", "b/1"]}, [2, 2]),
+        ({0: ["a/0", "a/1"], 1: ["a/0", "a/1"]}, [2, 2]),
+        ({0: ["a/0"], 1: ["a/0"]}, [2]),
+        ({0: ["a/1"], 1: ["a/2"]}, [1, 1]),
+    ],
+)
+def test_runs_that_each_start_from_their_own_seeds_folder_are_one_group(tmp_path, sources, sizes):
+    for seed, folders in sources.items():
+        for folder in folders:
+            write_run(tmp_path, {"seed": seed, "init_from": folder})
+    assert [len(group.runs) for group in compared(tmp_path).rankings[0].groups] == sizes

@@ -50,3 +50,10 @@ def test_a_flag_in_place_of_a_folder_is_refused():
 def test_importing_it_loads_neither_torch_nor_pandas():
     code = "import sys; from runner import load_results; sys.exit(bool({'torch', 'pandas'} & {*sys.modules}))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_env_is_the_one_that_ran(tmp_path):
+    for env_id in ("CartPole-v1", "Pendulum-v1", "MountainCar-v0"):
+        write_run(tmp_path, {"env.id": env_id})
+    write_run(tmp_path, {"env": "atari"}, settings={"env.id": "ALE/Breakout-v5"})
+    assert load_results(tmp_path)["env"].tolist() == ["cartpole", "pendulum", "gym", "atari"]

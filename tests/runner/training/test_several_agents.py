@@ -121,3 +121,13 @@ def test_a_batch_size_that_was_not_typed_is_rounded_up_to_whole_steps_also_on_re
     assert resume(run, "total_frames=80").summary["frames"] == 84
     typed = train(*ENV, *tiny, "collector.frames_per_batch=40", folder="typed")
     assert "frames_per_batch=40 is not a multiple of 2 envs * 3 agents" in typed.err
+
+
+def test_a_loaded_policy_forgets_an_agent_that_has_left_as_training_does(tmp_path):
+    run_in(tmp_path, *ENV, *PPO, "algo.recurrent=gru", "+env.kwargs.continuous=true", "total_frames=24")
+    policy, both = load_policy(tmp_path), {"early": np.float32([0, 1]), "steady": np.float32([1, 1])}
+    first = policy(both)
+    policy({"steady": both["steady"]})
+    rejoined = policy(both)
+    assert rejoined["early"] == first["early"]
+    assert rejoined["steady"] != first["steady"]

@@ -1,0 +1,35 @@
+"""A run's run.json: its tasks, and what its config.yaml cannot say of its method. It imports no torch."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from collectors.runtime.files import write_whole
+from runner.envs.task import Task
+from runner.storage.run_folder import RECORD, read_json
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    training: Task
+    evaluation: Task
+    callbacks: list[str] | None = (
+        None  # those that were given to `train`; None if the run did not record them
+    )
+    earlier: list[str] = field(default_factory=list)  # what it had trained with before a resume changed that
+
+    @classmethod
+    def read(cls, folder: Path, config: Mapping[str, Any]) -> Self:
+        """An older run has no such file, and is known by the dotted keys of its `config` alone."""
+        if not (stored := read_json(folder / RECORD)):
+            return cls(Task.of(config, evaluated=False), Task.of(config, evaluated=True))
+        tasks = Task(**stored["training"]), Task(**stored["evaluation"])
+        return cls(*tasks, stored["callbacks"], stored["earlier"])
+
+    def write(self, folder: Path) -> None:
+        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        write_whole(folder / RECORD, json.dumps(content, indent=2) + "\n")
