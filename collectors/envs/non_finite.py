@@ -46,7 +46,7 @@ class NonFiniteCheck:
         floats = [key for key, field in envs.observations.fields.items() if field.dtype.kind == "f"]
         self._leaves = [index for index, key in enumerate(envs.observations.fields) if key in floats]
         self._results = [*map(successor, floats), REWARD]
-        self._keys = [*self._results, *floats]
+        self._keys = self._results + ([] if mode == "drop" else floats)  # `screened` sees to those
         self._suspects: list[_Suspect] = []
 
     @property
@@ -127,7 +127,9 @@ class NonFiniteCheck:
 
 
 def _all_finite(values: Array) -> bool:
-    return 0 not in np.isfinite(np.asarray(values)).tobytes()  # a fifth of the time of all(), if it is small
+    """For few values, numpy's `all` and even its `isfinite` take longer to start than this takes to end."""
+    flat = (values if type(values) is np.ndarray else values.numpy()).ravel()
+    return math.isfinite(sum(flat.tolist())) if len(flat) <= 32 else 0 not in np.isfinite(flat).tobytes()
 
 
 def _spoiled(columns: list[Array], dims: int) -> Array:
