@@ -24,7 +24,7 @@ def config_of_rank(plain: dict[str, Any], learners: Learners) -> Config:
     if (count := learners.count) == 1:
         return whole
     for rank, theirs in enumerate(configs := learners.gather(plain)):
-        if changed := saved.changes(configs[0], theirs):
+        if changed := saved.changes(configs[0], theirs, typed=theirs):
             raise InputError(
                 f"rank {rank} was started with {', '.join(changed.values())}; "
                 "give every machine the same command"

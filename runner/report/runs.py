@@ -18,7 +18,9 @@ from collectors.errors import InputError
 from runner.config.dotted_keys import flatten
 from runner.config.saved import BUILT_IN, ORIGINAL_VALUES
 from runner.config.text import load_yaml_quickly
+from runner.envs.names import UNIDENTIFIED
 from runner.envs.record import RunRecord
+from runner.envs.task import OBJECT, Task
 from runner.storage.run_folder import read_summary
 from runner.tracking.metrics_file import read_metrics
 
@@ -211,6 +213,8 @@ def _read_run(folder: Path) -> StoredRun:
     if config:
         settings["env"] = _env_that_ran(choices.get("env", ""), settings.get("env.id", "")) or None
         settings["callbacks"] = [*(settings["callbacks"] or ()), *(record.callbacks or ())]
+    if settings.get("eval.env.id") and OBJECT in record.training.found and not record.training.named:
+        settings["env.object"] = object_of(record.training, folder)  # what it trained on is then its method
     if record.earlier:
         settings["before_resume"] = "; ".join(record.earlier)
     return StoredRun(
@@ -224,6 +228,11 @@ def _read_run(folder: Path) -> StoredRun:
         metrics={name: np.array(rows, dtype=float) for name, rows in columns.items()},
         newest=newest,
     )
+
+
+def object_of(task: Task, folder: Path) -> str:
+    """The digest of its env. One that could not be identified is like no other run's."""
+    return f"{UNIDENTIFIED} in {folder}" if task.found[OBJECT] == UNIDENTIFIED else task.found[OBJECT]
 
 
 def _read(path: Path, parse: Callable[[bytes], Any], kind: type) -> Any:

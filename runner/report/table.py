@@ -86,9 +86,7 @@ def how_ranked(ranking: Ranking) -> str:
             "Its env cannot be compared with another run's; give train() an env_name= to pool them."
         )
     elif is_python_env(ranking.env_id) and len(ranking.runs) > 1 and None in objects:
-        sentences.append(
-            "Older runs know an env given to train() only by its name, so these runs' may differ."
-        )
+        sentences.append("An older run's env is known only by its name, so these runs' envs may differ.")
     return " ".join(sentences)
 
 

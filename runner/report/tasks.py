@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from runner.envs.names import UNIDENTIFIED
 from runner.envs.task import OBJECT, Task, differences
-from runner.report.runs import StoredRun
+from runner.report.runs import StoredRun, object_of
 
 # They change the spaces that the policy sees of an env, and leave its returns comparable.
 ADAPTERS = ("env.backend", "env.action_bound", "env.action_mask")
@@ -45,8 +44,8 @@ def _task_of(run: StoredRun, metric: str | None, with_spaces: bool) -> Task:
     settings = Task.of(run.settings | run.per_run, evaluated).settings
     with_spaces &= settings == Task.of(run.settings, evaluated).settings
     found = {name: value for name, value in stored.found.items() if with_spaces or name == OBJECT}
-    if found.get(OBJECT) == UNIDENTIFIED:
-        found[OBJECT] = f"{UNIDENTIFIED} in {run.folder}"
+    if OBJECT in found:
+        found[OBJECT] = object_of(stored, run.folder)
     return Task(settings, found, stored.named)
 
 

@@ -88,15 +88,20 @@ def test_released_runs_are_reported_and_pooled_with_their_resumed_copies(tmp_pat
     assert ranking.keys == ["total_frames"]
 
 
-def test_functions_of_one_name_are_two_tasks_if_they_build_two_envs(tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("scored_on", "expected"),
+    [("null", [[[3, 3]], [[300]]]), ("tests.runner.user_code:Ladder-v0", [[[3], [3, 3]]])],
+)
+def test_functions_of_one_name_are_not_pooled_if_they_build_two_envs(tmp_path, scored_on, expected):
     for seed, pay in enumerate((1, 1, 100)):
 
         def make(pay=pay):
             return Ladder(pay=pay)
 
-        dial(tmp_path / str(seed), f"seed={seed}", env=make)
-    assert scores(tmp_path) == [[[3, 3]], [[300]]]
-    assert len({ranking.env for ranking in rankings(tmp_path)}) == 2
+        dial(tmp_path / str(seed), f"seed={seed}", f"eval.env.id={scored_on}", env=make)
+    assert scores(tmp_path) == expected
+    assert len({ranking.env for ranking in rankings(tmp_path)}) == len(expected)
 
 
 @pytest.mark.slow
