@@ -34,9 +34,8 @@ class CrossQ(OffPolicy):
         self.policy = SquashedGaussianPolicy(plan, scale, settings.normalize_observations).to(device)
         self.critics = Critics(plan, scale.size, 2).to(device)
         self.alpha = Temperature(settings, scale.size).to(device)
-        self.train_critics = self.descent(self.critic_loss, self.critics.parameters(), lr=self.critic_lr)
-        actor = [*self.policy.parameters(), self.alpha.log_alpha]
-        self.train_actor = self.descent(self.actor_loss, actor, lr=self.actor_lr)
+        self.train_critics = self.descent(self.critic_loss, self.critics.parameters())
+        self.train_actor = self.descent(self.actor_loss, [*self.policy.parameters(), self.alpha.log_alpha])
 
     def critic_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
         with torch.no_grad():

@@ -30,8 +30,8 @@ class DDPG(OffPolicy):
         self.policy = policy.to(self.setup.device)
         self.critic = Critics(plan, scale.size, 1).to(self.setup.device)
         self.target_actor, self.target_critic = Target(policy.actor), Target(self.critic)
-        self.train_critic = self.descent(self.critic_loss, self.critic.parameters(), lr=self.critic_lr)
-        self.train_actor = self.descent(self.actor_loss, policy.parameters(), lr=self.actor_lr)
+        self.train_critic = self.descent(self.critic_loss, self.critic.parameters())
+        self.train_actor = self.descent(self.actor_loss, policy.parameters())
 
     def critic_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
         next_action = self.target_actor(batch.next_observation).tanh()

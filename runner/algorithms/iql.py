@@ -39,9 +39,10 @@ class IQL(OffPolicy):
         self.value = Tower(plan.for_critic(), 1).to(device)
         self.target = Target(self.critics)
         parts = self.policy, self.gaussian, self.critics, self.value
-        weights = [weight for part in parts for weight in part.parameters()]
-        self.descend = self.descent(self.loss, weights, lr=self.critic_lr)
-        self.descend.set_apart("actor", [*self.policy.parameters(), self.gaussian.log_std], self.actor_lr)
+        self.descend = self.descent(self.loss, [weight for part in parts for weight in part.parameters()])
+        if not self.actor_lr == self.critic_lr == self.settings.lr:
+            self.descend.lr = self.critic_lr
+            self.descend.set_apart("actor", [*self.policy.parameters(), self.gaussian.log_std], self.actor_lr)
 
     def loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
         """Three losses, each of which reaches only its own network."""

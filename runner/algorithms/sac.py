@@ -32,9 +32,8 @@ class SAC(OffPolicy):
         self.policy = SquashedGaussianPolicy(plan, scale, settings.normalize_observations).to(device)
         self.critics = Critics(plan, scale.size, self.ensemble_size()).to(device)
         self.target, self.alpha = Target(self.critics), Temperature(settings, scale.size).to(device)
-        self.train_critics = self.descent(self.critic_loss, self.critics.parameters(), lr=self.critic_lr)
-        actor = [*self.policy.parameters(), self.alpha.log_alpha]
-        self.train_actor = self.descent(self.actor_loss, actor, lr=self.actor_lr)
+        self.train_critics = self.descent(self.critic_loss, self.critics.parameters())
+        self.train_actor = self.descent(self.actor_loss, [*self.policy.parameters(), self.alpha.log_alpha])
 
     def ensemble_size(self) -> int:
         return 2

@@ -34,8 +34,8 @@ class TD3(OffPolicy):
         self.policy = policy.to(self.setup.device)
         self.critics = Critics(plan, scale.size, 2).to(self.setup.device)
         self.target_actor, self.target_critics = Target(policy.actor), Target(self.critics)
-        self.train_critics = self.descent(self.critic_loss, self.critics.parameters(), lr=self.critic_lr)
-        self.train_actor = self.descent(self.actor_loss, policy.parameters(), lr=self.actor_lr)
+        self.train_critics = self.descent(self.critic_loss, self.critics.parameters())
+        self.train_actor = self.descent(self.actor_loss, policy.parameters())
 
     def critic_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
         limit = self.settings.target_noise_clip

@@ -21,6 +21,10 @@ log = logging.getLogger(__name__)
 # Settings that decide the shapes of tensors, and so are the likely cause of a mismatch.
 SHAPE_KEYS = (
     "algo.hidden",
+    "algo.actor_hidden",
+    "algo.critic_hidden",
+    "algo.residual",
+    "algo.norm",
     "algo.network",
     "algo.normalize_observations",
     "algo.recurrent",

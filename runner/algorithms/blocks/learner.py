@@ -44,17 +44,19 @@ class Learner:
     def descent(
         self, loss: Loss, parameters: Iterable[Tensor], kind: type[Descent] = Descent, **options: Any
     ) -> Descent:
-        """An optimiser for `loss`, on the run's schedule. `options` such as `lr` override the settings."""
-        settings = self.settings
-        # The first has train/grad_norm, and one for `actor_loss` after it train/actor_grad_norm.
-        name = getattr(loss, "__name__", "other").removesuffix("_loss") + "_" if self.descents else ""
+        """An optimiser for `loss`, on the run's schedule. `options` such as `betas` override the settings.
+
+        One for `actor_loss` has `actor_lr`. Unless it is the first, its metrics are train/actor_lr and so on.
+        """
+        settings, name = self.settings, getattr(loss, "__name__", "other").removesuffix("_loss")
+        prefix = f"train/{name}_" if self.descents else "train/"
         configured: dict[str, Any] = {
-            "lr": settings.lr,
+            "lr": {"actor": self.actor_lr, "critic": self.critic_lr}.get(name, settings.lr),
             "betas": rules.optional(settings, "betas"),
             "weight_decay": rules.optional(settings, "weight_decay") or 0.0,
             "max_grad_norm": settings.max_grad_norm,
-            "prefix": f"train/{name}",
-            "norm_metric": f"train/{name}grad_norm",
+            "prefix": prefix,
+            "norm_metric": f"{prefix}grad_norm",
         }
         if rules.optional(settings, "norm") == "batch":
             # It cancels some biases. Their gradient is rounding error, which Adam would scale up to the rate.

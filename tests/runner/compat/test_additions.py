@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from runner.algorithms.iql import IQL
 from runner.algorithms.ppo import PPO
 from runner.algorithms.sac import SAC
 from tests.runner.algorithms.building import feed, rollout, small
@@ -158,3 +159,17 @@ def test_a_subclasss_private_names_are_its_own(name):
         torch.manual_seed(0)
         feed(algorithm, batch)
     assert_close(crowded.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize(("name", "base"), [("sac", SAC), ("iql", IQL)])
+def test_a_subclass_that_makes_the_optimisers_keeps_its_signature_and_its_rate(name, base):
+    class Slow(base):
+        def descent(self, loss, parameters):
+            made = super().descent(loss, parameters)
+            made.lr = 1e-6
+            return made
+
+    algorithm = small(name, cls=Slow)
+    metrics = feed(algorithm, rollout(algorithm))
+    assert all(value == pytest.approx(1e-6) for key, value in metrics.items() if key.endswith("lr"))
+    assert "train/lr" in metrics
