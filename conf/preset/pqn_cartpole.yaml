@@ -1,15 +1,17 @@
 # @package _global_
 algo:
-  lr: 1.0e-3
+  lr: 2.0e-3
+  lr_schedule: cosine
   lmbda: 0.95
   epochs: 4
-  epsilon_end: 0.1
-  epsilon_frames: 30_000
+  minibatch_size: 256
+  epsilon_end: 0.2
+  epsilon_frames: 40_000
   normalize_observations: true
   normalize_rewards: true
   hidden: [64, 64]
 
-total_frames: 150_000
+total_frames: 300_000
 collector:
-  num_envs: 16
-  frames_per_batch: 1024
+  num_envs: 32
+  frames_per_batch: 2048
