@@ -11,7 +11,6 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
-from runner.config.saved import ORIGINAL_VALUES
 from runner.config.text import escaped
 from runner.config.typed import convert
 
@@ -32,14 +31,11 @@ def add_own_defaults(config: DictConfig, overrides: Sequence[str]) -> None:
     except Exception:  # the job meets it again, and leaves a record of it
         return
     for key, default in defaults:
-        if override := given.get(key):
-            if override.is_add():
-                continue  # Hydra refuses a `+` before a key that is there
-        elif default is dataclasses.MISSING or (
-            "resume" in given and (key, default) in ORIGINAL_VALUES.items()
-        ):
-            continue  # a run that is older than a key has not changed it
-        OmegaConf.update(config, key, None if default is dataclasses.MISSING else default, force_add=True)
+        override, has_default = given.get(key), default is not dataclasses.MISSING
+        if override and override.is_add():
+            continue  # Hydra refuses a `+` before a key that is there
+        if override or has_default:
+            OmegaConf.update(config, key, default if has_default else None, force_add=True)
 
 
 def _lacking(settings: Any, node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
