@@ -42,8 +42,9 @@ class CrossQ(OffPolicy):
             next_action, log_prob = self.policy.sample(batch.next_observation)
         # One pass over both, so that the replayed actions and the policy's are normalised alike.
         observations = join_rows(batch.observation, batch.next_observation)
-        q, next_q = self.critics(observations, join_rows(batch.action, next_action)).chunk(2, dim=1)
-        return batch.bellman_loss(q, next_q.detach().amin(0) - self.alpha() * log_prob)
+        values, size = self.critics(observations, join_rows(batch.action, next_action)), len(next_action)
+        q, next_q = values[:, :size], values[:, size:].detach()
+        return batch.bellman_loss(q, next_q.amin(0) - self.alpha() * log_prob)
 
     def actor_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
         action, log_prob = self.policy.sample(batch.observation)

@@ -56,7 +56,7 @@ class PQN(RolloutLearner):
     def loss(self, batch: Steps) -> tuple[Tensor, Metrics]:
         q = self.policy.value_of(self.policy.q(batch.observation), batch.action)
         error = q - batch.target
-        loss = 0.5 * (batch.weight * error.square()).mean()
+        loss = (batch.weight * error.square() / 2).mean()
         return loss, {
             "loss/q": loss,
             "train/q_mean": (batch.weight * q).mean(),

@@ -125,6 +125,10 @@ class ResidualMLP(nn.Module):
         self.embed = MLP(inputs, [], width, activation, **inner)
         self.blocks = nn.ModuleList(MLP(width, [size], width, activation, **inner) for size in hidden)
         self.head = MLP(width, [], outputs, activation, **options)
+        # Batch norm cancels whatever only shifts the stream, and leaves it rounding error for a gradient.
+        parts: list[Any] = [self.embed, *self.blocks] if options.get("norm") == "batch" else []
+        for part in parts:
+            part.batch_norms[-1].bias.requires_grad = part.linears[-1].bias.requires_grad = False
 
     def forward(self, features: Tensor, *select: Select) -> Tensor:
         stream = self.embed(features, *select)
