@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from collectors.capture.cuda import CudaGraphs
@@ -18,6 +17,8 @@ _ADAM_STEPS = torch.ops.aten._fused_adam_.tensor_lr, torch.ops.aten._fused_adamw
 
 
 def fused(trial: Trial) -> Work:
+    from torch.fx.experimental.proxy_tensor import make_fx  # here, as it brings in sympy
+
     results: list[Any] = []
 
     def tensors_of_work() -> list[Tensor]:

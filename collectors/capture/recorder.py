@@ -7,6 +7,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -107,14 +108,18 @@ class Recorder(TorchDispatchMode):
     def run(self, work: Callable[[], Any]) -> Any:
         token, recording = _current.set(self), self.recording
         try:
-            # A compiled kernel would hide its operations.
-            with torch.compiler.set_stance("force_eager"), _PythonReads(self), self:
+            with _not_compiled(), _PythonReads(self), self:
                 outputs = work()
         finally:
             _current.reset(token)
         recording.kept = {n: storage for storage, n in self._buffers.items() if n not in recording.inputs}
         recording.input_tensors = [tensor for tensor in self._input_tensors if tensor() is not None]
         return outputs
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or torch would import its compiler, which takes a second, to keep it away from here."""
+        return False
 
     def note(self, what: str) -> None:
         if self.fault is None:
@@ -214,6 +219,11 @@ class Recorder(TorchDispatchMode):
             x.device.type == kind for x in given
         )
         return varies or any(result.dim() for result in results)
+
+
+def _not_compiled() -> AbstractContextManager[Any]:
+    """A kernel of `torch.compile` would hide its operations."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 class _PythonReads(TorchFunctionMode):

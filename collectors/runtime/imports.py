@@ -33,11 +33,23 @@ def import_for_good(*modules: str) -> None:
     gc.disable()
     try:
         # A traceback that an import keeps holds every frame above it, but none above a finished generator.
-        all(importlib.import_module(module) for module in modules)
+        all(_import(module) for module in modules)
         gc.freeze()
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _import(module: str) -> ModuleType:
+    """tensordict would import torch's compiler only to give it hints, which takes as long as torch does."""
+    compiler = vars(importlib.import_module("torch.compiler"))
+    hints = {name: compiler[name] for name in ("allow_in_graph", "assume_constant_result")}
+    compiler.update(dict.fromkeys(hints, lambda function: function))
+    try:
+        importlib.import_module("tensordict.nn")
+    finally:
+        compiler.update(hints)
+    return importlib.import_module(module)
 
 
 def drop_unusable_cache_folder() -> None:
