@@ -15,6 +15,7 @@ EAGER_CALLS = 3
 PROOFS = 3  # rounding can tip a comparison, such as a ReLU's, but hardly so often in a row
 SHORT_LIFE, SHORT_LIVES = 256, 3  # work is given up once so many graphs in a row were outdated so soon
 MANY_DOUBTS = 32
+LONGEST_UNCHECKED = 8192  # calls between dry runs, at which they cost under 1%
 
 
 class Owner(Protocol):
@@ -66,7 +67,7 @@ class Graph:
         """The first may still set things up. Later ones find Python values that `python_state` cannot see."""
         owner, recorder = self._owner, Recorder(self._owner.device, self._owner.is_too_large)
         if self._calls == self._next_check:
-            self._next_check *= owner.backend.recheck
+            self._next_check += min(self._calls * (owner.backend.recheck - 1), LONGEST_UNCHECKED)
         before = owner.read_state()
         outputs = recorder.run(work)
         if owner.is_too_large(len(recorder.recording.calls)) or self._calls == 1:

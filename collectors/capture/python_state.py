@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections import deque
@@ -10,11 +11,15 @@ from dataclasses import is_dataclass
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 Owners = Mapping[str, object]  # by their dotted paths
 State = dict[tuple[str, str], Any]
 
+MAX_DEPTH, MAX_ITEMS = 4, 64
+_LIBRARIES = ("builtins", "collectors.", "gymnasium.", "logging", "numpy", "tensordict.", "torch")
 # Torch has no public way to list hooks.
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
@@ -30,9 +35,13 @@ def opts_in(thing: object) -> bool:
     A package that says `capturable = True` vouches for the `nn.Module` classes in it.
     """
     kind = type(thing)
+    return vars(kind).get("capturable") is True or (isinstance(thing, nn.Module) and _is_vouched_for(kind))
+
+
+@functools.cache
+def _is_vouched_for(kind: type) -> bool:
     package = sys.modules.get(kind.__module__.rpartition(".")[0])
-    vouched = kind.__module__.startswith("torch.nn.") or getattr(package, "capturable", None) is True
-    return vars(kind).get("capturable") is True or (vouched and isinstance(thing, nn.Module))
+    return kind.__module__.startswith("torch.nn.") or getattr(package, "capturable", None) is True
 
 
 def why_not_capturable(owners: Owners, trusted: bool = False) -> str | None:
@@ -70,14 +79,24 @@ def first_change(before: State, after: State) -> str | None:
     return ".".join(min(key for key in before | after if before.get(key) != after.get(key)))
 
 
-def _described(value: Any) -> Any:
+def _described(value: Any, depth: int = 0) -> Any:
+    """Numbers are looked for in small containers, in optimisers and in a user's helper objects too."""
     if isinstance(value, Tensor):
-        return value.data_ptr(), value.requires_grad and _described_hooks(value)
-    if isinstance(value, int | float | str):
+        return None if depth else (value.data_ptr(), value.requires_grad and _described_hooks(value))
+    if isinstance(value, int | float | str | np.generic):
         return repr(value)
-    if isinstance(value, list | dict | set | deque):
-        return len(value)
-    return _Identity(value) if callable(value) or is_dataclass(value) else None
+    if isinstance(value, list | tuple | dict | set | deque):
+        if depth == MAX_DEPTH or len(value) > MAX_ITEMS:
+            return len(value)
+        return [_described(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+    if isinstance(value, Optimizer):
+        return _described(value.param_groups)
+    kind = type(value)
+    if callable(value) or (is_dataclass(value) and kind.__dataclass_params__.frozen):
+        return _Identity(value)
+    if kind.__module__.startswith(_LIBRARIES) or _is_vouched_for(kind):
+        return None
+    return _described(getattr(value, "__dict__", ()), depth)
 
 
 class _Identity:

@@ -310,6 +310,25 @@ def test_a_number_that_changes_now_and_then_is_captured_anew_and_one_that_always
     assert ["a Python number changes" in warning for warning in warned] == [True]
 
 
+@pytest.mark.parametrize(
+    ("holder", "place"),
+    [
+        ("[1.0]", "[0]"),
+        ("{'rate': np.float32(1)}", "['rate']"),
+        ("SimpleNamespace(rate=1.0)", ".rate"),
+        ("torch.optim.SGD([torch.zeros(1)], 1.0)", ".param_groups[0]['lr']"),
+    ],
+)
+def test_a_number_inside_an_attribute_is_followed_at_once(holder, place):
+    owner = Stepper(CPU)
+    owner.held = eval(holder)
+    graphs = Executor("the work", CPU, "check", owners=lambda: {"owner": owner})
+    work = graphs.capture(lambda: torch.ones(()) * float(eval(f"owner.held{place}", {"owner": owner})))
+    assert [work().item() for _ in range(9)] == [1] * 9
+    exec(f"owner.held{place} *= 2", {"owner": owner})
+    assert [work().item() for _ in range(5)] == [2] * 5
+
+
 def test_work_whose_owner_changes_at_every_call_is_not_checked_for_ever():
     stepper = Stepper(CPU)
     graphs = Executor("the work", CPU, "auto", "default", owners=lambda: {"stepper": stepper})

@@ -109,6 +109,7 @@ SCENARIOS = {
     "python": in_python,
     "ppo": lambda: command(*PPO, NORMALIZED, "eval.every_frames=64", "graphs=off", "hydra.run.dir=ppo"),
     "check": lambda: command(*PPO, NORMALIZED, "eval.every_frames=64", "graphs=check", "hydra.run.dir=check"),
+    "compiled": lambda: command(*PPO, NORMALIZED, "compile=default", "hydra.run.dir=compiled"),
     "untidy": lambda: command(*PPO, f"algo.network._target_={CODE}.Untidy", "hydra.run.dir=untidy"),
     "sac": lambda: command(*SAC, "hydra.run.dir=sac"),
     "sac_again": lambda: command("resume=sac", "total_frames=160"),

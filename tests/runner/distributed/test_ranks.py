@@ -117,9 +117,12 @@ def test_train_gives_every_rank_the_one_folder_and_pools_a_wrappers_statistics(r
     assert mean[0] == pytest.approx(73 / (73 + 97), abs=1e-4)
 
 
-def test_the_update_is_not_captured_and_says_why(ranks):
-    assert ranks.run("check").summary["graphs/update"].startswith("eager (its 2 learners exchange gradients")
+def test_the_gradient_is_captured_between_the_exchanges(ranks):
+    assert ranks.run("check").summary["graphs/update"].startswith("captured as 1 ")  # the gradient
     assert same_state(ranks["check"][1]["state"], ranks["ppo"][1]["state"])
+    assert ranks.run("compiled").summary["graphs/update"].startswith("compiled as 1 ")
+    assert same_state(*(rank["state"] for rank in ranks["compiled"]))
+    torch.testing.assert_close(ranks["compiled"][1]["state"], ranks["ppo"][1]["state"], rtol=1e-3, atol=1e-4)
 
 
 def test_off_policy_and_offline_ranks_take_as_many_steps_as_one_learner(ranks):
