@@ -15,8 +15,8 @@ seed: 0
 total_frames: 100000
 device: auto  # the learner's: auto, or any torch device
 policy_device: null  # where the policy acts: a device, or a list with one per worker
-threads: null  # the learner's torch threads; null: one, or torch's own default for images
-compile: auto  # the update: auto (long runs of small networks on a CPU), off, default or reduce-overhead
+threads: null  # the learner's; null: one, or for wide networks the cores that the run has to itself
+compile: auto  # the update and acting: auto (all but short runs, on a CPU), off, default or reduce-overhead
 graphs: auto  # replay the update and acting as CUDA graphs: auto (on a GPU), on, off, or check (a rehearsal, anywhere)
 precision: float32  # or tf32 or bfloat16
 resume: null  # a run folder to resume
