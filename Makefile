@@ -10,14 +10,20 @@ GPU_PARTS := gpu-collectors gpu-learner gpu-runs gpu-commands gpu-parts
 CUDA_TESTS = scripts/on-loopback $(PY) -m pytest -m cuda -rfE --tb=short \
 	$$(grep -rlE --include='test_*.py' 'mark\.cuda|second_device' $(1))
 
-.PHONY: run test lint benchmarks test-mjlab benchmark-mjlab gpu gpu-found $(GPU_PARTS)
+.PHONY: run test test-all lint benchmarks test-mjlab benchmark-mjlab gpu gpu-found $(GPU_PARTS)
 
 run: .venv/base.stamp
 	$(BIN)/python -m runner $(ARGS)
 
 # Many tests start Python, which cached bytecode speeds up, and then wait for it, which leaves room for others.
+PYTEST = PYTHONDONTWRITEBYTECODE= $(CONTAINED) -m pytest --quiet --numprocesses 3 --dist worksteal
+
 test: .venv/dev.stamp
-	PYTHONDONTWRITEBYTECODE= $(CONTAINED) -m pytest --quiet --numprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# ARGS may leave no slow test to run, for which pytest's status is 5.
+test-all: test
+	$(PYTEST) -m slow $(ARGS) $(if $(ARGS),|| test $$? = 5)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -25,7 +31,7 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: .venv/dev.stamp
+benchmarks: .venv/dev.stamp .venv-peers/peers.stamp
 	$(CONTAINED) -m benchmarks $(ARGS)
 
 test-mjlab: .venv-mjlab/mjlab.stamp
