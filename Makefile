@@ -75,6 +75,13 @@ $(BIN)/python:
 		psutil pytest pytest-timeout --editable '.[mjlab]'
 	touch $@
 
+# rl-tools refuses to load beside torch's MKL, and SBX brings a JAX of its own.
+.venv-peers/peers.stamp: benchmarks/peers.txt constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet $(shell grep '^torch==' constraints.txt)
+	.venv-peers/bin/pip install --quiet $(shell grep '^torch==' constraints.txt) --requirement $<
+	touch $@
+
 .venv/base.stamp: .venv/torch.stamp pyproject.toml
 	$(INSTALL) --editable .
 	touch $@

@@ -1,6 +1,7 @@
-"""Runs the benchmarks, and writes their tables into the docs."""
+"""Runs the benchmarks, and writes their tables into the docs and every round's figure into results/."""
 
 import argparse
+import dataclasses
 import importlib
 import subprocess
 import sys
@@ -20,6 +21,8 @@ ON_ANY_MACHINE = [
     "env_checks",
     "replay",
     "training",
+    "steady",
+    "threads",
     "launches",
     "report",
 ]
@@ -40,6 +43,10 @@ def measure(name: str, record: bool) -> None:
         page.record(name, [own_head, *results])
     elif record:
         page.record(name, [page.HEAD, *map(page.row, results), "", f"Measured on {page.machine()}."])
+        rows = [dataclasses.asdict(result) for result in results]
+        page.store(
+            page.ROOT / "benchmarks/results/rounds.json", name, {"machine": page.machine(), "rows": rows}
+        )
 
 
 def main() -> int:

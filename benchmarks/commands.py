@@ -1,15 +1,46 @@
 """Whole `python -m runner` commands, imports included."""
 
+import contextlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import family_megabytes
 from benchmarks.page import ROOT
+
+PEERS = ROOT / ".venv-peers/bin/python"  # which `make benchmarks` installs
+
+
+def seconds(arguments: list[str], python: Path | None = None, **environment: str) -> float:
+    """From `python -m` to its exit. `FOLDER`, in an argument or a variable, is the name for a new one."""
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [
+            str(python or sys.executable),
+            "-m",
+            *(x.replace("FOLDER", f"{scratch}/run") for x in arguments),
+        ]
+        variables = os.environ | {
+            name: x.replace("FOLDER", f"{scratch}/run") for name, x in environment.items()
+        }
+        began = time.perf_counter()
+        subprocess.run(command, cwd=ROOT, env=variables, stdout=subprocess.DEVNULL, check=True)
+        return time.perf_counter() - began
+
+
+@contextlib.contextmanager
+def config_file(overrides: list[str]) -> Iterator[str]:
+    """Our config, for a peer's script to read."""
+    with tempfile.NamedTemporaryFile() as file:
+        subprocess.run(
+            [sys.executable, "-m", "runner", "--cfg", "job", *overrides], cwd=ROOT, stdout=file, check=True
+        )
+        yield file.name
 
 
 def command(overrides: str, watch_memory: bool = False, tree: Path = ROOT) -> dict[str, Any]:

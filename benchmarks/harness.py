@@ -23,6 +23,7 @@ class Result:
     ratio: float
     target: float | None = None
     at_most: bool = False  # the target is a ceiling, as for memory
+    rounds: Rounds | None = None  # each contender's figure in each round
 
     @property
     def met(self) -> bool:
@@ -81,7 +82,7 @@ def compare(
 ) -> Result:
     ratio = statistics.median(a / b for a, b in zip(figures[ours], figures[theirs], strict=True))
     medians = statistics.median(figures[ours]), statistics.median(figures[theirs])
-    return Result(work, theirs, unit, *medians, ratio, target, at_most)
+    return Result(work, theirs, unit, *medians, ratio, target, at_most, figures)
 
 
 def family_megabytes(pid: int) -> float:

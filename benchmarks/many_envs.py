@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -15,9 +16,11 @@ from tensordict import TensorDict
 import runner
 from benchmarks.commands import command
 from benchmarks.harness import Result, column, compare, interleave
+from benchmarks.window import Window
 from collectors.envs.tensor_pendulum import TensorPendulum
 
-ENVS, STEPS, EPOCHS, MINIBATCHES, BATCHES = 4096, 32, 4, 4, 3
+ENVS, STEPS, EPOCHS, MINIBATCHES, BATCHES = 4096, 32, 4, 4, 5
+WARM_UP = 5  # batches, by which all is compiled
 
 
 def overrides(envs: int, batches: int) -> str:
@@ -29,19 +32,12 @@ def overrides(envs: int, batches: int) -> str:
     )
 
 
-class CpuClock(runner.Callback):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def on_batch(self, run: Any, batch: Any) -> None:
-        self.times.append(time.process_time())
-
-
 def ours() -> float:
-    clock = CpuClock()
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        runner.train(*overrides(ENVS, BATCHES + 1).split(), callbacks=[clock], folder=folder)
-    return BATCHES * ENVS * STEPS / (clock.times[-1] - clock.times[0])
+    frames, quiet = ENVS * STEPS, contextlib.redirect_stdout(io.StringIO())
+    with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile("r") as file, quiet:
+        window = Window(WARM_UP * frames, (WARM_UP + BATCHES) * frames, file.name)
+        runner.train(*overrides(ENVS, 100).split(), callbacks=[window], folder=folder)
+        return float(file.read())
 
 
 class PendulumForRslRl:
@@ -76,18 +72,19 @@ def rsl_rl() -> float:
     with contextlib.redirect_stdout(io.StringIO()):
         peer = OnPolicyRunner(PendulumForRslRl(), config)
         peer.learn(1)
-        began = time.process_time()
+        began = time.perf_counter()
         peer.learn(BATCHES)
-    return BATCHES * ENVS * STEPS / (time.process_time() - began)
+    return BATCHES * ENVS * STEPS / (time.perf_counter() - began)
 
 
 def run() -> Iterator[Result]:
     peer = f"rsl_rl {version('rsl-rl-lib')}"
+    torch.set_num_threads(os.cpu_count() or 1)  # which suits the peer, and is the most that a run may take
     figures = interleave({"ours": ours, peer: rsl_rl}, 3, warm_up=False)
-    yield compare(f"PPO, {ENVS:,} tensor Pendulums", figures, "ours", peer, "frames per CPU second", 1.2)
+    yield compare(f"PPO, {ENVS:,} tensor Pendulums", figures, "ours", peer, "frames/s", 1.3)
     usual, tenfold = (f"{envs:,} envs" for envs in (ENVS, 10 * ENVS))
     contenders = {
-        name: partial(command, overrides(envs, 2), watch_memory=True)
+        name: partial(command, f"{overrides(envs, 2)} compile=off", watch_memory=True)
         for name, envs in ((usual, ENVS), (tenfold, 10 * ENVS))
     }
     runs = interleave(contenders, 1, warm_up=False)

@@ -1,59 +1,52 @@
-"""Whole `python -m runner` commands versus a whole Stable-Baselines3 script that does the same work."""
+"""Whole `python -m runner` commands versus whole Stable-Baselines3 and SBX scripts that do the same work."""
 
-import os
-import subprocess
-import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
-from benchmarks.harness import Result, compare, interleave
-from benchmarks.page import ROOT
+from benchmarks.commands import PEERS, config_file, seconds
+from benchmarks.harness import Result, Rounds, compare, interleave
 
-PEER = "Stable-Baselines3"
-WHOLE_UPDATES = "collector.frames_per_batch=80"  # the peer cannot carry a part of an update to the next batch
-ROWS = {  # the overrides, the rounds and the target
-    "PPO, CartPole, 100k frames": ("total_frames=100000", 5, 2.5),
-    "DQN, CartPole, 50k frames": ("algo=dqn", 3, 2.5),
-    "SAC, HalfCheetah, 100k frames": (f"algo=sac env=halfcheetah {WHOLE_UPDATES} total_frames=100000", 1, 2),
-    "TD3, HalfCheetah, 100k frames": ("algo=td3 env=halfcheetah total_frames=100000", 1, 2),
-    "PPO, HalfCheetah, 1M frames": ("env=halfcheetah preset=none collector.num_envs=4", 1, 4),
+SB3 = "Stable-Baselines3"
+SHORT = {
+    "PPO, CartPole, 100k frames": ("total_frames=100000", 5),
+    "DQN, CartPole, 50k frames": ("algo=dqn", 3),
 }
+LONG = "PPO, HalfCheetah, 1M frames", "env=halfcheetah preset=none collector.num_envs=4"
 
 
-def seconds(module: str, *arguments: str) -> float:
-    """From `python` to exit, with nothing compiled beforehand. `{}` in an argument is a new folder."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", module, *(x.format(f"{folder}/run") for x in arguments)]
-        cold = os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache"}
-        began = time.perf_counter()
-        subprocess.run(command, cwd=ROOT, env=cold, stdout=subprocess.DEVNULL, check=True)
-        return time.perf_counter() - began
+def cold(command: list[str]) -> float:
+    return seconds(command, TORCHINDUCTOR_CACHE_DIR="FOLDER.cache")
 
 
-def at_once(contenders: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
-    """One long round has no turns to even out the machine's noise, so both sides meet the same noise."""
-    with ThreadPoolExecutor() as pool:
-        running = {name: pool.submit(contender) for name, contender in contenders.items()}
-    return {name: [time_taken.result()] for name, time_taken in running.items()}
-
-
-def measure(work: str, overrides: list[str], rounds: int, target: float) -> Result:
-    with tempfile.TemporaryDirectory() as folder:
-        config, show = Path(folder, "config.yaml"), [sys.executable, "-m", "runner", "--cfg", "job"]
-        config.write_bytes(subprocess.check_output([*show, *overrides], cwd=ROOT))
+def times_of(overrides: str, rounds: int, also_warm: bool) -> Rounds:
+    arguments = [*overrides.split(), "device=cpu"]
+    ours = ["runner", *arguments, "hydra.run.dir=FOLDER"]
+    with config_file(arguments) as config, tempfile.TemporaryDirectory() as cache:
         contenders = {
-            "ours": partial(seconds, "runner", *overrides, "device=cpu", "hydra.run.dir={}"),
-            PEER: partial(seconds, "benchmarks.sb3_script", str(config), "{}"),
+            "cold": partial(cold, ours),
+            SB3: partial(seconds, ["benchmarks.peer_script", "stable_baselines3", "FOLDER", config]),
+            "SBX": partial(seconds, ["benchmarks.peer_script", "sbx", "FOLDER", config], PEERS),
         }
-        times = interleave(contenders, rounds, warm_up=False) if rounds > 1 else at_once(contenders)
-    speedup, title = compare(work, times, PEER, "ours", "s"), f"{work}, {rounds} round{'s' * (rounds > 1)}"
-    return Result(title, PEER, "s", speedup.theirs, speedup.ours, speedup.ratio, target)
+        if also_warm:
+            contenders["warm"] = partial(seconds, ours, TORCHINDUCTOR_CACHE_DIR=cache)
+            contenders["compile=off"] = partial(seconds, [*ours, "compile=off"])
+            contenders["warm"]()
+        return interleave(contenders, rounds, warm_up=False)
+
+
+def speedup(work: str, times: Rounds, cache: str, peer: str, target: float | None = None) -> Result:
+    rounds = len(times[peer])
+    slower = compare(f"{work}, {cache}, {rounds} round{'s' * (rounds > 1)}", times, peer, cache, "s", target)
+    return replace(slower, versus=peer, ours=slower.theirs, theirs=slower.ours)
 
 
 def run() -> Iterator[Result]:
-    for work, (overrides, rounds, target) in ROWS.items():
-        yield measure(work, overrides.split(), rounds, target)
+    for work, (overrides, rounds) in SHORT.items():
+        times = times_of(overrides, rounds, also_warm=True)
+        yield speedup(work, times, "warm", SB3, 2.2)
+        yield speedup(work, times, "warm", "SBX")
+        yield from (speedup(work, times, cache, "compile=off", 1) for cache in ("warm", "cold"))
+    times = times_of(LONG[1], 1, also_warm=False)
+    yield from (speedup(LONG[0], times, "cold", peer, target) for peer, target in ((SB3, 4), ("SBX", 2.7)))

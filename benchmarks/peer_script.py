@@ -1,22 +1,43 @@
-"""A whole Stable-Baselines3 script that does the work of one of our configs: CONFIG.yaml FOLDER."""
+"""A Stable-Baselines3 or SBX script that does the work of one of our configs: PACKAGE FOLDER CONFIG.yaml.
 
+With FIRST LAST FILE after those, it runs only until that window of its frames has been timed.
+"""
+
+import importlib
 import sys
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import stable_baselines3 as sb3
 import torch
 import yaml
-from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
 
-ACTIVATIONS = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}
+from benchmarks.window import Window
+
+
+class Timing(BaseCallback):
+    def __init__(self, window: Window, batch: int) -> None:
+        super().__init__()
+        self._window, self._batch = window, batch
+
+    def _on_step(self) -> bool:
+        return bool(self.num_timesteps % self._batch) or not self._window.is_over(self.num_timesteps)
+
+
+def networks(package: str, name: str, algo: dict[str, Any]) -> dict[str, Any]:
+    if package == "sbx":
+        activation = getattr(importlib.import_module("flax.linen"), algo["activation"])
+        return {"net_arch": algo["hidden"], "activation_fn": activation}
+    activation = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[algo["activation"]]
+    adam = {"fused": True, "eps": 1e-5 if name == "PPO" else 1e-8}
+    return {"net_arch": algo["hidden"], "activation_fn": activation, "optimizer_kwargs": adam}
 
 
 def arguments(name: str, config: dict[str, Any], envs: int, actions: gym.Space) -> dict[str, Any]:
@@ -26,9 +47,7 @@ def arguments(name: str, config: dict[str, Any], envs: int, actions: gym.Space) 
         "learning_rate": (lambda left: rate * left) if falls else rate,
         "gamma": algo["gamma"],
         "batch_size": algo["minibatch_size"],
-        "policy_kwargs": {"net_arch": algo["hidden"], "activation_fn": ACTIVATIONS[algo["activation"]]},
     }
-    common["policy_kwargs"]["optimizer_kwargs"] = {"fused": True, "eps": 1e-5 if name == "PPO" else 1e-8}
     if name == "PPO":
         ppo = {"n_epochs": algo["epochs"], "gae_lambda": algo["lmbda"], "ent_coef": algo["entropy_coef"]}
         return common | ppo | {"n_steps": batch // envs}
@@ -50,20 +69,24 @@ def arguments(name: str, config: dict[str, Any], envs: int, actions: gym.Space) 
     return common
 
 
-def main(config: dict[str, Any], folder: Path) -> None:
+def main(package: str, folder: Path, config: dict[str, Any], window: Window | None) -> None:
     torch.set_num_threads(1)
     algo, env_id, frames = config["algo"], config["env"]["id"], config["total_frames"]
     name = algo["_target_"].rpartition(".")[2]
     count = config["collector"]["num_envs"] or config["collector"]["preferred_envs"]
     episodes, scale = config["eval"]["episodes"], algo.get("reward_scale", 1)
     scaled = None if scale == 1 else lambda env: gym.wrappers.TransformReward(env, lambda x: scale * x)
-    env, scored = make_vec_env(env_id, count, wrapper_class=scaled), make_vec_env(env_id, episodes)
+    env, scored = make_vec_env(env_id, count, wrapper_class=scaled), make_vec_env(env_id, episodes or 1)
     if algo["normalize_observations"]:
         env = VecNormalize(env, norm_reward=algo.get("normalize_rewards", False), gamma=algo["gamma"])
         scored = VecNormalize(scored, training=False, norm_reward=False)
     settings = arguments(name, config, count, env.action_space)
-    model = getattr(sb3, name)("MlpPolicy", env, device="cpu", seed=config["seed"], **settings)
+    settings |= {"policy_kwargs": networks(package, name, algo), "device": "cpu", "seed": config["seed"]}
+    model = getattr(importlib.import_module(package), name)("MlpPolicy", env, **settings)
     model.set_logger(configure(str(folder), ["csv"]))
+    if window:
+        model.learn(frames, Timing(window, config["collector"]["frames_per_batch"]))
+        return
     every = max(frames // 10, 10_000)
     scoring = EvalCallback(
         scored, None, None, episodes, every // count, best_model_save_path=str(folder), verbose=0
@@ -75,4 +98,5 @@ def main(config: dict[str, Any], folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(yaml.safe_load(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))
+    package, folder, config, *window = sys.argv[1:]
+    main(package, Path(folder), yaml.safe_load(Path(config).read_text()), Window(*window) if window else None)
