@@ -45,6 +45,7 @@ class Executor:
     """
 
     has_failed = False
+    _why_split: str | None = None
     inputs_move = False  # set while another process may write to tensors that the work reads
 
     def __init__(
@@ -128,6 +129,12 @@ class Executor:
         function.is_split |= function.repeats_a_piece and calls > self.backend.max_calls
         return function.is_split
 
+    def split(self, cause: str) -> None:
+        """From now on the function under way is simply called, and only its pieces are captured."""
+        if self.under_way:
+            self.under_way.is_split, self._why_split = True, cause
+            self.under_way.cases.clear()
+
     def is_known(self, flag: Tensor) -> bool:
         """Whether a flag is set and Python may branch on it: not in a graph, nor between a GPU's."""
         return bool((self.eager_because or (flag.is_cpu and self.under_way is None)) and flag)
@@ -157,6 +164,8 @@ class Executor:
         if self.eager_because:
             return f"eager ({self.eager_because})"
         count = sum(case.replay is not None for one in self.functions.values() for case in one.cases.values())
+        if self._why_split and not any(function.cases for function in self.functions.values()):
+            return f"eager ({self._why_split})"
         if not count:
             return f"{self.backend.pending} after {EAGER_CALLS} eager calls"
         return self.backend.done.format(count) + "s" * (count > 1)
@@ -260,5 +269,5 @@ def piece(method: Function) -> Function:
 
 def break_graph() -> None:
     """For what no graph can hold, such as a message to another process. Pieces beside it are captured."""
-    if (executor := _running.get()) and executor.under_way:
-        executor.under_way.is_split = True
+    if executor := _running.get():
+        executor.split("it exchanges messages with other processes")

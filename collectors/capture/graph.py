@@ -25,11 +25,12 @@ class Owner(Protocol):
     device: torch.device
     state: State  # as of this call
     inputs_move: bool
-    strict: bool
 
     def read_state(self) -> State: ...
 
     def is_too_large(self, calls: int) -> bool: ...
+
+    def split(self, cause: str) -> None: ...
 
     def fail(self, cause: str) -> None: ...
 
@@ -81,8 +82,8 @@ class Graph:
         if changed := first_change(before, owner.read_state()):
             fault = fault or f"it changes {changed} in Python; write a tensor in place instead"
         self._doubts += bool(change)
-        if self._doubts > max(MANY_DOUBTS, self._calls // 8) and not owner.strict:
-            fault = fault or f"{change} changes so often that checking the graph costs more than it saves"
+        if self._doubts > max(MANY_DOUBTS, self._calls // 8):
+            owner.split(f"{change} changes so often that checking a graph would cost more than it saves")
         if fault:
             owner.fail(fault)
         elif not (self.replay or self._unproven):

@@ -62,15 +62,24 @@ def python_state(owners: Owners) -> State:
     """
     state: State = {}
     for path, owner in owners.items():
-        attributes, unread = vars(owner), getattr(type(owner), "unread_by_graphs", ())
+        attributes = _attributes(owner)
         if isinstance(owner, nn.Module):
-            own = {name: attributes[name] for name in attributes.keys() - _MODULE_INTERNALS}
-            attributes = own | owner._parameters | owner._buffers | owner._modules
+            attributes |= owner._parameters | owner._buffers | owner._modules
             state[path, "hooks"] = _described_hooks(owner)
         for name, value in attributes.items():
-            if name not in unread:
-                state[path, name] = _described(value)
+            state[path, name] = _described(value)
     return state
+
+
+def _attributes(owner: object) -> dict[str, Any]:
+    unread = _unread_in(type(owner))
+    return {name: value for name, value in getattr(owner, "__dict__", {}).items() if name not in unread}
+
+
+@functools.cache
+def _unread_in(kind: type) -> frozenset[str]:
+    listed = frozenset(name for base in kind.__mro__ for name in vars(base).get("unread_by_graphs", ()))
+    return listed | _MODULE_INTERNALS if issubclass(kind, nn.Module) else listed
 
 
 def first_change(before: State, after: State) -> str | None:
@@ -88,7 +97,9 @@ def _described(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | tuple | dict | set | deque):
         if depth == MAX_DEPTH or len(value) > MAX_ITEMS:
             return len(value)
-        return [_described(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+        return [
+            _described(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)
+        ]
     if isinstance(value, Optimizer):
         return _described(value.param_groups)
     kind = type(value)
@@ -96,7 +107,7 @@ def _described(value: Any, depth: int = 0) -> Any:
         return _Identity(value)
     if kind.__module__.startswith(_LIBRARIES) or _is_vouched_for(kind):
         return None
-    return _described(getattr(value, "__dict__", ()), depth)
+    return _described(_attributes(value), depth)
 
 
 class _Identity:

@@ -25,6 +25,7 @@ class Learner:
     Settings: ClassVar[type]
     offline: ClassVar[bool] = False
     parts_kind: ClassVar[type[Parts]] = Parts
+    unread_by_graphs: ClassVar[tuple[str, ...]] = ("own_parts",)
     policy: Any
     policy_state: Any = None
 

@@ -332,7 +332,8 @@ def test_a_number_inside_an_attribute_is_followed_at_once(holder, place):
 def test_work_whose_owner_changes_at_every_call_is_not_checked_for_ever():
     stepper = Stepper(CPU)
     graphs = Executor("the work", CPU, "auto", "default", owners=lambda: {"stepper": stepper})
-    work, warned = graphs.capture(stepper.step), lenient(graphs)
+    work = graphs.capture(lambda: stepper.total.add_(1))
     for stepper.note in range(40):
-        work(torch.ones(()))
-    assert ["stepper.note changes so often" in warning for warning in warned] == [True]
+        work()
+    assert stepper.total == 40
+    assert str(graphs).startswith("eager (stepper.note changes so often")

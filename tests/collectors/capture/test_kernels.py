@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from torch.nn import functional
 from torch.optim.adam import adam
 from torch.testing import assert_close
 
@@ -124,7 +125,15 @@ def evaluated(expressions):
     torch.manual_seed(0)
     x, y, n = torch.randn(3, 5, 19), torch.randn(3, 5, 19), torch.randint(5, (3, 5, 19))
     special = torch.tensor([sign * value for value in SPECIAL for sign in (1, -1)])
-    names = {"x": x, "y": y, "n": n, "m": y > 0, "row": torch.randn(19), "wide": torch.randn(1100, 70)}
+    names = {
+        "F": functional,
+        "x": x,
+        "y": y,
+        "n": n,
+        "m": y > 0,
+        "row": torch.randn(19),
+        "wide": torch.randn(1100, 70),
+    }
     names |= {"s": torch.cat([special, 3 * torch.randn(200)])}
     return lambda: {text: eval(text, globals() | names) for text in expressions}
 

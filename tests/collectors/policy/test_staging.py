@@ -118,7 +118,11 @@ def test_a_python_number_that_the_policy_reads_is_found_when_it_changes(device, 
         policy.unread = 1
         assert (next(collector)["action"] == 1).all()
         policy.scale = 2.0
-        with pytest.raises(CaptureError, match="a Python number changes"):
+        assert (next(collector)["action"] == 2).all()
+        policy.scale = 3.0
+        assert (next(collector)["action"] == 3).all()
+        policy.scale = 4.0
+        with pytest.raises(CaptureError, match="a Python number changes"):  # the third time in a row
             next(collector)
 
 

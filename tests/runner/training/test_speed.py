@@ -146,6 +146,20 @@ def test_a_cache_folder_that_torch_cannot_make_stops_no_run(tmp_path, monkeypatc
     assert process.wait() == 0, process.stdout.read()
 
 
+def test_a_long_run_stays_compiled_though_its_subclass_counts_batches(tmp_path):
+    class Counting(Callback):
+        def on_batch(self, run, batch):
+            run.algorithm.batches = run.frames
+
+    sac = "algo=sac", "env=pendulum", "algo.init_random_frames=0", "algo.minibatch_size=4", "compile=default"
+    sizes = "total_frames=640", "collector.frames_per_batch=16", "algo.hidden=[4]", "eval.episodes=0"
+    for number, (callbacks, graphs) in enumerate([([], 2), ([Counting()], 1)]):
+        result = train(
+            *sac, *sizes, "logger=none", "device=cpu", callbacks=callbacks, folder=tmp_path / str(number)
+        )
+        assert result.summary["graphs/update"].startswith(f"compiled as {graphs} ")
+
+
 class Screen(gym.Env):
     action_space = gym.spaces.Discrete(2)
 

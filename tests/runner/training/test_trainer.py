@@ -79,7 +79,7 @@ def test_an_update_that_cannot_be_captured_says_why_and_under_on_is_refused(trai
     assert "Dial is not an OnPolicy or OffPolicy" in train(*DIAL, "graphs=check").summary["graphs/update"]
     refused = train(*TINY_PPO, "graphs=on", folder="refused")
     assert refused.status == 1
-    assert "CUDA graphs need a GPU" in refused.err
+    assert "cannot be captured: it runs on cpu" in refused.err
     assert "Traceback" not in refused.err
 
 
