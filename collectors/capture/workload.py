@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 # In seconds, on one core. They need only be about right.
-COMPILING = 3.0
-SAVED_PER_STEP, SAVED_PER_ACTION, SAVED_PER_MULTIPLICATION = 7e-4, 5e-5, 5e-11
-WIDE = 100_000_000  # multiplications, from which a second thread is worth waking
+COMPILING = 1.5
+SAVED_PER_STEP, SAVED_PER_ACTION, SAVED_PER_MULTIPLICATION = 1.2e-3, 1e-4, 2e-10
+# The multiplications from which a second thread gains. Torch's take longer to wake than a compiled graph's.
+WIDE_COMPILED, WIDE_EAGER = 20_000_000, 100_000_000
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,8 @@ class Workload:
     multiplications: int = 0  # in the forward passes of one optimiser step
     has_large_images: bool = False
 
-    @property
-    def is_wide(self) -> bool:
-        return self.has_large_images or self.multiplications >= WIDE
+    def is_wide(self, compiled: bool) -> bool:
+        return self.has_large_images or self.multiplications >= (WIDE_COMPILED if compiled else WIDE_EAGER)
 
     @property
     def why_not_compile(self) -> str | None:

@@ -33,12 +33,15 @@ def use_threads(agent: Agent, update: Executor, allowed: int, resources: ExitSta
     config, collector = agent.config, agent.config.collector
     beside = (collector.asynchronous or collector.overlap) and collector.kind != "single"
     free = usable_cores() - (collector.num_workers if beside and not collector.address else 0)
-    update.backend.threads = threads = config.threads or max(1, min(allowed, free))
-    # Compiled graphs share out their large kernels by themselves, and what is left to torch is small.
-    if config.threads is None and threads > 1 and update.workload.is_wide and not _is_compiled(update):
+    compiled = isinstance(update.backend, Compiled) and not update.eager_because
+    threads = config.threads or (max(1, min(allowed, free)) if update.workload.is_wide(compiled) else 1)
+    update.backend.threads = threads
+    if config.threads or threads == 1:
+        return
+    log.info("Threads: %s%d", "up to " * compiled, threads)
+    if not compiled:  # a compiled graph shares out its large kernels itself, and leaves little to torch
         resources.enter_context(threads_that_sleep())
         torch.set_num_threads(threads)
-        log.info("Threads: %d", threads)
 
 
 def acting_options(
@@ -76,7 +79,3 @@ def _gains_from_compiling(agent: Agent, devices: list[torch.device]) -> bool:
     calls = config.total_frames // (config.collector.total_envs * agent.env.rows)
     workload = Workload(actions=calls, has_large_images=has_large_images(agent.setup))
     return config.compile != "auto" or (config.graphs != "off" and not workload.why_not_compile)
-
-
-def _is_compiled(executor: Executor) -> bool:
-    return isinstance(executor.backend, Compiled) and not executor.eager_because

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from time import perf_counter
 
@@ -16,6 +17,7 @@ from collectors.capture.native.operations import kernels_for
 from collectors.capture.recorder import Call
 from collectors.capture.replay import Backend, CaptureError, Replay, Trial, in_memory, run_calls
 
+TRIAL_RUNS = 3  # on one thread, to compare with
 PATIENCE = 0.02  # seconds that further threads may lose before they are given a rest
 REST = 30  # times the seconds that they have lost
 
@@ -78,8 +80,11 @@ class _Program:
 
     def __init__(self, stages: list[Callable[[int], None]], threads: int) -> None:
         self._stages, self._threads = stages, threads
-        self._alone = self._lost = 0.0  # seconds of a run on one thread, and those that more have lost since
-        self._resting_until: float | None = None
+        self._alone, self._lost = (
+            math.inf,
+            0.0,
+        )  # seconds of a run on one thread, and those that more have lost
+        self._runs, self._resting_until = 0, 0.0
 
     def run_on(self, threads: int) -> None:
         for stage in self._stages:
@@ -89,12 +94,12 @@ class _Program:
         if self._threads == 1:
             return self.run_on(1)
         began = perf_counter()
-        shared = self._resting_until is not None and began > self._resting_until
+        self._runs += 1
+        shared = self._runs > TRIAL_RUNS and began > self._resting_until
         self.run_on(self._threads if shared else 1)
         seconds = perf_counter() - began
         if not shared:
-            self._alone += (seconds - self._alone) * (0.1 if self._alone else 1)
-            self._resting_until = self._resting_until or began + 10 * seconds
+            self._alone = min(seconds, 1.05 * self._alone)  # a delay says little, unless it lasts
         elif (lost := max(0.0, self._lost + seconds - self._alone)) > PATIENCE:
             self._resting_until, self._lost = began + REST * lost, 0.0
         else:

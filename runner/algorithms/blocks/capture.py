@@ -33,7 +33,8 @@ def executor_for(algorithm: Any, updates: float | None) -> Executor:
         updates = each_batch * setup.total_frames / setup.frames_per_batch
     descents = [part for part in algorithm.own_parts.find().values() if isinstance(part, Descent)]
     weights = sum(parameter.numel() for descent in descents for parameter in descent.trained)
-    workload = Workload(int(updates), 0, weights * rows, has_large_images(setup))
+    actions = 0 if algorithm.offline else setup.total_frames // (setup.num_envs or 1)  # compiled with it
+    workload = Workload(int(updates), actions, weights * rows, has_large_images(setup))
     owners = partial(_owners, algorithm)
     return Executor(
         "the update", setup.device, setup.graphs, setup.compile, workload, owners, warn=log.warning

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -27,6 +28,8 @@ def load_client() -> ModuleType:
         os.environ.setdefault(name, value)
     import wandb
 
+    # Or its first summary would import pandas, only to learn that no value is a DataFrame.
+    wandb.util.pd_available = "pandas" in sys.modules
     return wandb
 
 

@@ -51,8 +51,8 @@ def started(tmp_path, *overrides, **options):
     ("overrides", "steps", "said"),
     [
         ("total_frames=204800 algo.epochs=10", 100 * 10 * 32, "compiling"),
-        ("total_frames=20480 algo.epochs=1", 10 * 32, "too short"),
-        ("total_frames=20480 algo=a2c collector.frames_per_batch=80", 256, "too short"),
+        ("total_frames=4096 algo.epochs=1", 2 * 32, "too short"),
+        ("total_frames=2560 algo=a2c collector.frames_per_batch=80", 32, "too short"),
         (
             "total_frames=90000 algo=dqn algo.updates_per_frame=0.25 algo.init_random_frames=10000",
             20_000,
@@ -173,7 +173,7 @@ class Screen(gym.Env):
 @pytest.mark.parametrize(
     ("overrides", "side", "threads"),
     [
-        ("seed=0", 7, (1, 4)),
+        ("seed=0", 7, (1, 1)),
         ("seed=0", 64, (4, 4)),
         ("threads=2", 7, (2, 2)),
         ("collector=multiasync collector.num_workers=2", 64, (2, 2)),
