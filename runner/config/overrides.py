@@ -52,7 +52,8 @@ def _resuming(folder: Path, saved: dict[str, Any], overrides: list[str]) -> list
         if key == "logger":
             kept[:0] = [f"++logger.{name}={_typed(x)}" for name, x in lasting_settings(saved, value).items()]
             saved["logger"] = {}  # one logger's settings mean nothing to another
-        kept.append(override)
+        # The default of a user's setting is stored, and a command may still add it as a new key.
+        kept.append(re.sub(r"^\+(?=algo\.)", "++", override))
     defaults = ["_self_", *({group: None} for group in OPEN_GROUPS), "application"]
     ConfigStore.instance().store(RESUMED, {"defaults": defaults, **escaped(saved)})
     return [*kept, f"resume={quoted(str(folder))}", f"hydra.run.dir={quoted(str(folder))}"]

@@ -68,3 +68,9 @@ def test_a_run_from_before_a_default_was_stored_resumes_with_it_or_with_an_overr
     (run.folder / "config.yaml").write_text(yaml.safe_dump(config))
     assert resume(run, f"total_frames={2 * run.summary['frames']}", "algo.coef=0.25").status == 0
     assert (run.column("train/coef")[-1], run.config["algo"]["sizes"]) == (0.25, [1, 2])
+
+
+def test_a_resume_takes_a_plus_before_a_default_that_is_stored(train, resume):
+    run = train(*MINE)
+    assert resume(run, f"total_frames={2 * run.summary['frames']}", "+algo.coef=0.25").status == 0
+    assert run.column("train/coef")[-1] == 0.25
