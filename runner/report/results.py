@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from collectors.errors import InputTypeError
 from collectors.runtime.imports import import_extra
-from runner.report.runs import StoredRun, read_runs
+from runner.report.runs import StoredRun, algo_that_ran, read_runs
 from runner.tracking.metrics_file import read_metrics
 
 if TYPE_CHECKING:
@@ -59,6 +59,8 @@ def _description(run: StoredRun) -> dict[str, Any]:
         key: json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, list) else value
         for key, value in run.settings.items()
     }
+    if "algo" in settings:
+        settings["algo"] = algo_that_ran(settings["algo"], settings.get("algo._target_"))
     own = {"name": run.name, "folder": str(run.folder), "status": run.status}
     return (
         own | {key: settings.get(key) for key in ("algo", "env", "env.id", "seed", "preset")} | settings | own

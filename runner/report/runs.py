@@ -161,13 +161,21 @@ def _per_run(unresolved: dict[str, Any], settings: dict[str, Any]) -> dict[str, 
 
 
 @functools.cache
-def _built_in_envs() -> dict[str, dict[str, Any]]:
-    return {file.stem: load_yaml_quickly(file.read_bytes()) for file in sorted(BUILT_IN.glob("env/*.yaml"))}
+def _built_in(group: str) -> dict[str, dict[str, Any]]:
+    return {x.stem: load_yaml_quickly(x.read_bytes()) for x in sorted(BUILT_IN.glob(f"{group}/*.yaml"))}
+
+
+def algo_that_ran(option: str, target: str | None) -> str:
+    """`algo._target_=my.Class` alone leaves `algo=ppo` chosen."""
+    targets = {name: x["algo"]["_target_"] for name, x in _built_in("algo").items()}
+    if target is None or targets.get(option, target) == target:
+        return option
+    return next((name for name in targets if targets[name] == target), target)
 
 
 def _env_that_ran(option: str, env_id: str) -> str:
     """`env.id=Pendulum-v1` alone leaves `env=cartpole` chosen."""
-    options = _built_in_envs()
+    options = _built_in("env")
     if option not in options or options[option].get("id") in (env_id, "???"):
         return option
     alike = {

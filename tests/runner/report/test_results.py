@@ -57,3 +57,10 @@ def test_the_env_is_the_one_that_ran(tmp_path):
         write_run(tmp_path, {"env.id": env_id})
     write_run(tmp_path, {"env": "atari"}, settings={"env.id": "ALE/Breakout-v5"})
     assert load_results(tmp_path)["env"].tolist() == ["cartpole", "pendulum", "gym", "atari"]
+
+
+def test_the_algorithm_is_the_one_that_ran(tmp_path):
+    for target in ("runner.algorithms.ppo.PPO", "runner.algorithms.a2c.A2C", "my.Curious"):
+        write_run(tmp_path, {"algo": "ppo", "algo._target_": target})
+    write_run(tmp_path, {"algo": "curious", "algo._target_": "my.Curious"})
+    assert load_results(tmp_path)["algo"].tolist() == ["ppo", "a2c", "my.Curious", "curious"]
