@@ -7,6 +7,7 @@ import hashlib
 import inspect
 import pickle
 import re
+import time
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum
@@ -51,7 +52,8 @@ def name_of_callback(callback: object) -> str:
     arguments, parts = inspect.signature(type(callback).__init__).parameters, []
     fields = getattr(callback, "__dict__", {})
     for name in _shared_by_seeds(fields):
-        value = fields[name]
+        if _is_the_time(value := fields[name]) and name.lstrip("_") not in arguments:
+            continue
         is_plain = isinstance(value, tuple | list | Mapping | FunctionType) or dataclasses.is_dataclass(value)
         if isinstance(value, int | float | np.number):
             parts.append(f"{name}={value}")
@@ -60,6 +62,12 @@ def name_of_callback(callback: object) -> str:
         ):
             parts.append(f"{name}=#{digest(value)}")
     return f"{type(callback).__name__}({', '.join(parts)})"
+
+
+def _is_the_time(value: object) -> bool:
+    """A callback that notes when it was made would be another method for each seed."""
+    clocks = time.time(), time.perf_counter(), time.monotonic()
+    return isinstance(value, float) and value != round(value, 4) and any(0 <= x - value < 60 for x in clocks)
 
 
 def digest(value: object) -> str:

@@ -1,3 +1,4 @@
+import time
 from argparse import Namespace
 from functools import partial
 
@@ -9,7 +10,7 @@ from omegaconf import OmegaConf
 
 import runner
 from runner.config.saved import changes
-from runner.envs.names import name_of_env
+from runner.envs.names import name_of_callback, name_of_env
 from runner.report.comparison import compare
 from runner.report.runs import read_runs
 from tests.runner.runs import DIAL
@@ -67,3 +68,11 @@ def test_a_report_keeps_the_envs_of_two_lambdas_apart(tmp_path):
         )
         assert result.summary["name"].endswith("-lambda-seed0")
     assert sorted(x.scores for x in compare("", read_runs(tmp_path)).rankings) == [[2], [5]]
+
+
+def test_the_time_at_which_a_callback_was_made_is_not_its_method():
+    class Timed:
+        def __init__(self, share):
+            self.scale, self.made, self.lap = share / 3, time.time(), time.perf_counter()
+
+    assert name_of_callback(Timed(0.75)) == "Timed(scale=0.25)"
