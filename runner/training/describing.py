@@ -60,6 +60,12 @@ def describe(agent: Agent, request: Request, objects: Objects, frames: int) -> t
     had |= {f"env.{name}": value for name, (value, _) in different.items() if name.startswith("kwargs.")}
     if then.callbacks not in (None, now.callbacks):
         had["callbacks"] = then.callbacks
+    if OBJECT not in then.training.found and saved.without_digest(old["env.id"]) != old["env.id"]:
+        log.warning(
+            "This run is too old for its env %s to be compared with the one given now, which is taken to be "
+            "the same. If it is another, use init_from=.",
+            old["env.id"],
+        )
     if OBJECT in different:
         log.warning(
             "This env differs from the one that the run was trained on, in its code or a value that it uses. "

@@ -202,3 +202,10 @@ def test_runs_that_start_from_the_run_of_their_seed_are_one_group(tmp_path):
             *ppo, f"seed={seed}", f"init_from={tmp_path}/old/${{seed}}", folder=tmp_path / f"new/{seed}"
         )
     assert [len(group.runs) for group in rankings(tmp_path / "new")[0].groups] == [2]
+
+
+def test_a_resume_says_that_it_cannot_compare_the_lambda_of_a_released_run(tmp_path, capfd):
+    dial(tmp_path, env=lambda: Ladder(pay=9))
+    (tmp_path / "run.json").unlink()
+    longer(tmp_path, env=lambda: Ladder(pay=1))
+    assert "too old for its env <lambda" in capfd.readouterr().err
