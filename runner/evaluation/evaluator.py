@@ -50,6 +50,7 @@ class Evaluator:
     retries: int = 1
     simulator: Simulator | None = None  # all of whose envs step, however few are scored
     agents: tuple[str, ...] = ()  # of a PettingZoo env
+    drops: bool = False  # the episodes whose return is not finite, unless all are such
     _alone: bool = field(default=False, init=False)  # found out: the env allows one instance
     _needs_room: bool = field(default=False, init=False)  # and training's counts
 
@@ -74,12 +75,29 @@ class Evaluator:
             1 + min(config.collector.max_restarts, MOST_RETRIES),
             agent.envs.simulator,
             env.agents,
+            config.env.non_finite == "drop",
         )
 
     def scores(
         self, algorithm: Algorithm, stop: Stop = lambda: False, training_closed: EnvsClosed | None = None
     ) -> np.ndarray | None:
         """Each episode's score, as `EpisodeStatistics` gives it; None if `stop` cut it short."""
+        scores = self._played(algorithm, stop, training_closed)
+        if (
+            scores is None
+            or not self.drops
+            or (finite := np.isfinite(scores[:, 0])).all()
+            or not finite.any()
+        ):
+            return scores
+        log.warning(
+            "The score leaves out %d of %d episodes, whose return is not finite.", sum(~finite), len(finite)
+        )
+        return scores[finite]
+
+    def _played(
+        self, algorithm: Algorithm, stop: Stop, training_closed: EnvsClosed | None
+    ) -> np.ndarray | None:
         if self.simulator:
             self.simulator.open_to_score(self.episodes, self.seed)
             with training_closed() if self.simulator.trains and training_closed else nullcontext():
@@ -163,7 +181,7 @@ class Evaluator:
             max_frames_per_traj=self.max_steps if self.agents else None,
             exploration_type="deterministic" if self.deterministic else "random",
             record_success="every_step",  # the step limit may end an episode at any
-            non_finite="warn",  # nothing learns from it, and to leave an episode out would flatter the score
+            non_finite="warn",  # nothing learns from it, and a dropped step would cut its episode in two
             seed=seed,
             **({} if self.worker is None else {"num_workers": 1, **self.worker}),
         )

@@ -42,6 +42,8 @@ class Evaluating:
             return
         has_success = run.scores.has_success or run.source.has_success
         figures = evaluation_metrics(episodes, has_success, self._evaluator.agents)
+        if self._evaluator.drops:
+            figures["eval/dropped_episodes"] = float(self._evaluator.episodes - len(episodes))
         best = run.scores.add(run.frames, figures)
         run.call("on_evaluation", dict(figures))
         target = run.agent.config.eval.target_return

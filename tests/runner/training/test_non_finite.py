@@ -84,3 +84,11 @@ def test_drop_is_refused_with_a_wrapper_that_would_take_the_nan_in(tmp_path):
 def test_a_run_from_before_the_setting_goes_on_using_such_values(tmp_path):
     write_config(tmp_path, {"choices": {}, "env": {"id": "CartPole-v1"}})
     assert read_config(tmp_path)["env"]["non_finite"] == "warn"
+
+
+@pytest.mark.filterwarnings("ignore:.*gave")
+def test_with_drop_an_evaluation_leaves_out_and_counts_the_episodes_that_blew_up(tmp_path, capfd):
+    run = train(tmp_path, "env.non_finite=drop", *PPO, "total_frames=6144", "eval.episodes=8")
+    assert (run.summary["eval/dropped_episodes"], run.summary["eval/length_mean"]) == (1, 4)
+    assert 0 <= run.summary["eval/return_mean"] <= 4
+    assert "leaves out 1 of 8 episodes" in capfd.readouterr().err
