@@ -21,6 +21,7 @@ from collectors.errors import InputError, InputTypeError
 
 OF_ONE_RUN = re.compile(r"(?i)(^|_)seed$|^(device|render_mode)$")
 OUTPUT = re.compile(r"(?i)(^|_)(path|dir|folder|file|name)$")  # where a callback writes is not its method
+PLAIN = tuple, list, set, Mapping, Namespace, SimpleNamespace, Enum, FunctionType, functools.partial
 UNIDENTIFIED = "unidentified"
 
 
@@ -54,7 +55,9 @@ def name_of_callback(callback: object) -> str:
     for name in _shared_by_seeds(fields):
         if _is_the_time(value := fields[name]) and name.lstrip("_") not in arguments:
             continue
-        is_plain = isinstance(value, tuple | list | Mapping | FunctionType) or dataclasses.is_dataclass(value)
+        is_plain = (
+            isinstance(value, PLAIN) or dataclasses.is_dataclass(value) or hasattr(type(value), "__array__")
+        )
         if isinstance(value, int | float | np.number):
             parts.append(f"{name}={value}")
         elif (isinstance(value, str) or (is_plain and name.lstrip("_") in arguments)) and not OUTPUT.search(

@@ -76,3 +76,15 @@ def test_the_time_at_which_a_callback_was_made_is_not_its_method():
             self.scale, self.made, self.lap = share / 3, time.time(), time.perf_counter()
 
     assert name_of_callback(Timed(0.75)) == "Timed(scale=0.25)"
+
+
+@pytest.mark.parametrize(
+    "form", [np.array, torch.tensor, lambda x: {x}, lambda x: Namespace(scale=x), lambda x: partial(max, x)]
+)
+def test_callbacks_differ_by_an_argument_that_they_keep(form):
+    class Weighted:
+        def __init__(self, weight):
+            self.weight = weight
+
+    first, same, other = (name_of_callback(Weighted(form(x))) for x in (1.0, 1.0, -1.0))
+    assert first == same != other
