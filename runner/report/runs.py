@@ -116,6 +116,8 @@ class StoredRun:
         if key not in self.settings:
             return self.overrides.get(key)
         value = self.per_run.get(key, self.settings[key])
+        if (key, value) == ("env.non_finite", "warn") and key not in self.overrides:
+            return "error"  # an older run's, which is the same run wherever a newer one has not stopped
         return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
 

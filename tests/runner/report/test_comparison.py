@@ -199,3 +199,11 @@ def test_runs_that_each_start_from_their_own_seeds_folder_are_one_group(tmp_path
         for folder in folders:
             write_run(tmp_path, {"seed": seed, "init_from": folder})
     assert [len(group.runs) for group in compared(tmp_path).rankings[0].groups] == sizes
+
+
+def test_a_seed_that_is_added_to_those_of_an_older_release_joins_their_group(tmp_path):
+    write_run(tmp_path, {"seed": 0})
+    write_run(tmp_path, {"seed": 1}, settings={"env.non_finite": "error"})
+    write_run(tmp_path, {"seed": 0, "env.non_finite": "drop"})
+    [ranking] = compare("", read_runs(tmp_path)).rankings
+    assert sorted(len(group.runs) for group in ranking.groups) == [1, 2]
