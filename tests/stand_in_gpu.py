@@ -23,8 +23,8 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__"}
 
 
-class RaceError(AssertionError):
-    pass
+class RaceError(BaseException):
+    """No `Exception`, which the executor would take for a capture that has failed."""
 
 
 class Memory:

@@ -23,7 +23,13 @@ from collectors.capture.fixed_inputs import FixedInputs, copied, signature_of
 from collectors.capture.fused import Fused, FusedCudaGraphs
 from collectors.capture.graph import EAGER_CALLS, Graph
 from collectors.capture.native.backend import Compiled
-from collectors.capture.python_state import Owners, State, python_state, why_not_capturable
+from collectors.capture.python_state import (
+    Owners,
+    State,
+    python_state,
+    why_not_capturable,
+    why_not_still_capturable,
+)
 from collectors.capture.replay import Backend, CaptureError, Work
 from collectors.capture.workload import Workload
 from collectors.runtime.checks import require_one_of
@@ -67,7 +73,8 @@ class Executor:
         self.strict, self._warn = graphs in ("on", "check"), warn
         self._find_owners, self._owners, self._trusted = owners, owners(), trusted
         self.functions: dict[Hashable, Captured] = {}
-        self.state: State = {}
+        self.state = self._first_state = self.read_state()
+        self._is_stale = True
         self.phase: Hashable = None
         self.under_way: Captured | None = None  # the function that is being captured, or tried
         self.eager_because: str | None = None
@@ -112,10 +119,11 @@ class Executor:
 
     def _refresh(self) -> None:
         before, self.state = self.state, self.read_state()
-        if self.state != before:  # a module or a hook may have been added
-            self._owners = self._find_owners()
+        if self._is_stale or self.state != before:  # a module or a hook may have been added
+            self._owners, self._is_stale = self._find_owners(), False
             self.state = self.read_state()
-            if cause := why_not_capturable(self._owners, self._trusted):
+            cause = why_not_capturable(self._owners, self._trusted)
+            if cause := cause or why_not_still_capturable(self._first_state, self.state):
                 self.run_eagerly(cause)
                 self._warn(f"{self.name} goes on eagerly, as {cause}")
 
@@ -156,7 +164,7 @@ class Executor:
 
     def forget(self) -> None:
         """Capture anew, after a change that neither the owners nor the work's tensors show."""
-        self.state = {}
+        self._is_stale = True
         for function in self.functions.values():
             function.cases.clear()
 

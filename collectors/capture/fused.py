@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from collectors.capture.proof import tensors_of
 from collectors.capture.replay import Backend, Replay, Trial, Work
 
 TOLERANCE = 0.05  # fused kernels round otherwise, which TF32 and bfloat16 magnify
-_ADAM_STEPS = torch.ops.aten._fused_adam_.tensor_lr, torch.ops.aten._fused_adamw_.tensor_lr
+_DECOUPLED = {torch.ops.aten._fused_adam_.tensor_lr: False, torch.ops.aten._fused_adamw_.tensor_lr: True}
 
 
 def fused(trial: Trial) -> Work:
@@ -26,7 +27,7 @@ def fused(trial: Trial) -> Work:
         return [leaf for leaf in results[0] if isinstance(leaf, Tensor)]
 
     with torch.compiler.set_stance("force_eager"):
-        traced = make_fx(tensors_of_work, dict.fromkeys(_ADAM_STEPS, _adam))()
+        traced = make_fx(tensors_of_work, {step: partial(_adam, x) for step, x in _DECOUPLED.items()})()
     trial.undo()
     inputs = _constants_as_inputs(traced)
     with torch.no_grad():
@@ -42,15 +43,18 @@ def fused(trial: Trial) -> Work:
     return again
 
 
-def _adam(*lists: list[Tensor], lr: Tensor, beta1: float, beta2: float, eps: float, **more: Any) -> None:
-    """The compiler has no rule for torch's fused step. Where this differs from it, the proof fails."""
+def _adam(
+    decoupled: bool, *lists: list[Tensor], lr: Tensor, beta1: float, beta2: float, eps: float, **more: Any
+) -> None:
+    """The compiler has no rule for torch's fused step."""
     scale, skip = more.get("grad_scale"), more.get("found_inf")
+    decay = more.get("weight_decay", 0.0)
     for weight, grad, mean, square, step in zip(*lists[:4], lists[5], strict=True):
         grad = grad if scale is None else grad / scale
+        grad = grad if decoupled else grad + decay * weight
         new_mean, new_square = grad.lerp(mean, beta1), grad.square().lerp(square, beta2)
         direction = new_mean / (1 - beta1**step) / ((new_square / (1 - beta2**step)).sqrt() + eps)
-        if decay := more.get("weight_decay"):  # as in AdamW
-            direction = direction + decay * weight
+        direction = direction + decay * weight if decoupled else direction
         for state, new in ((weight, weight - lr * direction), (mean, new_mean), (square, new_square)):
             state.copy_(new if skip is None else torch.where(skip == 1, state, new))
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from collectors.capture.proof import Snapshot
-from collectors.capture.python_state import State, first_change
+from collectors.capture.python_state import HELD_TENSORS, State, first_change
 from collectors.capture.recorder import Recorder, Recording
 from collectors.capture.replay import Backend, Replay, Trial, Work
 
@@ -79,7 +79,10 @@ class Graph:
             self._recording.input_tensors = recorder.recording.input_tensors
         if difference:
             fault = fault or (self._start_over(difference) if change else difference)
-        if changed := first_change(before, owner.read_state()):
+        changed = first_change(before, owner.read_state())
+        if changed and changed.endswith(HELD_TENSORS):  # only a replay would leave them as they were
+            owner.split(f"it puts new tensors in {changed}; write them in place instead")
+        elif changed:
             fault = fault or f"it changes {changed} in Python; write a tensor in place instead"
         self._doubts += bool(change)
         if self._doubts > max(MANY_DOUBTS, self._calls // 8):
@@ -100,20 +103,24 @@ class Graph:
     def _capture(self, work: Work) -> Any:
         owner, recording, error = self._owner, self._recording, None
         assert recording is not None
-        snapshot = Snapshot(recording, owner.device, owner.inputs_move)
+        snapshot = None
         try:
+            snapshot = Snapshot(recording, owner.device, owner.inputs_move)
             if self._unproven is None:
                 self._unproven = owner.backend.capture(
                     Trial(work, recording, self._outputs, snapshot.restore)
                 )
             outputs, problem = snapshot.prove(self._unproven, work, owner.backend.tolerance)
-        except (RuntimeError, IndexError, OSError) as raised:
+        except Exception as raised:  # the work's own error is raised again, by the eager call
             error = str(raised).partition("\n")[0] or repr(raised)
-        if error:  # outside the `except`, whose traceback holds the graph's memory and the activations
+        if (
+            error or not snapshot
+        ):  # outside the `except`, whose traceback holds the graph's memory and the activations
             self._unproven = None
-            snapshot.restore()
+            if snapshot:
+                snapshot.restore()
             del snapshot
-            owner.fail(error)
+            owner.fail(str(error))
             return work()
         if problem is None:
             self.replay, self._unproven = self._unproven, None

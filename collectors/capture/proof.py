@@ -51,7 +51,9 @@ class Snapshot:
     def prove(self, replay: Replay, work: Work, tolerance: float) -> tuple[Any, str | None]:
         """The work's outputs, and how the replay differs. The eager call is the one that counts."""
         replay.run()
-        state, replayed = self._copies(self._own), self._copies(tensors_of(replay.outputs))
+        replayed = self._copies(tensors_of(replay.outputs))
+        pairs = zip(self._own, self._before, strict=True)
+        state = [before if _same_bytes(tensor, before) else tensor.clone() for tensor, before in pairs]
         self.restore()
         outputs = work()
         synchronize(self._device)
@@ -91,11 +93,11 @@ def _same_bytes(one: Tensor, other: Tensor) -> bool:
 
 def _agree(ours: Tensor, eager: Tensor, before: Tensor, tolerance: float, floor: float = 0.0) -> bool:
     """Within a share of how far the eager call has moved the values, plus their rounding."""
-    if not eager.is_floating_point():
-        return torch.equal(ours, eager)
+    if (same := torch.equal(ours, eager)) or not eager.is_floating_point():
+        return same
     if not torch.equal(ours.isfinite(), eager.isfinite()):
         return False
-    ours, eager, before = (x.double().nan_to_num(0.0, 0.0, 0.0) for x in (ours, eager, before))
+    ours, eager, before = (x.float().nan_to_num(0.0, 0.0, 0.0) for x in (ours, eager, before))
     return bool(
         (ours - eager).norm() <= tolerance * (eager - before).norm() + ROUNDING * eager.norm() + floor
     )

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import dis
 import functools
-import inspect
 import sys
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import is_dataclass
-from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -20,8 +21,26 @@ State = dict[tuple[str, str], Any]
 
 MAX_DEPTH, MAX_ITEMS = 4, 64
 _LIBRARIES = ("builtins", "collectors.", "gymnasium.", "logging", "numpy", "tensordict.", "torch")
+HELD_TENSORS = "[...]"  # after an attribute's name, for the tensors inside it
+_PURE = {
+    "abs",
+    "bool",
+    "enumerate",
+    "float",
+    "int",
+    "len",
+    "list",
+    "max",
+    "min",
+    "range",
+    "sum",
+    "tuple",
+    "zip",
+}
+_IMPURE = {"IMPORT_NAME", "STORE_ATTR", "STORE_GLOBAL"}
 # Torch has no public way to list hooks.
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _MODULE_HOOKS]
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -55,6 +74,18 @@ def why_not_capturable(owners: Owners, trusted: bool = False) -> str | None:
     return None
 
 
+def why_not_still_capturable(first: State, now: State) -> str | None:
+    """No class has opted in for a function that was put on an owner later, such as a wrapped method."""
+    paths = {path for path, _ in first}
+    for (path, name), value in now.items():
+        if not isinstance(value, _Callable) or isinstance(value.function, nn.Module) or path not in paths:
+            continue
+        swapped = value.function != getattr(first.get((path, name)), "function", None)
+        if swapped and _constants_of(value.function) is None:
+            return f"{path}.{name} is now a function with Python state, which a replay would not call"
+    return None
+
+
 def python_state(owners: Owners) -> State:
     """Each owner's attributes, in a form that compares equal until one changes.
 
@@ -67,8 +98,17 @@ def python_state(owners: Owners) -> State:
             attributes |= owner._parameters | owner._buffers | owner._modules
             state[path, "hooks"] = _described_hooks(owner)
         for name, value in attributes.items():
-            state[path, name] = _described(value)
+            held: list[int] = []
+            state[path, name] = _described(value, held)
+            if held:
+                state[path, name + HELD_TENSORS] = held
     return state
+
+
+def first_change(before: State, after: State) -> str | None:
+    if before == after:
+        return None
+    return ".".join(min(key for key in before | after if before.get(key, ()) != after.get(key, ())))
 
 
 def _attributes(owner: object) -> dict[str, Any]:
@@ -82,40 +122,44 @@ def _unread_in(kind: type) -> frozenset[str]:
     return listed | _MODULE_INTERNALS if issubclass(kind, nn.Module) else listed
 
 
-def first_change(before: State, after: State) -> str | None:
-    if before == after:
-        return None
-    return ".".join(min(key for key in before | after if before.get(key) != after.get(key)))
+class _Callable(NamedTuple):
+    function: Any
+    holds: Any
 
 
-def _described(value: Any, depth: int = 0) -> Any:
-    """Numbers are looked for in small containers, in optimisers and in a user's helper objects too."""
+def _described(value: Any, held: list[int], depth: int = 0) -> Any:
+    """It looks into small containers, optimisers and a user's helpers. Their tensors are added to `held`."""
     if isinstance(value, Tensor):
-        return None if depth else (value.data_ptr(), value.requires_grad and _described_hooks(value))
+        address = value.data_ptr() if value.layout is torch.strided else id(value)
+        if depth:
+            return held.append(address)
+        return address, value.requires_grad and _described_hooks(value)
     if isinstance(value, int | float | str | np.generic):
         return repr(value)
+    if isinstance(value, np.ndarray):
+        return value.tobytes() if value.size <= MAX_ITEMS else value.ctypes.data
     if isinstance(value, list | tuple | dict | set | deque):
         if depth == MAX_DEPTH or len(value) > MAX_ITEMS:
             return len(value)
-        return [
-            _described(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)
-        ]
+        items = value.values() if isinstance(value, dict) else value
+        return [_described(item, held, depth + 1) for item in items]
     if isinstance(value, Optimizer):
-        return _described(value.param_groups)
+        return _described(value.param_groups, held)
     kind = type(value)
-    if callable(value) or (is_dataclass(value) and kind.__dataclass_params__.frozen):
-        return _Identity(value)
-    if kind.__module__.startswith(_LIBRARIES) or _is_vouched_for(kind):
-        return None
-    return _described(_attributes(value), depth)
+    if isinstance(value, torch.Generator) or (is_dataclass(value) and kind.__dataclass_params__.frozen):
+        return _Same(value)
+    opaque = kind.__module__.startswith(_LIBRARIES) or _is_vouched_for(kind) or isinstance(value, nn.Module)
+    inside = _constants_of(value) if kind is FunctionType else None if opaque else _attributes(value)
+    described = _described(inside, held, depth) if inside else None
+    return _Callable(value, described) if callable(value) else described
 
 
-class _Identity:
+class _Same:
     def __init__(self, value: object) -> None:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+        return isinstance(other, _Same) and other.value is self.value
 
 
 def _hooks(part: Any) -> list[Any]:
@@ -123,20 +167,36 @@ def _hooks(part: Any) -> list[Any]:
         tables = [part._backward_hooks, part._post_accumulate_grad_hooks]
     else:
         tables = [getattr(part, name, None) for name in _MODULE_HOOKS]
+        tables += _GLOBAL_HOOKS if isinstance(part, nn.Module) else ()
     return [hook for table in tables if table for hook in table.values()]
 
 
 def _described_hooks(part: Any) -> list[Any]:
-    return [(hook, [*map(_described, _constants_of(hook) or ())]) for hook in _hooks(part)]
+    return [(hook, [_described(x, []) for x in _constants_of(hook) or ()]) for hook in _hooks(part)]
 
 
-def _constants_of(hook: Any) -> list[Any] | None:
-    """The numbers and tensors that a hook refers to; None if it could reach anything else but torch."""
-    if isinstance(hook, BuiltinFunctionType) and hook.__module__ == "torch":
+def _constants_of(function: Any) -> list[Any] | None:
+    """The numbers and tensors that a function refers to; None if it could reach anything else but torch."""
+    if isinstance(function, BuiltinFunctionType) and function.__module__ == "torch":
         return []
-    if not isinstance(hook, FunctionType):
+    if not isinstance(function, FunctionType) or (names := _globals_in(function.__code__)) is None:
         return None
-    names = inspect.getclosurevars(hook)
-    values = [*names.nonlocals.values(), *names.globals.values(), *(hook.__defaults__ or ())]
+    values = [
+        function.__globals__.get(name) for name in names if name in function.__globals__ or name not in _PURE
+    ]
+    values += [cell.cell_contents for cell in function.__closure__ or ()]
+    values += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     values = [x for x in values if not (isinstance(x, ModuleType) and x.__name__.startswith("torch"))]
     return values if all(isinstance(x, Tensor | int | float) for x in values) else None
+
+
+@functools.cache
+def _globals_in(code: CodeType) -> list[str] | None:
+    """Those that it reads; None if it imports, or sets a global or an attribute."""
+    inner = [_globals_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    steps = list(dis.get_instructions(code))
+    if None in inner or any(step.opname in _IMPURE for step in steps):
+        return None
+    return [step.argval for step in steps if step.opname == "LOAD_GLOBAL"] + [
+        x for one in inner for x in one or ()
+    ]

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 # Torch documents this class as the way to see every operation, and has no public path to it.
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 _TORCH = str(Path(torch.__file__).parent)
@@ -58,6 +59,7 @@ class Recording:
     written: set[int] = field(default_factory=set)
     input_views: set[View] = field(default_factory=set)
     input_tensors: list[weakref.ref[Tensor]] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)  # views, and the numbers among them
     generators: set[torch.Generator] = field(default_factory=set)
 
     @property
@@ -74,6 +76,8 @@ class Recording:
                     f"the arguments of {mine.operation} differ from one call to the next: "
                     "a Python number changes"
                 )
+        if repr(self.outputs) != repr(other.outputs):
+            return "its results differ from one call to the next: a Python number changes"
         if self._addresses() != other._addresses():
             return "a tensor is bound anew from one call to the next, and not written in place"
         return None
@@ -112,6 +116,8 @@ class Recorder(TorchDispatchMode):
                 outputs = work()
         finally:
             _current.reset(token)
+        plain = (x for x in tree_leaves(outputs) if getattr(x, "layout", torch.strided) is torch.strided)
+        recording.outputs = self._frozen([x for x in plain if isinstance(x, Tensor | int | float | str)])
         recording.kept = {n: storage for storage, n in self._buffers.items() if n not in recording.inputs}
         recording.input_tensors = [tensor for tensor in self._input_tensors if tensor() is not None]
         return outputs

@@ -34,6 +34,7 @@ def use_threads(agent: Agent, update: Executor, allowed: int, resources: ExitSta
     beside = (collector.asynchronous or collector.overlap) and collector.kind != "single"
     free = usable_cores() - (collector.num_workers if beside and not collector.address else 0)
     compiled = isinstance(update.backend, Compiled) and not update.eager_because
+    compiled &= config.precision != "bfloat16"  # whose products are all left to torch
     threads = config.threads or (max(1, min(allowed, free)) if update.workload.is_wide(compiled) else 1)
     update.backend.threads = threads
     if config.threads or threads == 1:

@@ -29,8 +29,11 @@ class Compiled(Backend):
     def problem(self) -> str | None:
         try:
             library()
-        except (CaptureError, OSError) as error:
-            return f"compiling failed: {error}; install g++ or set CXX, or use compile=off"
+        except (RuntimeError, OSError) as error:
+            remedy = (
+                "it needs g++ or CXX, and a home folder or XDG_CACHE_HOME to write to; or use compile=off"
+            )
+            return f"compiling failed: {error}; {remedy}"
         return None
 
     def capture(self, trial: Trial) -> Replay:

@@ -24,7 +24,7 @@ FORMULAS = {
     "addcmul": "self + value * tensor1 * tensor2",
     "lerp": "mix(self, end, weight)",
     "neg": "-self",
-    "abs": "self < 0 ? -self : self",
+    "abs": "self <= 0 ? 0 - self : self",
     "sqrt": "root(self)",
     "rsqrt": "1 / root(self)",
     "exp": "expf(self)",
@@ -52,8 +52,6 @@ FORMULAS = {
     "sigmoid": "logistic(self)",
     "sigmoid_backward": "grad_output * (1 - output) * output",
     "elu": "scale * (higher(self, 0) + alpha * exp_minus_1(lower(self, 0) * input_scale))",
-    "softplus": "higher(self, 0) + log_1_plus(expf(-higher(self, -self) * beta)) / beta",
-    "softplus_backward": "grad_output * logistic(self * beta)",
     "mse_loss": "(self - target) * (self - target)",
     "mse_loss_backward": "2 * (self - target) * grad_output",
     "copy": "src",
@@ -63,6 +61,10 @@ FORMULAS = {
     **dict.fromkeys(["ones", "ones_like"], "1"),
     **dict.fromkeys(["full", "full_like"], "fill_value"),
     "scalar_tensor": "s",
+}
+SOFTPLUS = {
+    "softplus": "higher(self, 0) + log_1_plus(expf(-higher(self, -self) * beta)) / beta",
+    "softplus_backward": "grad_output * logistic(self * beta)",
 }
 # Each has the statement for one element, the start and the result.
 REDUCTIONS = {
@@ -100,10 +102,25 @@ def _operands(formula: str, a: Any) -> dict[str, Any]:
 
 
 def _pointwise(formula: str, a: Any, out: Tensor) -> Iterator[Kernel]:
-    if getattr(a, "beta", 1) * getattr(a, "threshold", 20) != 20 and "beta" in formula:
-        raise UnsupportedError  # softplus is linear past its threshold, which at 20 is so anyway
+    operands = {name: as_operand(value) for name, value in _operands(formula, a).items()}
+    dtypes = {operand.dtype for operand in operands.values()}
+    # C++ promotes narrow integers, and integers beside floats, otherwise than torch does.
+    mixed = dtypes & {torch.uint8, torch.int32} or (torch.float32 in dtypes and out.dtype is torch.int64)
+    if (mixed and not formula.isidentifier()) or any(_overlaps(out, x) for x in operands.values()):
+        raise UnsupportedError
     statement = f"out = ({formula}) != 0" if out.dtype is torch.bool else f"out = {formula}"
-    yield loop(statement, {"out": out, **_operands(formula, a)})
+    yield loop(statement, {"out": out, **operands})
+
+
+def _overlaps(out: Tensor, operand: Tensor) -> bool:
+    """Other than element for element, so that the result would depend on the order of the loop."""
+    return operand.untyped_storage() is out.untyped_storage() and not operand.is_set_to(out)
+
+
+def _softplus(formula: str, a: Any, out: Tensor) -> Iterator[Kernel]:
+    if a.threshold < 20 or a.beta <= 0:  # torch's is linear past its threshold, as it is anyway past 20
+        raise UnsupportedError
+    return _pointwise(formula, a, out)
 
 
 def _copy(target: Tensor, source: object) -> Iterator[Kernel]:
@@ -116,7 +133,7 @@ def _clamp(a: Any, out: Tensor) -> Iterator[Kernel]:
 
 
 def _pow(a: Any, out: Tensor) -> Iterator[Kernel]:
-    if isinstance(a.exponent, Tensor) or a.exponent not in (1, 2):
+    if isinstance(a.exponent, Tensor) or a.exponent not in (1, 2) or a.self.dtype is not out.dtype:
         raise UnsupportedError
     return _pointwise("self" if a.exponent == 1 else "self * self", a, out)
 
@@ -134,7 +151,7 @@ def _foreach(formula: str, a: Any, out: Any) -> Iterator[Kernel]:
 
 
 def _cat(a: Any, out: Tensor) -> Iterator[Kernel]:
-    parts = [part for part in a.tensors if part.numel()]
+    parts = [part for part in a.tensors if part.numel()] or [out]
     for target, part in zip(out.split([x.shape[a.dim] for x in parts], a.dim), parts, strict=True):
         yield from _copy(target, part)
 
@@ -232,6 +249,7 @@ def _adam(decoupled: bool, a: Any, out: Any) -> Iterator[Kernel]:
 
 LOWERINGS: dict[str, Lowering] = {
     **{name: functools.partial(_pointwise, formula) for name, formula in FORMULAS.items()},
+    **{name: functools.partial(_softplus, formula) for name, formula in SOFTPLUS.items()},
     **{name: functools.partial(_reduce, name) for name in REDUCTIONS},
     **dict.fromkeys(["empty", "empty_like", "empty_strided", "new_empty_strided"], lambda a, out: iter(())),
     **{lowering.__name__[1:]: lowering for lowering in (_clamp, _pow, _bitwise_not, _cat, _stack)},

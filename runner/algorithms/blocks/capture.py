@@ -20,7 +20,7 @@ from runner.networks.encoders import is_image
 
 log = logging.getLogger(__name__)
 
-LARGE_IMAGE = 4096  # values
+LARGE_IMAGE = 1024  # values
 
 
 def executor_for(algorithm: Any, updates: float | None) -> Executor:

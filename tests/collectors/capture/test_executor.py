@@ -1,6 +1,8 @@
 """The mechanism itself. Each test that takes `graphs` runs on every back end."""
 
+import contextlib
 import ctypes
+import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -316,6 +318,8 @@ def test_a_number_that_changes_now_and_then_is_captured_anew_and_one_that_always
         ("[1.0]", "[0]"),
         ("{'rate': np.float32(1)}", "['rate']"),
         ("SimpleNamespace(rate=1.0)", ".rate"),
+        ("type('Schedule', (SimpleNamespace,), {'__call__': lambda s: s.rate})(rate=1.0)", ".rate"),
+        ("np.ones(2)", "[0]"),
         ("torch.optim.SGD([torch.zeros(1)], 1.0)", ".param_groups[0]['lr']"),
     ],
 )
@@ -327,6 +331,49 @@ def test_a_number_inside_an_attribute_is_followed_at_once(holder, place):
     assert [work().item() for _ in range(9)] == [1] * 9
     exec(f"owner.held{place} *= 2", {"owner": owner})
     assert [work().item() for _ in range(5)] == [2] * 5
+
+
+def owned(owner, work):
+    graphs = Executor("the work", CPU, "check", owners=lambda: {"owner": owner}, warn=lambda _: None)
+    return graphs, graphs.capture(work)
+
+
+@pytest.mark.parametrize("change", ["owner.held.reverse()", "owner.rate = 2.0"])
+def test_a_result_that_is_only_passed_on_follows_a_change(change):
+    owner = Stepper(CPU)
+    owner.held, owner.unused = [torch.ones(()), torch.full((), 2.0)], torch.ones(1).to_sparse()
+    _, work = owned(owner, lambda: (owner.held[0], owner.rate))
+    assert [float(math.prod(work())) for _ in range(9)] == [1] * 9
+    exec(change)
+    assert [float(math.prod(work())) for _ in range(5)] == [2] * 5
+
+
+def test_a_tensor_that_the_work_keeps_in_a_dict_never_goes_stale():
+    owner = Stepper(CPU)
+    owner.stats = {}
+    graphs, work = owned(owner, lambda: owner.stats.update(total=owner.total.add_(1) + 0))
+    assert [work() or owner.stats["total"].item() for _ in range(12)] == list(range(1, 13))
+    assert "new tensors in owner.stats" in str(graphs)
+
+
+SCALE = {"now": 1.0}
+CALLED_FROM_OUTSIDE = [
+    "layer.register_forward_hook(lambda _, x, y, *, scale=SCALE: y * scale['now'])",
+    "layer.register_forward_hook(lambda _, x, y: torch.stack([row * SCALE['now'] for row in y]))",
+    "torch.nn.modules.module.register_module_forward_hook(lambda _, x, y: y * SCALE['now'])",
+    "setattr(layer, 'forward', lambda x: x * SCALE['now'])",
+]
+
+
+@pytest.mark.parametrize("code", CALLED_FROM_OUTSIDE)
+def test_a_function_with_python_state_is_called_whenever_it_is_put_in(code, monkeypatch):
+    layer = torch.nn.Identity()
+    _, work = owned(layer, lambda: layer(torch.ones(1)) + 0)
+    assert [work().item() for _ in range(9)] == [1] * 9
+    with eval(code, globals() | {"layer": layer}) or contextlib.nullcontext():
+        assert [work().item() for _ in range(2)] == [1] * 2
+        monkeypatch.setitem(SCALE, "now", 0.0)
+        assert [work().item() for _ in range(2)] == [0] * 2
 
 
 def test_work_whose_owner_changes_at_every_call_is_not_checked_for_ever():

@@ -48,6 +48,10 @@ def adam_step(weight, grad, **options):
     return torch.cat([tensor.flatten() for tensor in state])
 
 
+def from_first(x):
+    return x.sub_(x[..., :1])
+
+
 def in_place(function, tensor, *others):
     function(copies := [tensor.clone(), tensor * 2], *others)
     return torch.stack(copies)
@@ -58,7 +62,14 @@ POINTWISE = [
     *(f"{name}(s)" for name in ("F.relu", "torch.tanh", "torch.sigmoid", "F.softplus")),
     *(f"gradient({name}, x)" for name in ("F.relu", "torch.tanh", "torch.sigmoid", "F.softplus")),
     *(f"s {sign} s.flip(0)" for sign in ("+", "-", "*", "/", "==", "!=", "<", "<=", ">", ">=")),
-    *("F.elu(s, 0.5)", "s.minimum(s.flip(0))", "s.maximum(s.flip(0))", "s.clamp(-0.2, 9)", "s.clamp(max=1)"),
+    *(
+        "F.elu(s, 0.5)",
+        "1 / s.abs()",
+        "s.minimum(s.flip(0))",
+        "s.maximum(s.flip(0))",
+        "s.clamp(-0.2, 9)",
+        "s.clamp(max=1)",
+    ),
     *("x.clamp(min=row)", "n.clamp(min=2)", "3 - x", "x.add(row, alpha=0.3)", "x.sub(n, alpha=2)", "n / 3"),
     *("n * 0.5", "n + n", "n > 1.5", "torch.addcmul(x, y, row, value=0.5)", "x.lerp(y, row.sigmoid())"),
     *("x.square()", "x.pow(1)", "torch.where(m, x, row)", "x.masked_fill(m, 2)", "~m", "~n", "m & (x > 0)"),
@@ -109,6 +120,8 @@ ACROSS = [
     *("x[0] @ y[0].mT", "x @ y.mT", "F.linear(x[0], y[0], row[:5])", "torch.baddbmm(row[:5], x, y.mT)"),
 ]
 LEFT_TO_TORCH = [
+    *("F.softplus(x, beta=10, threshold=2)", "(50_000 * n.int()) ** 2.0", "(2**24 + n).masked_fill(m, 0.0)"),
+    *("(255 + 0 * n).to(torch.uint8) == -1", "torch.cat([x[:, :0], x[:, :0]])", "from_first(x.clone())"),
     *("x.double() * 2", "x.bfloat16() + y", "x.pow(3)", "n.div(2, rounding_mode='floor')", "n.sum()"),
     *(
         "F.mse_loss(x, y)",

@@ -97,8 +97,8 @@ def test_an_env_that_advances_through_a_numpy_view_is_caught_by_its_values(optio
 
         def __init__(self):
             super().__init__(2)
-            self.view = np.zeros(2, np.float32)
-            self.time = torch.from_numpy(self.view)
+            self.view = np.zeros(100, np.float32)  # too large to be watched as Python state
+            self.time = torch.from_numpy(self.view)[:2]
 
         def step(self, actions):
             self.view += 1
