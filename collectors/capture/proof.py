@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,14 +74,22 @@ class Snapshot:
 
 
 def _spans(recording: Recording) -> list[View]:
-    """For each input, one flat view that covers all that the work uses of it."""
-    spans: dict[tuple[int, torch.dtype], tuple[int, int]] = {}
+    """Flat views that cover all that the work uses of its inputs, and not their neighbours in a storage."""
+    extents = defaultdict(list)
     for buffer, dtype, first, shape, stride in recording.input_views:
         if all(shape):
-            last = first + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
-            low, high = spans.get((buffer, dtype), (first, last))
-            spans[buffer, dtype] = min(low, first), max(high, last)
-    return [View(*key, low, (high + 1 - low,), (1,)) for key, (low, high) in spans.items()]
+            length = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+            extents[buffer, dtype].append((first, first + length))
+    spans = []
+    for key, parts in extents.items():
+        (start, end), *later = sorted(parts)
+        for first, stop in later:
+            if first >= end:
+                spans.append(View(*key, start, (end - start,), (1,)))
+                start = first
+            end = max(end, stop)
+        spans.append(View(*key, start, (end - start,), (1,)))
+    return spans
 
 
 def tensors_of(nest: Any) -> list[Tensor]:

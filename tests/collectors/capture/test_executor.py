@@ -266,6 +266,19 @@ def test_a_proof_neither_blames_nor_undoes_what_another_process_writes():
     assert replayed(graphs) == 1
 
 
+def test_a_proof_leaves_alone_what_lies_between_the_tensors_that_the_work_uses():
+    block = torch.full((24,), 255, dtype=torch.uint8)  # as a snapshot holds weights of every dtype
+    first, between, last = block[:1].fill_(1).view(torch.bool), block.numpy()[8:16], block[23:].fill_(1).view(torch.bool)
+
+    def work():
+        between[0] -= 1
+        return first & last
+
+    captured = Executor("the work", CPU, "check").capture(work)
+    assert all(captured().item() for _ in range(EAGER_CALLS + 1))
+    assert between.tolist() == [255 - EAGER_CALLS - 1] + [255] * 7
+
+
 class Stepper:
     capturable = True
 
