@@ -19,6 +19,7 @@ RETURNS = {
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_it_is_short_uses_nothing_private_and_learns(path, tmp_path):
     text = path.read_text()
     assert len(text.splitlines()) < 60

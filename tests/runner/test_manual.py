@@ -117,6 +117,7 @@ def tutorial_modules(monkeypatch, tmp_path):
         sys.modules.pop(name, None)
 
 
+@pytest.mark.slow
 def test_the_tutorial_leads_from_its_files_to_the_figure(command, tmp_path, tutorial_modules):
     for language, body in BLOCK.findall(text_of("tutorial.md")):
         if language != "sh":

@@ -15,6 +15,7 @@ from tests.collectors.tiny_envs import Counter, counters, vector_of_counters
 DOCS = Path(__file__).parents[3] / "docs"
 
 
+@pytest.mark.slow
 def test_torchrls_gae_and_replay_buffer_take_a_batch_unchanged():
     from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
     from torchrl.objectives.value import GAE
@@ -57,6 +58,7 @@ def test_split_trajectories_pads_each_episode(env):
 
 
 @pytest.mark.parametrize("page", ["collectors.md", "copies.md", "from-torchrl.md"])
+@pytest.mark.slow
 def test_the_examples_in_the_docs_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert any("assert" in block for block in blocks)

@@ -21,6 +21,7 @@ def assert_follows_updates(setup, collector, policy):
 
 
 @only("single-shared", "multisync-central", "multiasync-snapshot")
+@pytest.mark.slow
 def test_a_compiled_policy_follows_updates(setup):
     policy = Constant(1)
     assert_follows_updates(setup, setup(Counter, policy, compile_policy={"backend": "aot_eager"}), policy)

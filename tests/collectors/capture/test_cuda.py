@@ -26,6 +26,7 @@ def test_the_stand_in_notices_a_graph_that_is_captured_out_of_order(stand_in_gpu
         adding(Executor("the work", GPU))(4)
 
 
+@pytest.mark.slow
 def test_no_two_live_graphs_share_a_stream_however_many_others_have_been_made(stand_in_gpu):
     first, second = (adding(Executor(name, GPU, "on")) for name in ("one", "another"))
     first(4)
@@ -46,6 +47,7 @@ def test_with_no_stream_left_the_work_goes_on_eagerly(stand_in_gpu, monkeypatch)
 
 
 @pytest.mark.parametrize("during", ["the capture", "the proof"])
+@pytest.mark.slow
 def test_a_graph_that_runs_out_of_memory_is_freed_before_the_eager_retry(stand_in_gpu, during):
     total, warned = torch.zeros((), device=GPU), []
 
@@ -108,6 +110,7 @@ def overlapping(env, mode="on"):
 
 
 @pytest.mark.parametrize("kind", ["tensors", "arrays"])
+@pytest.mark.slow
 def test_overlap_acts_on_a_second_stream_in_order_with_the_update(stand_in_gpu, kind):
     def env():
         return TensorPendulum(2, GPU) if kind == "tensors" else "Pendulum-v1"
@@ -116,6 +119,7 @@ def test_overlap_acts_on_a_second_stream_in_order_with_the_update(stand_in_gpu, 
     assert set(stand_in_gpu.replays) - {stand_in_gpu.default_stream}
 
 
+@pytest.mark.slow
 def test_the_stand_in_notices_an_overlap_whose_streams_are_not_joined(stand_in_gpu, monkeypatch):
     monkeypatch.setattr(SecondStreamScheduler, "_join_streams", lambda _: None)
     with pytest.raises(RaceError):

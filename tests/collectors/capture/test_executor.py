@@ -65,6 +65,7 @@ def test_replays_draw_the_random_numbers_that_eager_calls_do(graphs):
     assert draws[0] == draws[1]
 
 
+@pytest.mark.slow
 def test_each_shape_structure_and_phase_has_its_own_graph(graphs):
     state = SimpleNamespace(sign=1)
     work = graphs.capture(lambda batch: state.sign * (batch["a"] - batch["b"]))
@@ -268,7 +269,11 @@ def test_a_proof_neither_blames_nor_undoes_what_another_process_writes():
 
 def test_a_proof_leaves_alone_what_lies_between_the_tensors_that_the_work_uses():
     block = torch.full((24,), 255, dtype=torch.uint8)  # as a snapshot holds weights of every dtype
-    first, between, last = block[:1].fill_(1).view(torch.bool), block.numpy()[8:16], block[23:].fill_(1).view(torch.bool)
+    first, between, last = (
+        block[:1].fill_(1).view(torch.bool),
+        block.numpy()[8:16],
+        block[23:].fill_(1).view(torch.bool),
+    )
 
     def work():
         between[0] -= 1

@@ -90,6 +90,7 @@ def test_masked_steps_are_neither_cut_nor_allowed_to_disturb_recurrent_state():
 
 @pytest.mark.filterwarnings("ignore:.*precision lowered")
 @pytest.mark.parametrize(("backend", "cap"), [("native", None), ("envpool", None), ("envpool", 15)])
+@pytest.mark.slow
 def test_every_real_step_of_a_compiled_cartpole_obeys_the_physics(backend, cap):
     options = {"num_envs": 4, "frames_per_batch": 160, "seed": 0, "max_frames_per_traj": cap}
     with Collector(EnvRecipe("CartPole-v1", backend), **options) as collector:

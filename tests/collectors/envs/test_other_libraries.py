@@ -52,6 +52,7 @@ class Reusing(Counter):
 
 
 @pytest.mark.parametrize("backend", ["separate", "sync", "async"])
+@pytest.mark.slow
 def test_an_episodes_last_observation_and_info_are_its_own_though_the_env_reuses_them(backend):
     recipe = EnvRecipe("Reusing-v0", backend, spec=EnvSpec("Reusing-v0", Reusing))
     row = collect(recipe, echo, frames_per_batch=6, info_keys={"is_success": 7}, record_success=True)[0]

@@ -83,6 +83,7 @@ def test_a_late_fault_is_named_with_its_env_step_and_value(backend, fault, messa
 
 
 @pytest.mark.filterwarnings("ignore:.*ERROR")
+@pytest.mark.slow
 def test_a_fault_in_an_env_process_is_named():
     with pytest.raises(EnvError, match=r"Breaking-v0 \(env 0\) at step 5: .*observation 0\.5"):
         collect(recipe("async", observation=0.5), num_envs=1)

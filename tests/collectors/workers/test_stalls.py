@@ -126,6 +126,7 @@ class LockHolder(Counter):
         (SnapshotStore, signal.SIGSTOP, "made no progress"),
     ],
 )
+@pytest.mark.slow
 def test_a_worker_that_holds_a_lock_blocks_nobody_past_the_timeout(kind, number, cause, recwarn):
     buffer, options = ReplayBuffer(100), {"frames_per_batch": 2, "timeout": 1, "max_restarts": 1}
     with MultiAsyncCollector(LockHolder, Constant(), replay_buffer=buffer, **options) as collector:

@@ -174,6 +174,7 @@ def test_an_update_too_large_for_one_graph_is_captured_step_by_step(mode, settin
 
 
 @pytest.mark.parametrize("name", slow_but(ALL, "ppo", "sac"))
+@pytest.mark.slow
 def test_the_cuda_code_gives_the_eager_result_on_a_stand_in(name, stand_in_gpu):
     eager, captured = twins(Mode("on", "cuda:0"), name)
     assert_close(train(captured), train(eager), rtol=0, atol=0)
@@ -416,6 +417,7 @@ def test_a_hook_with_python_state_is_always_called_whenever_it_is_added(mode, ki
 
 
 @pytest.mark.parametrize("name", slow_but(["ppo", "sac"], "ppo"))
+@pytest.mark.slow
 def test_metrics_that_were_returned_are_not_overwritten_by_later_replays(mode, name):
     algorithm = make(name, **mode._asdict())
     train(algorithm, count=4)

@@ -99,6 +99,7 @@ def test_an_early_state_acts_as_it_did_and_acting_leaves_the_statistics_alone(na
 
 @pytest.mark.usefixtures("noise_from_the_cpu")
 @pytest.mark.parametrize(("name", "settings"), slow_but(WITH_RECURRENT, ("ppo", {}), ("sac", {})))
+@pytest.mark.slow
 def test_an_update_on_another_device_is_the_one_on_the_cpu(name, settings, second_device):
     here = small(name, settings | NORMALIZED)
     there = small(name, settings | NORMALIZED, device=second_device, graphs="off")
@@ -150,6 +151,7 @@ def test_an_update_never_waits_for_the_gpu(name, mode):
 
 
 @pytest.mark.parametrize("name", slow_but(ALL, "ppo", "sac"))
+@pytest.mark.slow
 def test_bfloat16_changes_the_loss_only_slightly(name):
     fine, coarse = (
         small(name, {"hidden": [1024, 1024], "lr": 1e-6}, precision=p) for p in ("float32", "bfloat16")

@@ -28,6 +28,7 @@ def test_the_config_is_printed_with_its_accents_under_an_ascii_locale(tmp_path):
     assert (config["name"], config["env"]["kwargs"]) == ("café", {"owner": "José"})
 
 
+@pytest.mark.slow
 def test_an_env_from_the_current_folder_trains_in_workers_with_no_account(tmp_path):
     (tmp_path / "my_envs.py").write_text(
         "import gymnasium as gym\n"

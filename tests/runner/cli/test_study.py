@@ -13,12 +13,14 @@ def best(sweep):
     return results["best_params"], results["best_value"]
 
 
+@pytest.mark.slow
 def test_optuna_maximises_the_evaluation_return_past_failed_trials(train):
     sweep = train(*STUDY, "hydra/sweeper/sampler=grid", "+env.kwargs.pay=1,5,inf,2")
     assert best(sweep) == ({"+env.kwargs.pay": 5}, 3 * (5 + 2))
     assert (sweep.status, "3 of 4 jobs finished" in sweep.out) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_stored_study_takes_the_new_trials_of_a_later_sweep(train):
     stored = ("hydra.sweeper.storage=sqlite:///study.db", "hydra.sweeper.study_name=pay")
     args = (*STUDY, *stored, "hydra.sweeper.sampler.seed=1", "+env.kwargs.pay=interval(0,9)")
@@ -39,6 +41,7 @@ def stop_the_second_trial(config, trial):
 
 
 @pytest.mark.parametrize("storage", ["null", "sqlite:///study.db"])
+@pytest.mark.slow
 def test_a_requeued_study_resumes_its_trial_and_makes_up_the_number(command, tmp_path, monkeypatch, storage):
     monkeypatch.setenv("SLURM_JOB_ID", "42")
     args = [*STUDY, "logger=none", "+env.kwargs.pay=interval(0,9)", "hydra.sweeper.n_trials=3"]
@@ -55,6 +58,7 @@ def test_a_requeued_study_resumes_its_trial_and_makes_up_the_number(command, tmp
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "motpe", "random", "cmaes", "nsgaii"])
+@pytest.mark.slow
 def test_each_sampler_searches_a_space_in_the_older_form(train, sampler):
     space = "{algo.peak:{type:int,low:4,high:8,step:4},seed:{type:int,low:1,high:9,log:true}}"
     args = (f"hydra/sweeper/sampler={sampler}", f"+hydra.sweeper.search_space={space}")
@@ -78,11 +82,13 @@ def test_each_sampler_searches_a_space_in_the_older_form(train, sampler):
         ("eval.episodes=0 hydra.sweeper.n_trials=1", "No trial has an evaluation return"),
     ],
 )
+@pytest.mark.slow
 def test_a_study_that_cannot_work_says_why(train, args, advice):
     sweep = train(*STUDY, *args.split())
     assert (sweep.status, advice in sweep.err, "Traceback" in sweep.err) == (1, True, False), sweep.err
 
 
+@pytest.mark.slow
 def test_a_search_over_seeds_never_names_the_luckiest(train):
     seeds = (*STUDY, "seed=0,1,5", "+env.kwargs.pay=${seed}")
     grid = train(*seeds, "hydra/sweeper/sampler=grid", folder="grid")

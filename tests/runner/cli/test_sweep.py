@@ -6,6 +6,7 @@ from runner.storage import run_folder
 from tests.runner.runs import DIAL, Run, start, wait_for
 
 
+@pytest.mark.slow
 def test_a_failed_or_refused_job_is_recorded_and_the_rest_go_on(train):
     sweep = train("-m", *DIAL, "algo.mishap_at=20", "algo.mishap=bug,exit,null", "collector.num_envs=3,2")
     jobs = [sweep.job(number) for number in range(6)]
@@ -19,6 +20,7 @@ def test_a_failed_or_refused_job_is_recorded_and_the_rest_go_on(train):
     assert "1 of 6 jobs finished" in sweep.out
 
 
+@pytest.mark.slow
 def test_a_sweep_folder_is_not_overwritten_but_its_jobs_resume(train, resume):
     sweep = train("-m", *DIAL, "seed=0,1")
     before, again = sweep.files(), train("-m", *DIAL, "seed=2,3")
@@ -46,6 +48,7 @@ def test_a_sweep_overwrites_no_file_of_the_users(command, tmp_path, sweeper, nam
     assert f"would overwrite {tmp_path / name}" in sweep.err
 
 
+@pytest.mark.slow
 def test_a_sweep_whose_jobs_were_refused_may_be_corrected_in_its_folder(train, tmp_path):
     (tmp_path / "run/.venv").mkdir(parents=True)
     (tmp_path / "run/.venv/.lock").touch()  # uv's, and no job's
@@ -53,6 +56,7 @@ def test_a_sweep_whose_jobs_were_refused_may_be_corrected_in_its_folder(train, t
     assert "1 of 1 jobs finished" in train("-m", *DIAL, "seed=1").out
 
 
+@pytest.mark.slow
 def test_two_joblib_jobs_with_two_workers_each_both_finish(tmp_path):
     args = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "collector=multisync", "seed=0,1")
     process = start("-m", *DIAL, *args, "logger=none", "hydra.sweep.dir=sweep", cwd=tmp_path)
@@ -61,6 +65,7 @@ def test_two_joblib_jobs_with_two_workers_each_both_finish(tmp_path):
     assert [Run(tmp_path / "sweep").job(n).summary["eval/return_mean"] for n in (0, 1)] == [63, 63]
 
 
+@pytest.mark.slow
 def test_the_other_joblib_jobs_finish_when_one_is_killed_and_one_is_stopped(tmp_path):
     args = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "algo.mishap_at=20", "logger=none")
     mishaps = "algo.mishap=SIGKILL,SIGTERM,null,null"
@@ -73,6 +78,7 @@ def test_the_other_joblib_jobs_finish_when_one_is_killed_and_one_is_stopped(tmp_
     assert "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_joblib_jobs_save_when_the_sweep_is_stopped(tmp_path):
     args = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "seed=0,1,2", "total_frames=1e9")
     process = start("-m", *DIAL, *args, "logger=none", "hydra.sweep.dir=sweep", cwd=tmp_path)
@@ -103,6 +109,7 @@ def test_submitit_runs_jobs_locally(tmp_path):
         ("tune_ppo", "hydra.sweeper.n_trials=2", 2),
     ],
 )
+@pytest.mark.slow
 def test_each_experiment_runs(train, experiment, narrowed, jobs):
     sweep = train(f"experiment={experiment}", *narrowed.split(), "total_frames=1", "eval.episodes=1")
     assert sweep.status == 0, sweep.err

@@ -72,6 +72,7 @@ def test_an_algorithm_inherits_presets_beneath_its_own_settings_unless_it_has_on
     assert (algo["epochs"], algo["lr"]) == (7, 3e-4)
 
 
+@pytest.mark.slow
 def test_each_job_names_the_preset_that_it_used_or_none(train, own):
     folder = own("algo/mine.yaml", MINE)
     sweep = train("-m", folder, "algo=mine", "env=gym", "env.id=CartPole-v1,CartPole-v0", *TINY_PPO)

@@ -56,6 +56,7 @@ def test_another_digest_refuses_neither_a_rank_nor_a_requeued_job():
     assert changes({"env": {"id": "<Maze>"}}, {"env": {"id": "<lambda 3fa2c1>"}})
 
 
+@pytest.mark.slow
 def test_a_report_keeps_the_envs_of_two_lambdas_apart(tmp_path):
     for length in (2, 5):
         result = runner.train(

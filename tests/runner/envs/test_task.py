@@ -56,6 +56,7 @@ def scores(folder):
         ((), NORMALIZED, "normalising wrapper NormalizeObservation, but"),
     ],
 )
+@pytest.mark.slow
 def test_an_env_that_the_policy_is_not_for_is_refused_everywhere(train, resume, trained, change, cause):
     run = train(*BOUNDED, *trained)
     before = run.files()
@@ -67,17 +68,20 @@ def test_an_env_that_the_policy_is_not_for_is_refused_everywhere(train, resume, 
     assert cause in train(*BOUNDED, *trained, change.replace("env.", "eval.env.", 1), folder="other").err
 
 
+@pytest.mark.slow
 def test_other_bounds_of_observations_are_no_misfit(train, resume):
     assert resume(train(*BOUNDED), "total_frames=300", "+env.kwargs.height=99").status == 0
 
 
 @pytest.mark.parametrize("name", ["format-1/sac", "format-2/td3-dict"])
+@pytest.mark.slow
 def test_a_released_run_refuses_other_bounds_of_actions_too(name, tmp_path, resume):
     run = Run(shutil.copytree(FIXTURES / name, tmp_path / "stored"))
     wider = "env.wrappers=[{_target_:gymnasium.wrappers.RescaleAction,min_action:-9.0,max_action:9.0}]"
     assert "has the action space" in resume(run, "total_frames=512", wider).err
 
 
+@pytest.mark.slow
 def test_released_runs_are_reported_and_pooled_with_their_resumed_copies(tmp_path, resume):
     stored = [*FIXTURES.glob("format-*/*")]
     found = [run.folder for x in rankings(*stored) for group in x.groups for run in group.runs]
@@ -137,6 +141,7 @@ def test_a_resume_with_another_lambda_is_noticed_and_one_with_the_same_is_not(tm
     )
 
 
+@pytest.mark.slow
 def test_a_run_that_a_resume_changed_is_not_pooled_with_one_that_always_had_that_value(tmp_path):
     dial(tmp_path / "0", "algo.peak=1", "total_frames=40")
     runner.train(f"resume={dial(tmp_path / '1', 'seed=1').folder}", "algo.peak=1", "total_frames=40")
@@ -175,6 +180,7 @@ def test_a_value_from_the_environment_tells_runs_apart_and_one_from_the_seed_doe
     assert scores(tmp_path) == [[[3, 3], [9, 9]]]
 
 
+@pytest.mark.slow
 def test_a_run_that_a_callback_stopped_is_marked(tmp_path):
     class Stop:
         def on_batch(self, run, batch):

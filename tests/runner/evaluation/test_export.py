@@ -121,6 +121,7 @@ def deployed(tmp_path_factory):
 
 
 @pytest.mark.parametrize("file", FILES)
+@pytest.mark.slow
 def test_a_file_acts_as_load_policy_does_at_any_batch_size(deployed, file):
     folder, expected = deployed[0], deployed[1][Path(file).stem]
     one, many = pickle.loads((folder / f"{file}.actions").read_bytes())
@@ -184,6 +185,7 @@ def test_mistakes_are_named(tmp_path, monkeypatch):
         runner.export_policy(run, tmp_path / "policy.onnx")
 
 
+@pytest.mark.slow
 def test_two_normalisers_are_refused(tmp_path):
     run, _ = trained(tmp_path / "run", VECTOR, NARROW, "algo=a2c", f"env.wrappers=[{NORMALIZE},{NORMALIZE}]")
     with pytest.raises(InputError, match="2 NormalizeObservation wrappers"):
@@ -196,6 +198,7 @@ def long_normalized(env):
     return env
 
 
+@pytest.mark.slow
 def test_observations_that_float32_would_round_away_are_taken_as_float64(tmp_path):
     far, wrapper = Box(1e8 - 1, 1e8 + 1, (3,), np.float64), f"{{_target_:{__name__}.long_normalized}}"
     run, policy = trained(tmp_path / "run", far, NARROW, "algo=a2c", f"env.wrappers=[{wrapper}]")

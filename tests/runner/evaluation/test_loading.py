@@ -25,6 +25,7 @@ def test_an_early_checkpoint_acts_as_it_did_then_and_evaluation_leaves_its_stati
 
 
 @pytest.mark.parametrize("args", [PENDULUM, (*PENDULUM, "algo.recurrent=lstm"), TINY_PPO])
+@pytest.mark.slow
 def test_a_loaded_policy_acts_in_the_users_loop_as_it_does_in_a_collector(train, args):
     run = train(*args)
     trained, policy = load_run(run.folder, "last", "cpu"), runner.load_policy(run.folder)
@@ -62,6 +63,7 @@ def test_evaluate_prints_the_return_of_the_chosen_checkpoint(train, capfd):
     assert "cannot render" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_video_shows_a_whole_episode_and_goes_to_wandb(train):
     run = train(*TINY_PPO, "logger=wandb", "eval.max_steps=5")
     assert evaluate.main([str(run.folder), "--video"]) == 0

@@ -32,11 +32,13 @@ def trained(folder, env, *args):
     return runner.train(*TINY_PPO, "logger=none", "eval.episodes=4", *args, env=env, folder=folder)
 
 
+@pytest.mark.slow
 def test_a_clip_that_is_meant_for_normalised_rewards_leaves_the_score_alone(tmp_path):
     summary = trained(tmp_path, lambda: ClipReward(NormalizeReward(Counting()), -10, 10)).summary
     assert summary["eval/return_mean"] == 50 * summary["eval/length_mean"]
 
 
+@pytest.mark.slow
 def test_normalisers_inside_a_vector_env_of_ones_own_reach_evaluation(tmp_path):
     def make(num_envs):
         return SyncVectorEnv([lambda: NormalizeObservation(Reading())] * num_envs)
@@ -60,6 +62,7 @@ def test_an_evaluation_env_without_trainings_normaliser_is_refused(train):
 
 
 @pytest.mark.parametrize("backend", ["separate", "sync"])
+@pytest.mark.slow
 def test_loose_flags_and_a_success_in_an_array_are_read_as_they_are_meant(tmp_path, backend):
     class Loose(Counting):
         def step(self, action):
@@ -71,6 +74,7 @@ def test_loose_flags_and_a_success_in_an_array_are_read_as_they_are_meant(tmp_pa
 
 
 @pytest.mark.parametrize("flag", ["yes", {"task": True}])
+@pytest.mark.slow
 def test_a_success_that_is_no_flag_is_warned_of_and_gives_no_rate(tmp_path, flag):
     class Wordy(Counting):
         def step(self, action):
@@ -80,6 +84,7 @@ def test_a_success_that_is_no_flag_is_warned_of_and_gives_no_rate(tmp_path, flag
         assert "eval/success_rate" not in trained(tmp_path, Wordy).summary
 
 
+@pytest.mark.slow
 def test_an_episode_that_the_step_limit_ends_has_the_success_of_its_last_step(tmp_path):
     class Holding(Counting):
         def step(self, action):
@@ -89,12 +94,14 @@ def test_an_episode_that_the_step_limit_ends_has_the_success_of_its_last_step(tm
     assert result.summary["eval/success_rate"] == result.metrics[-1]["train/success_rate"] == 1
 
 
+@pytest.mark.slow
 def test_the_best_score_is_not_kept_from_another_way_of_sharing_the_episodes(train, resume):
     run = train(*DIAL, "algo.peak=0", named("Levels"), "+env.kwargs.lengths=[50,2]", "eval.episodes=2")
     resume(run, "total_frames=300", "eval.num_envs=1")
     assert read_state(run.folder / "checkpoints/best.pt")["evaluation"]["eval/return_mean"] == 26
 
 
+@pytest.mark.slow
 def test_an_evaluation_in_which_the_env_once_breaks_its_space_is_tried_again(tmp_path):
     glitches = [None]
 

@@ -25,6 +25,7 @@ def wrapped(name):
     return f"env.wrappers=[{{_target_: gymnasium.wrappers.{name}}}]"
 
 
+@pytest.mark.slow
 def test_evaluation_and_a_resume_see_normalised_observations_as_training_did(train, resume):
     args = ("env=gym", named("Reading"), wrapped("NormalizeObservation"), "algo.normalize_observations=false")
     sizes = ("total_frames=3072", "collector.frames_per_batch=256", "algo.lr=0.01", "algo.epochs=2")
@@ -80,6 +81,7 @@ def test_envs_that_share_the_episodes_walk_through_their_levels(train, args, len
 
 
 @pytest.mark.parametrize("args", [[], [*WORKERS], ["env.backend=sync"]])
+@pytest.mark.slow
 def test_an_env_that_allows_one_instance_is_trained_and_scored(train, tmp_path, args):
     token = tmp_path / "token"
     one = (named("Exclusive"), f"+env.kwargs.token={token}", "collector.num_envs=1", "eval.every_frames=100")
@@ -112,6 +114,7 @@ def test_an_env_that_tells_of_no_success_has_no_success_rate(train):
     assert not [name for row in train(*IDLE).rows for name in row if "success" in name]
 
 
+@pytest.mark.slow
 def test_weights_that_were_not_evaluated_have_no_score(train, resume):
     run = resume(train(*DIAL), "total_frames=300", "eval.episodes=0")
     assert (run.summary["frames"], run.summary["eval/return_mean"]) == (300, None)
@@ -121,6 +124,7 @@ def test_weights_that_were_not_evaluated_have_no_score(train, resume):
     assert (stopped.summary["status"], stopped.summary["eval/return_mean"]) == ("interrupted", None)
 
 
+@pytest.mark.slow
 def test_a_score_that_is_no_number_is_flagged_and_never_the_best(tmp_path, capfd):
     class Spoiled(Reading):
         reward = 10.0
@@ -182,6 +186,7 @@ def test_an_evaluation_that_cannot_work_is_refused_before_training(train, args, 
     assert (run.status, run.summary["frames"], cause in run.err) == (1, 0, True)
 
 
+@pytest.mark.slow
 def test_a_run_finishes_at_its_target_and_goes_on_to_a_higher_one(train, resume):
     run = train(*DIAL, "eval.every_frames=20", "eval.target_return=14")  # after n updates it scores 3 + 3 n
     assert (run.summary["status"], run.summary["frames"], run.checkpoints) == ("finished", 40, [40])
@@ -216,11 +221,13 @@ def atari_score(train, game, action, *args):
     return load_run(run.folder, "last", "cpu").evaluator(1, 0).scores(algorithm)[0, :2].tolist()
 
 
+@pytest.mark.slow
 def test_an_atari_score_is_of_a_whole_game_and_unclipped(train):
     aided = atari_score(train, "SpaceInvaders", 1, "+env.kwargs={episodic_life: true, reward_clipping: true}")
     assert aided[0] == 285
 
 
+@pytest.mark.slow
 def test_an_atari_game_that_never_starts_ends_soon(train):
     score, length = atari_score(train, "Breakout", 0)
     assert (score, STUCK_STEPS <= length < 2 * STUCK_STEPS) == (0, True)

@@ -31,6 +31,7 @@ class Batches(runner.Callback):
         self.seen.append(batch.clone())
 
 
+@pytest.mark.slow
 def test_one_simulator_trains_and_scores_and_no_figure_or_transition_spans_an_evaluation(train):
     batches = Batches()
     result = train(*GROUPS, "eval.every_frames=28", "eval.episodes=8", callbacks=[batches])
@@ -45,6 +46,7 @@ def test_one_simulator_trains_and_scores_and_no_figure_or_transition_spans_an_ev
         assert batch["observation", "policy"][0, :, 0].tolist() == [0, 1, 2, 3, 4, 0, 1]
 
 
+@pytest.mark.slow
 def test_staggered_episodes_are_out_of_step_and_count_in_no_figure(train):
     sizes = "collector.num_envs=64", "collector.frames_per_batch=64", "total_frames=1536", "algo.epochs=1"
     more = "env.stagger=true", "+env.kwargs.limit=2", "eval.every_frames=256", "eval.episodes=64"
@@ -55,6 +57,7 @@ def test_staggered_episodes_are_out_of_step_and_count_in_no_figure(train):
         assert {row[name] for row in result.metrics if name in row} == {2}
 
 
+@pytest.mark.slow
 def test_replay_holds_no_return_across_an_evaluation_and_sac_keeps_to_its_bound(train):
     class Keep(runner.Callback):
         def on_end(self, run):
@@ -73,6 +76,7 @@ def test_replay_holds_no_return_across_an_evaluation_and_sac_keeps_to_its_bound(
     assert torch.equal(later, age + steps - done)
 
 
+@pytest.mark.slow
 def test_ppo_does_not_clip_and_by_default_is_interrupted_once_in_ten_episodes(train):
     long = "+env.kwargs.limit=20", "collector.num_envs=100", "collector.frames_per_batch=10000"
     result = train(*long, "total_frames=30000", "algo.epochs=1", "algo.minibatch_size=10000")
@@ -81,6 +85,7 @@ def test_ppo_does_not_clip_and_by_default_is_interrupted_once_in_ten_episodes(tr
     assert "The actor sees every observation group" in (result.folder / "runner.log").read_text()
 
 
+@pytest.mark.slow
 def test_loading_opens_no_simulator_and_scoring_with_a_video_opens_one(train, capsys):
     result = train(*GROUPS, "eval.every_frames=8", "eval.episodes=4")
     assert "none can reach its time limit; use 20 or more" in (result.folder / "runner.log").read_text()
@@ -102,6 +107,7 @@ def test_loading_opens_no_simulator_and_scoring_with_a_video_opens_one(train, ca
     assert len(Clocks.opened) == 4
 
 
+@pytest.mark.slow
 def test_beside_workers_the_runs_own_simulator_only_scores(train):
     result = train("collector=multisync", "eval.every_frames=28", "eval.episodes=2")
     assert [simulator.num_envs for simulator in Clocks.opened] == [2]
@@ -109,6 +115,7 @@ def test_beside_workers_the_runs_own_simulator_only_scores(train):
     assert (result.summary["eval/return_mean"], result.metrics[0]["env/limit"]) == (3.5, 5)
 
 
+@pytest.mark.slow
 def test_a_policy_loads_without_the_python_factory_that_it_was_trained_on(tmp_path):
     runner.train("env.backend=rsl_rl", "preset=none", *SMALL, *GROUPS, env=Clocks, folder=tmp_path)
     assert runner.load_policy(tmp_path)({"policy": [0.0]}).shape == (1,)

@@ -54,6 +54,7 @@ def finished(run):
     ],
     ids=lambda args: " ".join(args[len(MASKED) :]),
 )
+@pytest.mark.slow
 def test_a_run_sends_only_legal_actions(train, args):
     finished(train(*args))
 
@@ -75,6 +76,7 @@ def test_the_target_of_dqn_is_the_best_legal_value(train, double, expected):
     assert (-dqn.loss(batch)[1][TD_ERROR][0]).tolist() == expected
 
 
+@pytest.mark.slow
 def test_dqn_values_several_choices_as_the_mean_of_each_ones_best_legal_value(train, tmp_path):
     folder = train(*DQN, MULTI, OBSERVED, "algo.double=false").folder
     dqn, age = load_run(folder, "last", "cpu").algorithm, torch.zeros(2, 1)
@@ -90,6 +92,7 @@ def test_dqn_values_several_choices_as_the_mean_of_each_ones_best_legal_value(tr
 
 
 @pytest.mark.parametrize("args", [(*PPO, MULTI), (*DQN, OBSERVED)], ids=["info", "observation"])
+@pytest.mark.slow
 def test_a_stored_run_resumes_and_its_policy_obeys_the_mask(train, resume, tmp_path, args):
     run = finished(resume(train(*args), "total_frames=120"))
     assert "cannot resume with env.action_mask=None" in resume(run, "env.action_mask=null").err

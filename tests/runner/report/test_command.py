@@ -35,6 +35,7 @@ def log_to_wandb(folder, **settings):
     WandbLogger(RunInfo(folder, folder.name, "sweep", {}, 1000), **settings).close({"status": "finished"})
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_a_ranked_table_and_one_self_contained_page_without_torch(tmp_path):
     for collector, scores in [("single", (10, 30)), ("multisync", (300, 500))]:
         for seed, score in enumerate(scores):
@@ -64,6 +65,7 @@ def test_a_sweep_gives_a_ranked_table_and_one_self_contained_page_without_torch(
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.slow
 def test_names_stay_text_in_the_terminal_the_page_and_the_charts(tmp_path, capsys):
     sweep = tmp_path / "<script>[red]"
     write_run(sweep, {"note": AWKWARD}, settings={"env.id": "<u>[/u]"})
@@ -125,6 +127,7 @@ def test_without_the_extra_the_table_is_printed_and_the_extra_is_named(tmp_path,
     assert "123" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_same_comparison_is_published_to_wandb_with_runs_picked_by_id(server, tmp_path, capsys):
     sweep = tmp_path / "why? #1"
     for note, score in [("plain", 1), (AWKWARD, 2)]:
@@ -165,6 +168,7 @@ def test_publishing_offline_runs_says_how_to_upload_them(server, tmp_path, caplo
 @pytest.mark.parametrize(
     ("fault", "message"), [("login", "wandb login"), ("logger", "logger=wandb"), ("server", "did not take")]
 )
+@pytest.mark.slow
 def test_a_report_that_cannot_be_published_says_why_and_leaves_the_page(server, tmp_path, fault, message):
     if fault == "login":
         del os.environ["WANDB_API_KEY"]

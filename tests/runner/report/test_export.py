@@ -28,6 +28,7 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_each_figure_is_a_pdf_and_an_svg_in_which_names_are_text(paper):
     stems = ["aggregate", "curve-B", "curve-a-1", "improvement"]
     assert sorted(path.stem for path in paper.glob("*.pdf")) == stems

@@ -79,6 +79,7 @@ def test_a_released_subclass_keeps_its_python_state(name, metric, expected, tmp_
 @pytest.mark.parametrize(
     ("name", "path"), [("ppo", ["algo", "clip"]), ("sac", ["algo", "replay", "beta"]), ("ppo", ["eval"])]
 )
+@pytest.mark.slow
 def test_a_config_that_lacks_a_key_opens_and_the_key_can_be_set(name, path, tmp_path, resume):
     run = stored(name, tmp_path)
     config = node = run.config

@@ -32,6 +32,7 @@ def python(folder, *arguments):
     return done
 
 
+@pytest.mark.slow
 def test_a_sweep_is_logged_as_one_group_then_resumed_and_published(server, tmp_path, capsys):
     sweep = tmp_path / "sweep"
     interpolated = "+env.kwargs.max_episode_steps=${total_frames}"
@@ -59,6 +60,7 @@ def trains_without_end(run):
     return bool(run.history) and run.column("frames")[-1] > 1024
 
 
+@pytest.mark.slow
 def test_a_wandb_agent_drives_the_runner_and_goes_on_after_stopping_a_trial(server, tmp_path):
     os.environ["WANDB_AGENT_MAX_INITIAL_FAILURES"] = "1"
     command = [sys.executable, "-m", "runner", *SHORT, "log_every_frames=256", "${args_no_hyphens}"]
@@ -122,6 +124,7 @@ def impatient(server, monkeypatch):
 
 @pytest.mark.usefixtures("impatient")
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.slow
 def test_a_service_process_that_dies_or_hangs_costs_one_job_its_upload_and_nothing_else(server, train, name):
     fault = f"callbacks=[{{_target_:{__name__}.ServiceFault,name:{name},seed:${{seed}}}}]"
     sweep = train("-m", *DIAL, "logger=wandb", "seed=0,1", "total_frames=30", fault)
@@ -146,6 +149,7 @@ def test_a_service_process_that_cannot_start_costs_only_the_upload(client, train
     assert "W&B logging stopped" in run.err
 
 
+@pytest.mark.slow
 def test_the_command_ends_although_the_server_has_gone_for_good(server, tmp_path):
     os.environ["WANDB_FINISH_TIMEOUT"] = "1"
     process = start(*DIAL, "total_frames=1e9", "log_every_frames=500", "hydra.run.dir=run", cwd=tmp_path)

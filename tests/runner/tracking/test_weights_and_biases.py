@@ -164,6 +164,7 @@ def test_a_link_file_of_format_1_still_names_the_run_to_continue(server, tmp_pat
     ].fields.items()
 
 
+@pytest.mark.slow
 def test_rows_logged_during_an_outage_arrive_after_it(server, tmp_path):
     logger = start(tmp_path)
     log_frames(logger, [100, 200])
@@ -179,6 +180,7 @@ def test_rows_logged_during_an_outage_arrive_after_it(server, tmp_path):
 
 
 @pytest.mark.parametrize("status", [503, 401])
+@pytest.mark.slow
 def test_a_server_that_refuses_at_the_start_leaves_a_whole_offline_run(server, tmp_path, caplog, status):
     os.environ["WANDB_INIT_TIMEOUT"] = "2"
     server.outage = status

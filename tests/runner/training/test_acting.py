@@ -22,6 +22,7 @@ def history(result):
     [(Camera, (*PPO, "algo.recurrent=lstm")), (Pixels, (*DQN, "algo.minibatch_size=4"))],
     ids=["ppo-dict-lstm", "dqn-pixels"],
 )
+@pytest.mark.slow
 def test_our_policies_are_captured_by_default_and_learn_the_same(
     env, args, device, mode, tmp_path, monkeypatch
 ):
@@ -61,6 +62,7 @@ class CapturableEncoder(Encoder):
         ("CapturableEncoder", False, "captured"),
     ],
 )
+@pytest.mark.slow
 def test_a_users_network_acts_as_a_graph_only_if_asked(network, forced, outcome, tmp_path):
     args = f"+algo.network._target_={__name__}.{network}", f"collector.cudagraph_policy={forced}"
     result = train(*QUIET, *PPO, *args, "total_frames=32", "device=cpu", "graphs=check", folder=tmp_path)

@@ -53,6 +53,7 @@ def dataset(tmp_path_factory):
     ("algo", "collector"),
     [(algo, "single") for algo in ONLINE] + [(algo, "multisync") for algo in ("ppo", "dqn", "sac", "td3")],
 )
+@pytest.mark.slow
 def test_it_trains_on_a_second_device_with_one_copy_acting_on_the_cpu(train, second_device, algo, collector):
     run = train(*tiny(algo), f"collector={collector}", f"device={second_device}", "graphs=off")
     assert has_learned(run), run.err
@@ -67,6 +68,7 @@ def test_it_trains_offline_on_a_second_device(train, second_device, dataset, alg
     assert has_learned(run), run.err
 
 
+@pytest.mark.slow
 def test_a_central_policy_stays_on_the_learners_device_and_the_run_resumes_on_another(
     train, resume, second_device
 ):
@@ -76,6 +78,7 @@ def test_a_central_policy_stays_on_the_learners_device_and_the_run_resumes_on_an
 
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
+@pytest.mark.slow
 def test_it_runs_on_pong(train, algo):
     run = train(*tiny(algo), "env=atari", "env.id=ALE/Pong-v5", "eval.max_steps=100", "threads=1")
     assert has_learned(run), run.err

@@ -42,6 +42,7 @@ def networks(tensors):
     return {name: tensor for name, tensor in tensors.items() if name.startswith(("policy", "critic"))}
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_acts_as_it_did_with_a_new_schedule_under_checked_graphs(train):
     source = FIXTURES / "ppo-lstm/checkpoints/frames-000000000128"
     schedule = "algo.lr=0.004", "algo.lr_schedule=linear", "total_frames=128", "log_every_frames=32"
@@ -55,6 +56,7 @@ def test_a_run_of_format_1_acts_as_it_did_with_a_new_schedule_under_checked_grap
     assert_close(behaviour.outputs(start.algorithm, then["inputs"]), then["outputs"])
 
 
+@pytest.mark.slow
 def test_it_needs_nothing_of_the_old_run_even_before_its_first_checkpoint(train, resume, monkeypatch):
     old = train(*PPO, WRAPPED, "+env.kwargs.max_episode_steps=40", folder="old run")
     before, score = last_state(old.folder), runner.evaluate_policy(old.folder, episodes=1)

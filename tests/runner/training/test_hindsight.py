@@ -26,6 +26,7 @@ class Rewards(runner.Callback):
 
 
 @pytest.mark.parametrize("algo", ["dqn", "ddpg", "td3", "sac"])
+@pytest.mark.slow
 def test_each_algorithm_learns_from_new_goals_and_a_graph_changes_nothing(algo, tmp_path):
     weights, kind = [], f"+env.kwargs.continuous={algo != 'dqn'}"
     for graphs in ("off", "check"):

@@ -32,6 +32,7 @@ class Net(torch.nn.Linear):
 SMALL = ["collector=multisync", "collector.frames_per_batch=64", "algo.epochs=1"]
 SMALL += ["algo.network._target_=__main__.Net"]
 """
+import pytest
 
 
 def run_script(text, folder, *arguments):
@@ -42,6 +43,7 @@ def run_script(text, folder, *arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_a_script_with_no_guard_trains_twice_on_its_own_classes_and_is_left_as_it_was(tmp_path):
     script = """
 import multiprocessing, os
@@ -58,6 +60,7 @@ print("the script ended")
     assert run_script(OWN_CLASSES + script, tmp_path).count("the script ended") == 1
 
 
+@pytest.mark.slow
 def test_a_users_hydra_application_keeps_its_own_hydra(tmp_path):
     script = """
 import hydra, logging
@@ -83,6 +86,7 @@ main()
     assert "their log" in (tmp_path / "sweep/1/script.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_notebook_shows_a_bar_saves_on_an_interrupt_and_resumes(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     cells = [

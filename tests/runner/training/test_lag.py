@@ -29,6 +29,7 @@ SAC = (
 
 
 @pytest.mark.parametrize("args", [PPO, SAC, (*PPO, "collector=single")], ids=["ppo", "sac", "single"])
+@pytest.mark.slow
 def test_overlap_lags_by_one_and_repeats_itself_captured_or_not_across_a_resume(train, resume, args):
     one = train(*OVERLAP, *args, "graphs=off", folder="one")
     other = train(*OVERLAP, *args, "graphs=check")

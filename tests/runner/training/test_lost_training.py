@@ -64,6 +64,7 @@ def test_a_worker_that_dies_with_no_restart_left_costs_no_training(train, tmp_pa
 @pytest.mark.parametrize(
     ("way", "args"), [("raises", []), ("crashes", WORKERS), ("hangs", [*WORKERS, "collector.timeout=2"])]
 )
+@pytest.mark.slow
 def test_an_env_that_fails_once_in_evaluation_is_survived(train, tmp_path, way, args):
     run = train(*FRAGILE, f"+eval.env.kwargs={{way: {way}, once: '{tmp_path / 'once'}'}}", *args)
     assert (run.status, run.column("eval/return_mean")) == (0, [3, 3])
@@ -142,6 +143,7 @@ def test_a_file_that_no_run_made_is_never_replaced(train, tmp_path, name):
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"status": "fini'])
+@pytest.mark.slow
 def test_a_damaged_summary_does_not_stop_a_resume(train, resume, content):
     run = train(*DIAL)
     (run.folder / "summary.json").write_text(content)

@@ -62,6 +62,7 @@ def train(folder, *overrides):
     ],
     ids=lambda overrides: overrides[-1],
 )
+@pytest.mark.slow
 def test_with_drop_a_run_learns_and_counts_what_it_left_out(overrides, tmp_path):
     run = train(tmp_path, "env.non_finite=drop", *overrides)
     rows = [row for row in run.metrics if "train/episodes" in row]

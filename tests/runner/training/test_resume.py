@@ -27,6 +27,7 @@ def stopped(mishap, at):
     return (*DIAL, f"algo.mishap={mishap}", f"algo.mishap_at={at}")
 
 
+@pytest.mark.slow
 def test_a_run_killed_after_its_checkpoint_resumes_with_one_history(tmp_path, train, resume):
     args = (*stopped("SIGKILL", 150), "checkpoint.every_frames=100", "logger=none", "hydra.run.dir=killed")
     process = start(*args, cwd=tmp_path)
@@ -62,6 +63,7 @@ def test_a_run_stopped_before_its_final_evaluation_makes_up_for_it(train, resume
     assert run.summary["eval/return_mean"] == 63
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_workers_as_well_still_saves(tmp_path):
     args = (*DIAL, "collector=multisync", "total_frames=1e9", "logger=none", "hydra.run.dir=run")
     process, run = start(*args, cwd=tmp_path), Run(tmp_path / "run")
@@ -117,6 +119,7 @@ def test_replay_and_the_recording_go_on_under_another_collector(train, resume):
     assert "Loaded 80 transitions" in train(*offline, "eval.episodes=0", folder="offline").err
 
 
+@pytest.mark.slow
 def test_an_override_that_cannot_fit_is_refused_by_name_and_changes_nothing(train, resume):
     run = train(*TINY_PPO, "total_frames=128")
     before = run.files()
@@ -160,6 +163,7 @@ def flip_a_byte(path):
         ("replay/*", flip_a_byte),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, resume, pattern, damage):
     run = train(*TINY_SAC, "checkpoint.every_frames=20")
     damage(max(run.folder.glob(f"checkpoints/frames-000000000040/{pattern}"), key=os.path.getsize))

@@ -55,6 +55,7 @@ def test_every_key_and_every_entry_of_a_checkpoint_is_accounted_for(train):
     assert {*read_state(train(*DIAL).folder / "checkpoints/best.pt")} == {*" ".join(ENTRIES).split()}
 
 
+@pytest.mark.slow
 def test_a_fixed_key_is_refused_by_name(train, resume):
     run = train(*DIAL)
     for key, value in REFUSED.items():
@@ -117,6 +118,7 @@ def state_after_an_update(algorithm, batch):
 
 
 @pytest.mark.parametrize("name", sorted(file.stem for file in BUILT_IN.glob("algo/*.yaml")))
+@pytest.mark.slow
 def test_no_checkpoint_overrules_a_setting_of_the_algorithm(name):
     """An untrained checkpoint holds only what settings decide, so loading it must change nothing."""
     checkpoint = small(name).state_dict()

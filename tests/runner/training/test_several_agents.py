@@ -61,6 +61,7 @@ class Garble(Callback):
 
 
 @pytest.mark.parametrize("memory", ["null", "gru"])
+@pytest.mark.slow
 def test_neither_a_graph_nor_what_absent_agents_rows_hold_changes_the_weights(tmp_path, memory):
     settings = (*ENV, *PPO, f"algo.recurrent={memory}", "eval.episodes=0")
     plain = run_in(tmp_path / "a", *settings, "graphs=off")

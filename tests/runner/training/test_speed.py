@@ -100,6 +100,7 @@ def test_with_no_working_compiler_a_run_warns_once_and_is_the_eager_one(
 
 @pytest.mark.parametrize("at", [0, 384])
 @pytest.mark.parametrize("how", ["hook", "requires_grad"])
+@pytest.mark.slow
 def test_an_actor_that_a_callback_freezes_does_not_move(all_runs_are_long, at, how, tmp_path):
     class Freeze(Callback):
         def on_start(self, run):
@@ -146,6 +147,7 @@ def test_a_cache_folder_that_torch_cannot_make_stops_no_run(tmp_path, monkeypatc
     assert process.wait() == 0, process.stdout.read()
 
 
+@pytest.mark.slow
 def test_a_long_run_stays_compiled_though_its_subclass_counts_batches(tmp_path):
     class Counting(Callback):
         def on_batch(self, run, batch):

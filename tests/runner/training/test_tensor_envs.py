@@ -92,6 +92,7 @@ def test_the_policy_acts_where_the_envs_tensors_are(second_device, tmp_path):
 
 @CAPTURED
 @pytest.mark.parametrize("algo", ["ppo", "td3", "dqn"])
+@pytest.mark.slow
 def test_graphs_change_no_weight(algo, device, mode, tmp_path):
     overrides = f"device={device}", "total_frames=42", "eval.episodes=2", "collector.overlap=true"
     eager, captured = (on_walk(tmp_path / x, algo, device, *overrides, f"graphs={x}") for x in ("off", mode))
@@ -102,6 +103,7 @@ def test_graphs_change_no_weight(algo, device, mode, tmp_path):
     assert (captured.summary["eval/return_mean"], captured.summary["eval/success_rate"]) == (4.5, 0.5)
 
 
+@pytest.mark.slow
 def test_replay_is_resumed_wherever_the_run_now_keeps_it(train, resume):
     run = train(*PENDULUM, *ALGOS["sac"], "total_frames=6")
     assert "Replay: on cpu" in run.log

@@ -113,6 +113,7 @@ def test_a_mistake_is_raised_with_its_remedy(arguments, options, advice):
 
 
 @pytest.mark.parametrize("collector", ["single", "multiasync"])
+@pytest.mark.slow
 def test_an_env_object_trains_and_is_given_again_to_load_evaluate_and_resume(collector, capfd):
     env = partial(Ladder, length=5)
     result = dial(f"collector={collector}", env=lambda: env())
@@ -280,6 +281,7 @@ def test_a_state_that_cannot_be_saved_is_refused_before_any_training(tmp_path):
     ("hook", "frames", "collector"),
     [("on_batch", 40, "single"), ("on_batch", 40, "multisync"), ("on_evaluation", 200, "single")],
 )
+@pytest.mark.slow
 def test_an_interrupt_saves_and_is_raised_again(hook, frames, collector, tmp_path, capfd):
     with pytest.raises(KeyboardInterrupt):
         dial(f"collector={collector}", callbacks=[Faulty(hook, KeyboardInterrupt())])
@@ -329,6 +331,7 @@ def test_arrays_deques_and_counters_come_back_as_they_were_saved():
     assert repr(loaded) == repr([np.int8([[0, 1], [1, 0]]), deque([1.0], 5), Counter({3: 2})])
 
 
+@pytest.mark.slow
 def test_a_loop_over_runs_keeps_no_replay_open():
     results, descriptors = [], []
     for name in ("a", "it's'", "c"):

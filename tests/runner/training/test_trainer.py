@@ -25,6 +25,7 @@ def test_ppo_solves_cartpole(train, collector, weights):
 
 
 @pytest.mark.parametrize("collector", ["single", "multisync"])
+@pytest.mark.slow
 def test_synchronous_training_is_the_same_however_the_weights_are_shared(train, collector):
     shared, snapshot, copy = (
         train(*TINY_PPO, f"collector={collector}", f"weights={weights}", folder=weights).column("loss/policy")
@@ -49,6 +50,7 @@ def test_a_captured_update_solves_cartpole_and_says_that_it_was_captured(train, 
     assert run.summary["graphs/update"] in run.out
 
 
+@pytest.mark.slow
 def test_captured_acting_and_learning_give_the_eager_history_across_a_resume(train, resume):
     args = (*TINY_PPO, "total_frames=384", "env=pendulum", "collector=multisync")
     eager = train(*args, folder="eager")
@@ -95,6 +97,7 @@ def test_metrics_on_a_device_are_read_once_a_row_and_still_name_the_frame_that_d
 
 
 @pytest.mark.parametrize("collector", ["single", "multisync"])
+@pytest.mark.slow
 def test_a_seed_repeats_however_often_it_is_evaluated(train, collector):
     args = (*TINY_PPO, f"collector={collector}")
     first, again = train(*args, folder="a"), train(*args, folder="b")
@@ -195,6 +198,7 @@ def test_evaluation_and_checkpoints_can_be_turned_off(train):
     assert not (run.folder / "checkpoints").exists()
 
 
+@pytest.mark.slow
 def test_a_recorded_run_feeds_an_offline_one_which_resumes(train, resume):
     assert train("env=pendulum", *TINY_PPO, "record=data", folder="online").status == 0
     small = ("algo.hidden=[8]", "algo.minibatch_size=8", "collector.frames_per_batch=5", "eval.episodes=1")
