@@ -7,6 +7,7 @@ import threading
 import time
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 from runner.storage import run_folder
@@ -32,7 +33,6 @@ class Net(torch.nn.Linear):
 SMALL = ["collector=multisync", "collector.frames_per_batch=64", "algo.epochs=1"]
 SMALL += ["algo.network._target_=__main__.Net"]
 """
-import pytest
 
 
 def run_script(text, folder, *arguments):
