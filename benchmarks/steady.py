@@ -12,9 +12,9 @@ from benchmarks.harness import Result, best, compare, interleave
 ROUNDS = 3
 LONG = "total_frames=1000000 eval.episodes=0 algo.init_random_frames=1024"
 ROWS = {  # the overrides, the window of frames, and the targets versus SBX and rl-tools
-    "SAC, Pendulum, 64-64": ("algo=sac env=pendulum", (2048, 14_336), (1.1, 0.55)),
-    "SAC, HalfCheetah, 256-256": ("algo=sac env=halfcheetah preset=none", (1280, 2816), (1.1, None)),
-    "TD3, HalfCheetah, 256-256": ("algo=td3 env=halfcheetah preset=none", (1280, 3328), (1.1, None)),
+    "SAC, Pendulum, 64-64": ("algo=sac env=pendulum", (2048, 10_240), (1.1, 0.55)),
+    "SAC, HalfCheetah, 256-256": ("algo=sac env=halfcheetah preset=none", (1280, 2304), (1.1, None)),
+    "TD3, HalfCheetah, 256-256": ("algo=td3 env=halfcheetah preset=none", (1280, 2560), (1.1, None)),
 }
 
 

@@ -10,7 +10,7 @@ from benchmarks.harness import Result, Rounds, compare, interleave
 
 SB3 = "Stable-Baselines3"
 SHORT = {
-    "PPO, CartPole, 100k frames": ("total_frames=100000", 5),
+    "PPO, CartPole, 100k frames": ("total_frames=100000", 3),
     "DQN, CartPole, 50k frames": ("algo=dqn", 3),
 }
 LONG = "PPO, HalfCheetah, 1M frames", "env=halfcheetah preset=none collector.num_envs=4"

@@ -89,6 +89,8 @@ def _outline(value: Any, callers: tuple[FunctionType, ...]) -> Any:
 
     if value is None or isinstance(value, int | float | str | bytes | PurePath | Enum):
         return repr(value)
+    if inspect.isclass(value) and "<locals>" in value.__qualname__:
+        return [value.__name__, inner(_made_with(value))]
     if inspect.isclass(value) or inspect.ismodule(value):
         return value.__name__
     if isinstance(value, FunctionType):
@@ -115,6 +117,14 @@ def _outline(value: Any, callers: tuple[FunctionType, ...]) -> Any:
     if hasattr(type(value), "__array__"):  # a tensor's pickle has its address in it
         value = np.asarray(value)
     return hashlib.sha256(pickle.dumps(value, protocol=4)).hexdigest()
+
+
+def _made_with(kind: type) -> dict[str, Any]:
+    """The numbers and text that a function has put into a class that it defines, and so may vary."""
+    values = {name: x for name, x in vars(kind).items() if not name.startswith("__")}
+    for method in vars(kind).values():
+        values |= inspect.getclosurevars(method).nonlocals if isinstance(method, FunctionType) else {}
+    return {name: x for name, x in values.items() if isinstance(x, int | float | str)}
 
 
 def _reads(function: FunctionType, code: CodeType) -> Iterator[Any]:

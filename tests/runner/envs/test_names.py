@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 import runner
 from runner.config.saved import changes
-from runner.envs.names import name_of_callback, name_of_env
+from runner.envs.names import digest, name_of_callback, name_of_env
 from runner.report.comparison import compare
 from runner.report.runs import read_runs
 from tests.runner.runs import DIAL
@@ -49,6 +49,17 @@ def test_lambdas_differ_by_what_is_written_in_them_and_classes_keep_their_names(
 def test_lambdas_differ_by_what_they_do_with_the_same_value():
     width = 5
     assert name_of_env(lambda: Ladder(width)) != name_of_env(lambda: Ladder(-width))
+
+
+def test_classes_that_one_function_makes_differ_by_what_it_was_given():
+    def maker(size, seed):
+        class Made(Ladder):
+            def __init__(self):
+                super().__init__(size, seed)
+
+        return Made
+
+    assert digest(maker(5, 0)) == digest(maker(5, 1)) != digest(maker(9, 0))
 
 
 def test_another_digest_refuses_neither_a_rank_nor_a_requeued_job():
