@@ -13,9 +13,9 @@ from benchmarks.harness import Result, column, compare, interleave
 QUIET = "logger=none eval.episodes=0 checkpoint.keep=0"
 ROWS = {
     "SAC, HalfCheetah, 256-256, compiled": "algo=sac env=halfcheetah preset=none compile=default "
-    "algo.init_random_frames=256 total_frames=1536",
+    "algo.init_random_frames=256 total_frames=1024",
     "PPO, Pong, eager": "env=atari env.id=ALE/Pong-v5 collector.frames_per_batch=256 "
-    "algo.epochs=1 total_frames=1024",
+    "algo.epochs=1 total_frames=512",
 }
 
 
