@@ -13,7 +13,7 @@ OFFLINE = "env=pendulum collector.frames_per_batch=100 total_frames=700 dataset=
 COMMANDS = {
     "PPO, CartPole": ("algo=ppo total_frames=7168", 10),
     "PPO, 320 minibatches": ("algo=ppo env=pendulum algo.minibatch_size=64 total_frames=14336", 320),
-    "PPO, 640 minibatches": ("algo=ppo env=pendulum algo.minibatch_size=32 total_frames=8192", 640),
+    "PPO, 640 minibatches": ("algo=ppo env=pendulum algo.minibatch_size=32 total_frames=14336", 640),
     "PPO with an LSTM": ("algo=ppo algo.recurrent=lstm total_frames=7168", 10),
     "A2C": ("algo=a2c total_frames=896", 1),
     "REINFORCE": ("algo=reinforce total_frames=14336", 1),

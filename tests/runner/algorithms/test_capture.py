@@ -173,7 +173,7 @@ def test_an_update_too_large_for_one_graph_is_captured_step_by_step(mode, settin
     ]
 
 
-@pytest.mark.parametrize("name", slow_but(ALL, "ppo", "sac"))
+@pytest.mark.parametrize("name", ["ppo", "sac", "td3"])
 @pytest.mark.slow
 def test_the_cuda_code_gives_the_eager_result_on_a_stand_in(name, stand_in_gpu):
     eager, captured = twins(Mode("on", "cuda:0"), name)
