@@ -53,12 +53,12 @@ def opts_in(thing: object) -> bool:
 
     A package that says `capturable = True` vouches for the `nn.Module` classes in it.
     """
-    kind = type(thing)
+    kind: Any = type(thing)
     return vars(kind).get("capturable") is True or (isinstance(thing, nn.Module) and _is_vouched_for(kind))
 
 
 @functools.cache
-def _is_vouched_for(kind: type) -> bool:
+def _is_vouched_for(kind: Any) -> bool:
     package = sys.modules.get(kind.__module__.rpartition(".")[0])
     return kind.__module__.startswith("torch.nn.") or getattr(package, "capturable", None) is True
 
@@ -112,12 +112,13 @@ def first_change(before: State, after: State) -> str | None:
 
 
 def _attributes(owner: object) -> dict[str, Any]:
-    unread = _unread_in(type(owner))
+    kind: Any = type(owner)
+    unread = _unread_in(kind)
     return {name: value for name, value in getattr(owner, "__dict__", {}).items() if name not in unread}
 
 
 @functools.cache
-def _unread_in(kind: type) -> frozenset[str]:
+def _unread_in(kind: Any) -> frozenset[str]:
     listed = frozenset(name for base in kind.__mro__ for name in vars(base).get("unread_by_graphs", ()))
     return listed | _MODULE_INTERNALS if issubclass(kind, nn.Module) else listed
 
@@ -145,7 +146,7 @@ def _described(value: Any, held: list[int], depth: int = 0) -> Any:
         return [_described(item, held, depth + 1) for item in items]
     if isinstance(value, Optimizer):
         return _described(value.param_groups, held)
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, torch.Generator) or (is_dataclass(value) and kind.__dataclass_params__.frozen):
         return _Same(value)
     opaque = kind.__module__.startswith(_LIBRARIES) or _is_vouched_for(kind) or isinstance(value, nn.Module)

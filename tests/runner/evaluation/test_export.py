@@ -131,6 +131,7 @@ def test_a_file_acts_as_load_policy_does_at_any_batch_size(deployed, file):
 
 
 @pytest.mark.parametrize("file", ["robot.pt2", "robot.onnx"])
+@pytest.mark.slow
 def test_actions_reach_a_float64_bound_and_never_pass_it(deployed, file):
     _, actions = pickle.loads((deployed[0] / f"{file}.actions").read_bytes())
     assert ((actions >= NARROW.low) & (actions <= NARROW.high)).all()
