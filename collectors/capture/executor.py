@@ -242,10 +242,11 @@ class Captured:
         if _running.get() is not executor:
             with executor.running():
                 return self._run(fixed, work, phase)
-        outer, case = executor.phase, (fixed, phase, executor.phase)
-        graph = None if fixed is None or self.is_split else self.cases.get(case)
-        if graph is None and fixed and not self.is_split and len(self.cases) < MAX_GRAPHS:
-            graph = self.cases[case] = Graph(executor)
+        outer, graph = executor.phase, None
+        if fixed and not self.is_split:
+            graph = self.cases.get(case := (fixed, phase, outer))
+            if graph is None and len(self.cases) < MAX_GRAPHS:
+                graph = self.cases[case] = Graph(executor)
         try:
             if graph is None:
                 executor.phase = outer, phase  # its pieces may branch on it too

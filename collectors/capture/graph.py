@@ -113,9 +113,8 @@ class Graph:
             outputs, problem = snapshot.prove(self._unproven, work, owner.backend.tolerance)
         except Exception as raised:  # the work's own error is raised again, by the eager call
             error = str(raised).partition("\n")[0] or repr(raised)
-        if (
-            error or not snapshot
-        ):  # outside the `except`, whose traceback holds the graph's memory and the activations
+        # Outside the `except`, whose traceback holds the graph's memory and the activations.
+        if error or not snapshot:
             self._unproven = None
             if snapshot:
                 snapshot.restore()
