@@ -3,10 +3,8 @@
 import dataclasses
 from pathlib import Path
 
-import gymnasium as gym
 import torch
 
-from collectors.envs.spaces import walk
 from collectors.errors import InputError, InputTypeError
 from collectors.runtime.devices import canonical, resolve_device
 from runner.algorithms.interface import Algorithm, Setup
@@ -15,7 +13,7 @@ from runner.config.schema import Config
 from runner.config.typed import convert
 from runner.envs.env import Env
 from runner.envs.run_envs import RunEnvs
-from runner.networks.encoders import is_image, without_image_stacks
+from runner.networks.encoders import without_image_stacks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +56,6 @@ def build_agent(config: Config, envs: RunEnvs, scratch_dir: Path | None = None) 
         batch_device=canonical(env.device) if env.device and config.collector.kind == "single" else None,
     )
     return Agent(config, envs, setup, _build_algorithm(config, setup))
-
-
-def has_images(space: gym.Space) -> bool:
-    return any(is_image(leaf) for _, leaf in walk(space))
 
 
 def learner_device(name: str) -> torch.device:

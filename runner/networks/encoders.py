@@ -26,6 +26,11 @@ def is_image(space: gym.Space) -> bool:
     return space.dtype == np.uint8 and len(space.shape) in (2, 3, 4)
 
 
+def has_images(space: gym.Space, values: int = 0) -> bool:
+    """Whether any part of the space is an image, of so many values or more."""
+    return any(is_image(leaf) and math.prod(leaf.shape or ()) >= values for _, leaf in spaces.walk(space))
+
+
 def without_image_stacks(space: gym.Space) -> gym.Space:
     """An equal space, whose `[frames, height, width, channels]` parts are not taken for images."""
     if parts := [(name, without_image_stacks(part)) for name, part in spaces.subspaces(space).items()]:

@@ -12,11 +12,12 @@ import collectors
 from collectors.errors import InputError
 from collectors.runtime.checks import require_count
 from collectors.runtime.devices import parse_device, resolve_device
-from runner.agent import Agent, has_images, learner_device
+from runner.agent import Agent, learner_device
 from runner.datasets import DatasetWriter, load_dataset
 from runner.distributed.run_totals import RunTotals
 from runner.distributed.share import Share
 from runner.metrics.experience import ExperienceMetrics
+from runner.networks.encoders import has_images
 from runner.storage.run_folder import RECORDING
 from runner.tracking.interface import RunInfo
 from runner.training.lag import lag_options

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from functools import partial
 from typing import Any
 
@@ -12,11 +11,10 @@ from torch import nn
 from collectors.capture.executor import Executor
 from collectors.capture.python_state import modules_of
 from collectors.capture.workload import Workload
-from collectors.envs.spaces import walk
 from runner.algorithms.blocks.descent import Descent
 from runner.algorithms.blocks.sizes import count_in
 from runner.algorithms.interface import Setup
-from runner.networks.encoders import is_image
+from runner.networks.encoders import has_images
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +40,7 @@ def executor_for(algorithm: Any, updates: float | None) -> Executor:
 
 
 def has_large_images(setup: Setup) -> bool:
-    return any(
-        is_image(x) and math.prod(x.shape or ()) >= LARGE_IMAGE for _, x in walk(setup.observation_space)
-    )
+    return has_images(setup.observation_space, LARGE_IMAGE)
 
 
 def _owners(algorithm: Any) -> dict[str, object]:
