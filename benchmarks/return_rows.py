@@ -1,0 +1,64 @@
+"""The runs of `benchmarks.returns`, by table."""
+
+from dataclasses import dataclass
+
+RECALL = (
+    "env=gym env.id=tests.runner.tiny_envs:Recall-v0 total_frames=10240 collector.frames_per_batch=256 "
+    "algo.lr=3e-3 algo.epochs=4 eval.episodes=200"
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    task: str
+    overrides: str
+    target: float | None = None
+    at_most: bool = False
+    published: str | None = None
+    records: bool = False  # its transitions are the dataset of the offline rows
+    offline: bool = False
+
+
+def zoo(algo: str, env: str, published: str) -> Row:
+    return Row(f"{algo.upper()}, {env}", f"algo={algo} env={env.lower()}", published=published)
+
+
+SMALL = {
+    **{
+        name: Row(f"{name.upper()}, CartPole", f"algo={name} env=cartpole", 475)
+        for name in ("ppo", "a2c", "reinforce", "dqn", "pqn")
+    },
+    "dqn_acrobot": Row("DQN, Acrobot", "algo=dqn env=acrobot", -90),
+    **{
+        name: Row(f"{name.upper()}, Pendulum", f"algo={name} env=pendulum", -200, records=name == "sac")
+        for name in ("ddpg", "td3", "sac", "redq")
+    },
+    "crossq": Row("CrossQ, Pendulum", "algo=crossq env=pendulum", -200),
+    **{
+        name: Row(
+            f"{name.upper()}, Pendulum, from SAC's run", f"algo={name} env=pendulum", -250, offline=True
+        )
+        for name in ("cql", "iql")
+    },
+    "lstm": Row("PPO with an LSTM, memory task", f"{RECALL} algo.recurrent=lstm", 0.95),
+    "no_memory": Row("Feed-forward PPO, memory task", RECALL, 0.65, at_most=True),
+}
+PUBLISHED = {
+    "ppo_acrobot": zoo("ppo", "Acrobot", "-74"),
+    "ppo_halfcheetah": zoo("ppo", "HalfCheetah", "5819"),
+    "ppo_hopper": zoo("ppo", "Hopper", "2410"),
+    "ppo_walker2d": zoo("ppo", "Walker2d", "3479"),
+    "sac_halfcheetah": zoo("sac", "HalfCheetah", "9535"),
+    "td3_halfcheetah": zoo("td3", "HalfCheetah", "9656"),
+}
+SUITES = {
+    # The standard suites
+    # Grids
+    # Games and teams
+}
+RECENT = {
+    # TD7
+    # CrossQ and FlashSAC
+}
+SETS = {"small": SMALL, "published": PUBLISHED, "suites": SUITES, "recent": RECENT}
+ROWS = SMALL | PUBLISHED | SUITES | RECENT
