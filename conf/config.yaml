@@ -48,9 +48,11 @@ collector:
 
 env:
   backend: separate  # separate, sync, async, native, envpool, ale, jax, rsl_rl, pettingzoo or module:Class
+  suite: null  # dmc, minatar, minigrid or popgym: `id` is then the short name of one of its tasks
   autoreset: same_step  # for the sync and async backends: same_step, next_step or disabled
   kwargs: {}
   wrappers: []  # each is {_target_: a.Wrapper, its_argument: value}
+  action_repeat: 1  # the env's steps for which each action is held; together they are one frame
   action_bound: null  # for unbounded actions, which SAC and TD3 cannot take: they end at this and its negative
   action_mask: null  # the entry of the observation, or else of `info`, that marks the legal actions
   non_finite: error  # a NaN or infinite observation or reward: error, drop (leave the step out) or warn (use it)

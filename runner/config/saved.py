@@ -21,6 +21,8 @@ FILE_NAME = "config.yaml"
 # change, as its random state would a new seed.
 FIXED_KEYS = (
     "env.id",
+    "env.suite",
+    "env.action_repeat",
     "env.action_bound",
     "env.action_mask",
     "algo._target_",
@@ -47,6 +49,8 @@ ORIGINAL_VALUES: dict[str, Any] = {
     "env.image_stacks": False,
     "env.action_bound": None,
     "env.action_mask": None,
+    "env.suite": None,
+    "env.action_repeat": 1,
     "env.stagger": False,
     "env.non_finite": "warn",
     "algo.target_kl": None,

@@ -79,6 +79,8 @@ class EnvConfig:
     stagger: bool = False
     action_mask: str | None = None
     non_finite: Literal["error", "drop", "warn"] = "error"
+    suite: str | None = None
+    action_repeat: Count = 1
 
     def __post_init__(self) -> None:
         bound = self.action_bound

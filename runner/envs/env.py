@@ -13,10 +13,13 @@ from gymnasium.envs.registration import EnvSpec
 
 from collectors import EnvRecipe
 from collectors.batches.layout import OBSERVATION
+from collectors.envs.action_repeat import with_action_repeat
 from collectors.envs.actions import with_action_bound
 from collectors.envs.interface import require_distinct
 from collectors.envs.mask_wrappers import with_action_mask
+from collectors.envs.recipe import backend_named
 from collectors.envs.spaces import FlatSpace, walk
+from collectors.envs.suites import task_of
 from collectors.errors import InputError, InputTypeError
 from runner.config.saved import is_python_env
 from runner.config.schema import Config, EnvConfig
@@ -96,7 +99,12 @@ def recipe_of(config: EnvConfig, factory: EnvFactory | None) -> EnvRecipe:
             f"this run's env was the Python object {config.id}, which its folder cannot hold; give it again, "
             'as env= of train("resume=RUN_DIR"), load_policy or evaluate_policy'
         )
+    elif config.suite is not None:
+        spec = task_of(config.suite, config.id)
     wrappers = tuple(wrapper.partial(takes_one=True) for wrapper in config.wrappers)
+    if config.action_repeat > 1:  # innermost, so that a stack of frames holds those that the agent saw
+        _require_repeatable(config)
+        wrappers = (functools.partial(with_action_repeat, repeat=config.action_repeat), *wrappers)
     if config.action_bound is not None:
         wrappers += (functools.partial(with_action_bound, bound=config.action_bound),)
     if config.action_mask is not None:
@@ -105,6 +113,18 @@ def recipe_of(config: EnvConfig, factory: EnvFactory | None) -> EnvRecipe:
     if config.stagger and not recipe.kind.staggers:
         raise InputError(f"env.stagger=true needs env.backend=rsl_rl, not {config.backend}; leave it out")
     return recipe
+
+
+def _require_repeatable(config: EnvConfig) -> None:
+    given, kind = f"env.action_repeat={config.action_repeat}", backend_named(config.backend)
+    if config.action_mask is not None:
+        raise InputError(f"{given} could repeat an action that env.action_mask has ruled out; set it to 1")
+    if not (kind.has_single_envs or kind.has_agents):
+        raise InputError(
+            f"{given} cannot be combined with env.backend={config.backend}, whose envs step together and "
+            "would repeat an action into the next episode; set it to 1, and give the env's own setting "
+            "(frameskip, frame_skip or decimation) under env.kwargs"
+        )
 
 
 def evaluation_env(config: Config, training: Env, factory: EnvFactory | None) -> Env:

@@ -30,6 +30,8 @@ class Task:
         """From dotted keys: training's `env`, or with `eval.env` over it and how episodes are played."""
         kwargs = _kwargs(config, "env.kwargs.")
         own = {"id": config.get("env.id") or "", "wrappers": config.get("env.wrappers", [])}
+        if (repeat := config.get("env.action_repeat", 1)) != 1:  # an older run's task has no such entry
+            own["action_repeat"] = repeat
         step_limits = [config.get("collector.max_frames_per_traj")]
         if evaluated:
             over = _kwargs(config, "eval.env.kwargs.")

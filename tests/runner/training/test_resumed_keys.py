@@ -16,6 +16,8 @@ REFUSED = {
     "seed": "1",
     "init_from": "elsewhere",
     "env.id": "CartPole-v1",
+    "env.suite": "dmc",
+    "env.action_repeat": "2",
     "env.action_bound": "2",
     "env.action_mask": "legal",
 }

@@ -1,0 +1,77 @@
+"""DeepMind Control, observed as one vector."""
+
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from collectors.runtime.imports import import_extra
+
+
+def tasks() -> dict[str, EnvSpec]:
+    names = map("-".join, _suite().ALL_TASKS)
+    return {name: EnvSpec(name, Control, kwargs={"name": name}) for name in names}
+
+
+def _suite() -> ModuleType:
+    """It settles on a way to render as it is imported, and by itself takes one that needs a display."""
+    import_extra("dm_control", "dmc")
+    if sys.platform == "linux" and not {"DISPLAY", "MUJOCO_GL"} & os.environ.keys():
+        os.environ["MUJOCO_GL"] = "egl"
+        try:
+            return import_extra("dm_control.suite", "dmc")
+        except Exception:  # PyOpenGL fails in many ways where there is no EGL
+            os.environ["MUJOCO_GL"] = "disable"
+    return import_extra("dm_control.suite", "dmc")
+
+
+class Control(gym.Env):
+    """`task_kwargs`, such as `time_limit`, go to dm_control's task."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(
+        self,
+        name: str,
+        render_mode: str | None = None,
+        height: int = 240,
+        width: int = 320,
+        camera_id: int | str = 0,
+        **task_kwargs: Any,
+    ) -> None:
+        # The lqr tasks draw their model as they are built, and every env must get the same one.
+        self._env = _suite().load(*name.split("-"), {"random": 0, **task_kwargs})
+        self.physics, self.render_mode, self._view = (
+            self._env.physics,
+            render_mode,
+            (height, width, camera_id),
+        )
+        self.metadata = self.metadata | {"render_fps": 1 / self._env.control_timestep()}
+        size = sum(int(np.prod(entry.shape)) for entry in self._env.observation_spec().values())
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size,), np.float64)
+        actions = self._env.action_spec()
+        self.action_space = gym.spaces.Box(actions.minimum, actions.maximum, actions.shape, np.float64)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self._env.task.random.seed(self.np_random.integers(2**32))
+        return _vector(self._env.reset()), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        result = self._env.step(action)
+        terminated = result.discount == 0  # the time limit leaves it at 1
+        return _vector(result), float(result.reward), terminated, result.last() and not terminated, {}
+
+    def render(self) -> Any:
+        return self.physics.render(*self._view)
+
+    def close(self) -> None:
+        self._env.close()
+
+
+def _vector(result: Any) -> np.ndarray:
+    return np.concatenate([*result.observation.values()], axis=None)

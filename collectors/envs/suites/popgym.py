@@ -1,0 +1,20 @@
+"""POPGym, whose tasks go by the names of their classes."""
+
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from collectors.runtime.imports import import_extra
+
+
+def tasks() -> dict[str, EnvSpec]:
+    kinds = import_extra("popgym.envs", "popgym").ALL
+    return {kind.__name__: EnvSpec(kind.__name__, partial(_make, kind)) for kind in kinds}
+
+
+def _make(kind: type, previous_action: bool = True, **kwargs: Any) -> gym.Env:
+    """A bandit's or a board's answer means nothing without the action that it answers."""
+    env = kind(**kwargs)
+    return import_extra("popgym.wrappers", "popgym").PreviousAction(env) if previous_action else env

@@ -1,0 +1,3 @@
+# MinAtar: asterix, breakout, freeway, seaquest or space_invaders. It needs the minatar extra.
+id: breakout
+suite: minatar

@@ -1,0 +1,3 @@
+# Any POPGym task of memory, observed with the previous action. It needs the popgym extra.
+id: RepeatPreviousEasy
+suite: popgym
