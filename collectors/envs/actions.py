@@ -1,4 +1,4 @@
-"""Batches hold float32 actions, whatever the env's Box holds. These keep them inside it."""
+"""What an action space allows. Batches hold float32 whatever a Box holds, and these keep that inside it."""
 
 from __future__ import annotations
 
@@ -18,6 +18,12 @@ from collectors.errors import SetupError
 from collectors.runtime.imports import import_extra
 
 UNBOUNDED = 1e30  # some envs give the largest float for a bound that they do not have
+CHOICES = spaces.Discrete | spaces.MultiDiscrete
+
+
+def choices_of(space: CHOICES) -> list[int]:
+    """How many options each of its choices has."""
+    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
 
 
 def _nearest(space: spaces.Box) -> list[np.ndarray]:

@@ -35,6 +35,11 @@ def _field(space: Space) -> Field:
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         dtype = np.dtype(space.dtype)
         return Field(space.shape, FLOAT32 if dtype.kind == "f" else dtype)
+    if isinstance(space, spaces.OneOf):
+        raise SetupError(
+            "a OneOf space has no fixed layout; wrap the env so that it uses Tuple(Discrete(n), *spaces), "
+            "whose first entry says which of the others counts"
+        )
     raise SetupError(
         f"a {type(space).__name__} space has no fixed size; wrap the env so that it uses only Box, "
         "Discrete, MultiDiscrete, MultiBinary, Dict and Tuple"

@@ -174,7 +174,9 @@ def task_with(observations: gym.Space, actions: gym.Space, normalized: bool | No
         OBSERVATION_SPACE: ", ".join(sorted(shapes)),
         OBSERVATION_ORDER: ", ".join(map(".".join, flat.fields)),
         OBSERVATION_BOUNDS: _described(observations),
-        ACTION_SPACE: _described(actions),
+        ACTION_SPACE: ", ".join(
+            "".join(f"[{x}]" for x in path) + _described(leaf) for path, leaf in walk(actions)
+        ),
     }
     if normalized is not None:
         found[NORMALIZATION] = "NormalizeObservation" if normalized else "none"

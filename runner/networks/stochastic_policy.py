@@ -9,10 +9,10 @@ import gymnasium as gym
 import torch
 from torch import Tensor, nn
 
-from runner.networks.distributions import Distribution, with_gumbel_noise
+from runner.networks.distributions import Distribution
 from runner.networks.encoders import EncoderFactory, build_encoder
 from runner.networks.exploration import exploring
-from runner.networks.masking import ILLEGAL_LOGIT, build_legal_actions, legal_scores
+from runner.networks.masking import ILLEGAL_LOGIT, build_legal_actions
 from runner.networks.memory import Memory
 from runner.networks.mlp import build_mlp
 from runner.networks.nested import Entries, Observation, only
@@ -43,7 +43,7 @@ class StochasticPolicy(nn.Module):
         super().__init__()
         self.in_keys: list[Any] = ["observation"]
         self.out_keys: list[Any] = ["action", "sample", "distribution"]
-        self.legal_actions = legal = build_legal_actions(space)
+        self.legal_actions = legal = build_legal_actions(space, distribution)
         unseen = () if legal is None or legal.entry in (entries or ()) else (legal.entry,)
         self.observation_entries = entries and (*entries, *unseen)
         self.normalizer = build_normalizer(space, normalize, network)
@@ -65,17 +65,10 @@ class StochasticPolicy(nn.Module):
         hidden = self.memory(features, hidden)
         return *self._act(self.memory.output(hidden), observation), hidden
 
-    def _act(self, features: Tensor, observation: Observation = None) -> tuple[Tensor, Tensor, Tensor]:
-        distribution = self.distribution
-        parameters = self.distribution_for(features)
-        if self.legal_actions is None:
-            sample = distribution.sample(parameters, exploring())
-        else:
-            legal = self.legal_actions(observation)
-            scores = with_gumbel_noise(parameters) if exploring() else parameters
-            sample = distribution.sample(legal_scores(scores, legal), explore=False)
-            parameters = torch.where(legal, parameters, ILLEGAL_LOGIT)
-        return distribution.action(sample), sample, parameters
+    def _act(self, features: Tensor, observation: Observation = None) -> tuple[Any, Tensor, Tensor]:
+        parameters = self.masked(self.distribution_for(features), observation)
+        sample = self.distribution.sample(parameters, exploring())
+        return self.distribution.action(sample), sample, parameters
 
     def distribution_for(self, features: Tensor) -> Tensor:
         """The parameters of the action distribution, before any action mask."""

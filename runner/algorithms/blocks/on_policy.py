@@ -17,7 +17,7 @@ from runner.algorithms.blocks.estimators import ESTIMATORS, Estimate, Trajectori
 from runner.algorithms.blocks.learner_settings import ActorCriticSettings
 from runner.algorithms.blocks.rollout_learner import Rollout, RolloutLearner, RolloutSettings
 from runner.algorithms.blocks.statistics import moments
-from runner.networks.distributions import Gaussian, build_distribution
+from runner.networks.distributions import Gaussian, Joint, build_distribution
 from runner.networks.nested import Observation, map_tensors, merge_time
 from runner.networks.stochastic_policy import StochasticPolicy
 from runner.networks.towers import Architecture, SeparateCritic
@@ -170,8 +170,9 @@ class OnPolicy(RolloutLearner):
     def diagnosed(self, batch: TensorDict, experience: Experience, metrics: Metrics) -> Metrics:
         distribution, acted = self.policy.distribution, merge_time(batch["distribution"])
         diagnostics = {"train/explained_variance": self._variance_explained}
-        if isinstance(distribution, Gaussian):
-            diagnostics["train/action_std"] = distribution.log_std.detach().exp().mean()
+        parts = distribution.parts if isinstance(distribution, Joint) else [distribution]
+        if log_stds := [part.log_std.detach() for part in parts if isinstance(part, Gaussian)]:
+            diagnostics["train/action_std"] = torch.cat(log_stds).exp().mean()
         entropy = (distribution.entropy(acted) * experience.weight.flatten()).mean()
         return {**diagnostics, **metrics, "train/entropy": entropy}
 

@@ -4,6 +4,7 @@ import io
 import math
 from dataclasses import asdict
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -217,8 +218,11 @@ def test_a_users_network_is_trained(name):
         *[(name, Discrete(2), "needs continuous actions") for name in ALL[5:]],
         ("pqn", Box(-1.0, 1.0, (1,)), "PQN needs a Discrete or MultiDiscrete action space"),
         ("sac", Box(-np.inf, 1.0, (1,)), "SAC needs bounded actions"),
-        ("ppo", Dict(a=Discrete(2)), "do not support the action space Dict"),
-        ("a2c", Box(0, 5, (1,), np.int64), "do not support the action space Box"),
+        ("td3", Dict(a=Box(-1.0, 1.0, (1,))), "TD3 needs continuous actions .* is Dict.* use algo=ppo"),
+        ("dqn", Dict(a=Discrete(2)), "DQN needs a Discrete .* is Dict.* use algo=ppo"),
+        ("ppo", Dict(a=gym.spaces.Sequence(Discrete(2))), "a Sequence space has no fixed size"),
+        ("ppo", gym.spaces.OneOf([Discrete(2)]), "a OneOf space has no fixed layout; .* uses Tuple"),
+        ("a2c", Dict(), "the action space Dict.. is empty"),
     ],
 )
 def test_an_action_space_that_cannot_be_served_is_refused(name, space, message):
