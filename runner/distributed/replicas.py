@@ -8,6 +8,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from collectors.errors import InputError
+from runner.algorithms.blocks import OffPolicy
 from runner.algorithms.interface import Algorithm, Clock
 from runner.compat.search import find_parts
 from runner.distributed.share import Share
@@ -22,7 +23,10 @@ class SoleCopy:
         self._algorithm = algorithm
 
     def update(self, batch: TensorDict | None, clock: Clock) -> Mapping[str, Tensor | float]:
-        return self._algorithm.update(batch, clock)
+        algorithm = self._algorithm
+        if batch is not None and isinstance(algorithm, OffPolicy):
+            algorithm.observe_batch(batch)
+        return algorithm.update(batch if algorithm.replay is None else None, clock)  # replay has it already
 
     def align(self, starting: bool = False) -> None:
         """There is nothing to differ from."""
@@ -38,7 +42,7 @@ class Replica(SoleCopy):
 
     def update(self, batch: TensorDict | None, clock: Clock) -> Mapping[str, Tensor | float]:
         with self._learners.as_current():
-            metrics = self._algorithm.update(batch, clock)
+            metrics = super().update(batch, clock)
         for layer in self._batch_norms:
             for statistic in filter(torch.is_floating_point, layer.buffers()):
                 statistic.copy_(self._learners.mean(statistic))

@@ -64,7 +64,6 @@ class Trainer:
             return
         run.watch.lap("other")
         run.scores.outdate()
-        batch = batch if run.agent.algorithm.replay is None else None  # the collector has put it there
         run.updates.add(frames, self.replica.update(batch, Clock(frames, run.source.policy_version)))
         run.frames = frames  # only now, so that a resume makes up for a batch that was not learned from
         with run.waiting_for_envs():

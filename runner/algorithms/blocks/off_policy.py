@@ -166,6 +166,9 @@ class OffPolicy(Learner):
     def learn(self, batch: Transitions) -> Metrics:
         raise NotImplementedError
 
+    def observe_batch(self, batch: TensorDict) -> None:
+        """Sees each `[envs, time]` batch that goes into replay, on the host or wherever replay is."""
+
     def is_due(self, interval: int) -> bool:
         """Whether this update is a multiple of `interval`. Each answer gets a graph of its own."""
         if interval not in self._due_intervals:
@@ -203,6 +206,7 @@ class OffPolicy(Learner):
     def update(self, batch: TensorDict | None, clock: Clock) -> Metrics:
         if batch is not None:
             self.replay.extend(batch)
+            self.observe_batch(batch)
         owed = self._updates_earned(clock.frames) - self._updates_earned(self.frames)
         if owed <= 0 or current_learners().any(len(self.replay) == 0)[0]:
             return {}
@@ -244,7 +248,7 @@ class OffPolicy(Learner):
 
     def transitions(self, sample: TensorDict) -> Transitions:
         """A `[minibatches, size]` sample as one long minibatch on the device."""
-        after, device = sample["next"], self.setup.device
+        after = sample["next"]
         parts = (
             sample["observation"],
             sample["action"],
@@ -253,11 +257,12 @@ class OffPolicy(Learner):
             after["observation"],
         )
         batch = merge_time(Transitions(*parts, sample["weight"] if self.prioritized else None))
-        if device.type == "cuda" and batch.reward.is_cpu:
-            batch = map_tensors(lambda tensor: tensor.pin_memory().to(device, non_blocking=True), batch)
-        elif device.type != "cpu":
-            batch = map_tensors(lambda tensor: tensor.to(device), batch)
-        return self.update_graphs.capture(self._normalized)(batch)
+        return self.update_graphs.capture(self._normalized)(map_tensors(self.to_device, batch))
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        """Without waiting for it."""
+        queued = self.setup.device.type == "cuda" and tensor.is_cpu
+        return (tensor.pin_memory() if queued else tensor).to(self.setup.device, non_blocking=queued)
 
     def _normalized(self, batch: Transitions) -> Transitions:
         normalizer = self.policy.normalizer

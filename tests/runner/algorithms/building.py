@@ -88,6 +88,7 @@ def feed(algorithm, batch, frames=None, version=0):
         metrics = algorithm.update(batch.to(algorithm.setup.device), clock)
     else:
         algorithm.replay.extend(batch)
+        algorithm.observe_batch(batch)
         metrics = algorithm.update(None, clock)
     return {name: float(value) for name, value in metrics.items()}
 

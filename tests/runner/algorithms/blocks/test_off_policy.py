@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from runner.algorithms.blocks import OffPolicy
 from runner.algorithms.ddpg import DDPGSettings
 from runner.algorithms.interface import Clock
+from runner.distributed.replicas import SoleCopy
 from runner.networks.replay_policies import ActionScale, DeterministicPolicy
 from tests.runner.algorithms.building import feed, rollout, small
 
@@ -137,3 +138,13 @@ def test_prioritised_replay_refuses_an_algorithm_with_no_td_error():
         ValueError, match=r"needs 'td_error' among the metrics of Cloning\.learn.*sampler=uniform"
     ):
         feed(cloning, rollout(cloning))
+
+
+def test_a_learner_sees_each_batch_once_whoever_puts_it_into_replay():
+    dqn, seen = small("dqn"), []
+    dqn.observe_batch = seen.append
+    first, second = rollout(dqn), rollout(dqn)
+    dqn.update(first, Clock(16, 0))
+    dqn.replay.extend(second)  # as a collector does
+    SoleCopy(dqn).update(second, Clock(32, 0))
+    assert (list(map(id, seen)), len(dqn.replay)) == ([id(first), id(second)], 32)
