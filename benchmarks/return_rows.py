@@ -59,6 +59,13 @@ SUITES = {
 RECENT = {
     # TD7
     # CrossQ and FlashSAC
+    "crossq_halfcheetah": Row(
+        "CrossQ with critics 512 wide, HalfCheetah",
+        "algo=crossq env=halfcheetah preset=none algo.critic_hidden=[512,512] total_frames=20_000 "
+        "collector.frames_per_batch=10 eval.episodes=10",
+        2950,
+        published="3850 ± 900, with critics 2048 wide",
+    ),
 }
 SETS = {"small": SMALL, "published": PUBLISHED, "suites": SUITES, "recent": RECENT}
 ROWS = SMALL | PUBLISHED | SUITES | RECENT
