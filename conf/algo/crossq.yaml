@@ -4,6 +4,7 @@ algo:
   lr: 1.0e-3
   actor_lr: null
   critic_lr: null
+  critic_warmup_frames: null  # after init_from with a new critic: how long the actor waits; null: by the run's size
   lr_schedule: constant
   betas: [0.5, 0.999]
   weight_decay: 0.0
@@ -13,6 +14,7 @@ algo:
   minibatch_size: 256
   init_random_frames: 5000
   updates_per_frame: 1.0
+  dataset_fraction: 0.5  # with dataset=: the share of each minibatch that is demonstrations
   policy_delay: 3
   initial_alpha: 1.0
   learn_alpha: true

@@ -12,6 +12,7 @@ algo:
   minibatch_size: 64
   init_random_frames: 1024
   updates_per_frame: 0.25
+  dataset_fraction: 0.5  # with dataset=: the share of each minibatch that is demonstrations
   double: true
   dueling: false
   target_update_interval: 256

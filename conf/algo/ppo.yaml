@@ -4,6 +4,7 @@ algo:
   lr: 3.0e-4
   actor_lr: null
   critic_lr: null
+  critic_warmup_frames: null  # after init_from with a new critic: how long the actor waits; null: by the run's size
   lr_schedule: linear
   optimizer: adam
   betas: null

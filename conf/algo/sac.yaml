@@ -4,6 +4,7 @@ algo:
   lr: 3.0e-4
   actor_lr: null
   critic_lr: null
+  critic_warmup_frames: null  # after init_from with a new critic: how long the actor waits; null: by the run's size
   lr_schedule: constant
   betas: null
   weight_decay: 0.0
@@ -14,6 +15,7 @@ algo:
   minibatch_size: 256
   init_random_frames: 5000
   updates_per_frame: 1.0
+  dataset_fraction: 0.5  # with dataset=: the share of each minibatch that is demonstrations
   initial_alpha: 1.0
   learn_alpha: true
   target_entropy: null

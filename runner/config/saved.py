@@ -63,6 +63,8 @@ ORIGINAL_VALUES: dict[str, Any] = {
     "algo.critic_hidden": None,
     "algo.actor_lr": None,
     "algo.critic_lr": None,
+    "algo.critic_warmup_frames": None,  # only a checkpoint that is in a warm-up has one
+    "algo.dataset_fraction": 0.5,  # no such run had a dataset
     "algo.betas": None,
     "algo.weight_decay": 0.0,
     "algo.norm": None,

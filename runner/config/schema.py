@@ -139,6 +139,11 @@ class Config:
     choices: dict[str, str | None]  # the option taken from each group
 
     @property
+    def offline(self) -> bool:
+        """Whether the run learns from its dataset alone."""
+        return self.dataset is not None and bool(getattr(self.algo.locate(), "offline", False))
+
+    @property
     def loggers(self) -> list[ImportTarget]:
         if self.logger is None:
             return []

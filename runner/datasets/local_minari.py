@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from collectors.batches.layout import ACTION, IS_INIT, OBSERVATION, REWARD, TERMINATED, TRUNCATED, Key
-from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError
 from collectors.replay.layout import FlatBatch
 from collectors.runtime.imports import import_extra
+from runner.datasets.episodes import as_batch
 from runner.datasets.spaces import describe
 
 METADATA = "metadata.json"
@@ -40,37 +36,19 @@ class LocalMinariDataset:
         except (AssertionError, KeyError, OSError, ValueError) as error:
             raise self._unreadable(error) from error
         self.env_id = dataset.env_spec.id if dataset.env_spec else None
-        self.spaces = describe(dataset.observation_space, dataset.action_space)
+        self._spaces = dataset.observation_space, dataset.action_space
+        self.spaces = describe(*self._spaces)
 
     def __iter__(self) -> Iterator[FlatBatch]:
         try:
-            for episode in self._dataset.iterate_episodes():
+            for number, episode in enumerate(self._dataset.iterate_episodes()):
                 if len(episode.rewards):
-                    yield self._to_batch(episode)
+                    arrays = {name: getattr(episode, name) for name in ("observations", "actions", "rewards")}
+                    yield as_batch(number, arrays | {"terminated": episode.terminations}, *self._spaces)
         except (KeyError, OSError, ValueError) as error:
             raise self._unreadable(error) from error
-
-    def _to_batch(self, episode: Any) -> FlatBatch:
-        """One episode as `[1, steps, ...]` arrays."""
-        steps = len(episode.rewards)
-        arrays: dict[Key, np.ndarray] = {
-            REWARD: np.asarray(episode.rewards, np.float32).reshape(steps, 1),
-            TERMINATED: np.asarray(episode.terminations, bool).reshape(steps, 1),
-            TRUNCATED: np.asarray(episode.truncations, bool).reshape(steps, 1),
-            IS_INIT: np.arange(steps)[:, None] == 0,
-        }
-        arrays |= _leaves(episode.actions, FlatSpace(self._dataset.action_space, ACTION), steps)
-        flat = FlatSpace(self._dataset.observation_space, OBSERVATION)
-        for key, observations in _leaves(episode.observations, flat, steps + 1).items():
-            arrays[key], arrays["next", *key] = observations[:-1], observations[1:]
-        return {key: array[None] for key, array in arrays.items()}
 
     def _unreadable(self, error: Exception) -> InputError:
         return InputError(
             f"the Minari dataset in {self._folder} cannot be read ({error}); fetch or make it again"
         )
-
-
-def _leaves(values: Any, flat: FlatSpace, count: int) -> dict[Key, np.ndarray]:
-    pairs = zip(flat.fields.items(), flat.split(values), strict=True)
-    return {key: np.asarray(leaf, dtype).reshape(count, *shape) for (key, (shape, dtype)), leaf in pairs}

@@ -76,6 +76,8 @@ class DatasetWriter:
                     raise InputError(
                         f"{folder} already holds another run's dataset, or this run's from before it was "
                         "moved or copied; record into a new or empty folder, or use record=null"
+                        if run_id
+                        else f"{folder} already holds another run's dataset; record into a new or empty folder"
                     )
                 require_same(manifest["spaces"], spaces, folder, manifest["env_id"])
                 if cut:
@@ -118,11 +120,12 @@ class DatasetWriter:
         self._pending_bytes, self._failing = 0, False
         self._shard_start, self._shard_deadline = self._frames, time.monotonic() + SHARD_SECONDS
 
-    def write(self, batch: TensorDictBase) -> None:
+    def write(self, batch: TensorDictBase | layout.FlatBatch) -> None:
         """Add a collector's `[envs, time]` batch, less its masked steps."""
         if self._closed:
             raise InputError(f"the writer of {self.folder} is closed; open a new one")
-        arrays, count = layout.to_arrays(batch), batch.numel()
+        arrays = layout.to_arrays(batch)
+        count = batch.numel() if isinstance(batch, TensorDictBase) else arrays[REWARD].size
         steps: dict[Key, np.ndarray] = {recorded.FRAME: np.arange(self._frames, self._frames + count)}
         for key, (shape, dtype) in self._expected.items():
             if key not in arrays:

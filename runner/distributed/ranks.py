@@ -35,7 +35,7 @@ def config_of_rank(plain: dict[str, Any], learners: Learners) -> Config:
         )
     mine: dict[str, Any] = copy.deepcopy(plain) | {"device": learners.place(whole.device)}
     shared = {"algo.minibatch_size": mine["algo"].get("minibatch_size")}
-    if whole.dataset is None:  # offline, a frame is an update, and every rank takes part in each
+    if not whole.offline:  # offline, a frame is an update, and every rank takes part in each
         shared |= {f"collector.{n}": getattr(whole.collector, n) for n in ("num_envs", "frames_per_batch")}
     shares = {key: _share(key, size, count) for key, size in shared.items() if _is_count(size)}
     for key, share in shares.items():

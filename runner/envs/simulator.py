@@ -35,7 +35,7 @@ class Simulator:
         self, config: Config, factory: EnvFactory | None, seed: int, stored: Mapping[str, Any] | None
     ) -> None:
         self._config, self._shared = config, SharedSimulator()
-        self.trains = not stored and config.collector.kind == "single" and config.dataset is None
+        self.trains = not stored and config.collector.kind == "single" and not config.offline
         if stored:
             factory = factory or (functools.partial(_lost, config) if is_python_env(config.env.id) else None)
             spaces = restored_space(stored["observation_space"]), restored_space(stored["action_space"])

@@ -15,7 +15,7 @@ MANY_STEPS = 1000  # of the optimiser, in one batch
 def with_whole_steps(config: Config, env: Env) -> Config:
     """Rounds up a `frames_per_batch` that the collector would refuse. Only the built env tells its agents."""
     collector, agents = config.collector, len(env.agents)
-    if not agents or config.dataset is not None:
+    if not agents or config.offline:
         return config
     given, rows = collector.frames_per_batch, collector.total_envs * agents
     may_be_one_workers = collector.asynchronous and collector.batch_from != "all_workers"

@@ -5,15 +5,19 @@ import logging
 import secrets
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import collectors
 from collectors.errors import InputError
+from collectors.replay import DeviceReplay, ReplayBuffer
 from collectors.runtime.checks import require_count
 from collectors.runtime.devices import parse_device, resolve_device
 from runner.agent import Agent, learner_device
-from runner.datasets import DatasetWriter, load_dataset
+from runner.algorithms.blocks import OffPolicy
+from runner.datasets import DatasetWriter
+from runner.datasets.loading import Dataset, fill, open_dataset
 from runner.distributed.run_totals import RunTotals
 from runner.distributed.share import Share
 from runner.metrics.experience import ExperienceMetrics
@@ -53,21 +57,48 @@ def check_source(agent: Agent) -> None:
         require_count("collector.frames_per_batch", config.collector.frames_per_batch, most=100_000_000)
     if algorithm.offline and config.record is not None:
         raise InputError(f"{name} collects nothing to record; leave out record={config.record}")
-    if not algorithm.offline and config.dataset is not None:
+    if algorithm.offline or config.dataset is None:
+        return
+    if not (isinstance(algorithm, OffPolicy) and hasattr(algorithm.settings, "dataset_fraction")):
         raise InputError(
-            f"{name} collects its own data; leave out dataset={config.dataset}, or use algo=cql or iql"
+            f"{name} collects its own data; leave out dataset={config.dataset}, or clone it with algo=bc and "
+            "start from that run with init_from=. Off-policy algorithms, such as sac and dqn, take a dataset"
+        )
+    if agent.env.statistics.names:
+        raise InputError(
+            f"dataset={config.dataset} would bypass the env's NormalizeObservation or NormalizeReward; "
+            "take that out of env.wrappers, and use algo.normalize_observations or algo.reward_scale"
         )
 
 
 def build_source(agent: Agent, run: RunInfo, share: Share, resources: ExitStack) -> DataSource:
-    config, setup, algorithm = agent.config, agent.setup, agent.algorithm
-    if not algorithm.offline:
-        return _collector_source(agent, run, share, resources)
-    assert config.dataset is not None
-    assert algorithm.replay is not None
-    size = load_dataset(config.dataset, algorithm.replay, setup.observation_space, setup.action_space)
-    log.info("Loaded %d transitions from %s", size, config.dataset)
-    return DatasetSource(config.collector.frames_per_batch)
+    config, setup = agent.config, agent.setup
+    algorithm: Any = agent.algorithm
+    if config.dataset is not None:
+        dataset = open_dataset(config.dataset, setup.observation_space, setup.action_space)
+        if not algorithm.offline:
+            seed = share.seed(config.seed) + run.start_frames  # a resumed run must not repeat its draws
+            algorithm.demonstrations = _demonstrations(dataset, algorithm.replay, seed)
+        elif held_out := getattr(algorithm, "held_out", None):
+            fill(algorithm.replay, dataset, held_out, algorithm.settings.held_out_fraction)
+        else:
+            fill(algorithm.replay, dataset)
+        log.info("Loaded %d transitions from %s", dataset.num_steps, config.dataset)
+    if algorithm.offline:
+        return DatasetSource(config.collector.frames_per_batch)
+    return _collector_source(agent, run, share, resources)
+
+
+def _demonstrations(dataset: Dataset, replay: ReplayBuffer, seed: int) -> ReplayBuffer:
+    """A buffer of their own, so that they are never overwritten. It is like `replay`, and lies beside it."""
+    like: dict[str, Any] = {name: getattr(replay, name) for name in ("n_step", "gamma", "clip_reward")}
+    if replay.device is None:
+        buffer = ReplayBuffer(1, frame_stack=replay.frame_stack, folder=replay.folder, seed=seed, **like)
+    else:
+        buffer = DeviceReplay(dataset.num_steps, 1, replay.device, **like)
+    with buffer.refilling() as on_host:
+        fill(on_host, dataset)
+    return buffer
 
 
 def _collector_source(agent: Agent, run: RunInfo, share: Share, resources: ExitStack) -> CollectorSource:

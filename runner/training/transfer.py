@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from collectors.errors import InputError
+from runner.algorithms.blocks.learner import Learner
 from runner.algorithms.blocks.state import upgraded
 from runner.algorithms.blocks.target import Target
 from runner.algorithms.blocks.temperature import Temperature
@@ -23,12 +24,13 @@ from runner.networks.replay_policies import ActionScale, EpsilonGreedyPolicy, Sq
 log = logging.getLogger(__name__)
 
 FROM_SPACES = ActionScale, Gaussian, MultiCategorical, OneHot  # their buffers describe the env
+CRITICS = {"critic", "critics", "value"}
 MOMENT = re.compile(r"(mean|square|steps)(\d+|_.*)?")  # a buffer of a `Descent`
 
 
 @torch.no_grad()
 def transfer(algorithm: Any, state: Mapping[str, Any]) -> None:
-    """A part that both sides have must fit whole, as must the policy. Nothing changes unless all do."""
+    """A part that both sides have must fit whole, unless it is a critic. Nothing changes unless all do."""
     parts: dict[str, Any] = {name: x for name, x in vars(algorithm).items() if isinstance(x, nn.Module)}
     parts |= {name: x for name, x in find_parts(algorithm).items() if isinstance(x, nn.Module | Tensor)}
     mine = _without_optimizers(_tensors_of(parts))
@@ -39,11 +41,16 @@ def transfer(algorithm: Any, state: Mapping[str, Any]) -> None:
         return max((part for part in parts if f"{name}.".startswith(f"{part}.")), key=len, default="")
 
     shared = {"policy"} | (set(map(part_of, mine)) & set(map(part_of, theirs)))
-    names = [name for name in mine | theirs if part_of(name) in shared]
-    for name in names:
+    for name in mine | theirs:
         here, there = (list(side[name].shape) if name in side else "absent" for side in (mine, theirs))
-        if here != there:
-            raise InputError(f"{name} is {there} in that run but {here} in this one")
+        if (part := part_of(name)) in shared and here != there:
+            misfit = f"{name} is {there} in that run but {here} in this one"
+            if part in CRITICS:
+                log.warning("That run's critic does not fit: %s.", misfit)
+            elif not isinstance(parts.get(part), Target):
+                raise InputError(misfit)
+            shared.remove(part)
+    names = [name for name in mine if part_of(name) in shared]
 
     from_spaces, from_settings = _not_learned(part for part in parts.values() if isinstance(part, nn.Module))
     for name in names:
@@ -60,6 +67,8 @@ def transfer(algorithm: Any, state: Mapping[str, Any]) -> None:
             fresh.remove(name)
     if fresh:
         log.warning("Starting untrained, as that run has none: %s", ", ".join(sorted(fresh)))
+    if isinstance(algorithm, Learner) and (fresh & CRITICS or state.get("warming_up")):
+        algorithm.warm_up_critic()
     if unused := sorted({name.partition(".")[0] for name in theirs.keys() - names}):
         log.info("Left out, as %s has none: %s", type(algorithm).__name__, ", ".join(unused))
 

@@ -58,6 +58,7 @@ class Descent(nn.Module):
         self._logs_betas = betas is not None
         self._other_rates: dict[str, float] = {}  # as multiples of `rate`
         self._multiples: dict[int, float] = {}  # the same, by the `id` of a parameter
+        self._restraints: dict[int, Tensor] = {}  # further factors, likewise
         self.rate_factor: Any = 1.0
         self.rate = torch.full((), lr, device=setup.device)
         self.device_type, self.autocast = setup.device.type, setup.precision == "bfloat16"
@@ -88,6 +89,10 @@ class Descent(nn.Module):
         if lr != self.lr:
             self._other_rates[name] = lr / self.lr
             self._multiples |= dict.fromkeys(map(id, parameters), lr / self.lr)
+
+    def restrain(self, parameters: Iterable[Tensor], factor: Tensor) -> None:
+        """Multiply their rate by a scalar that may change. At 0 they stay, while Adam's moments settle."""
+        self._restraints |= dict.fromkeys(map(id, parameters), factor)
 
     def logged(self) -> dict[str, Any]:
         """As metrics: its rates, and its betas and weight decay if it was given any."""
@@ -173,9 +178,10 @@ class Descent(nn.Module):
             excess = skip = None
         self._copies_of_steps.copy_(self.steps.expand_as(self._copies_of_steps))
         self.steps.add_(1 if skip is None else 1 - skip)
-        for (multiple, decay), group in self._groups(reached).items():
+        for (multiple, restraint, decay), group in self._groups(reached).items():
             parameters, gradients, means, squares, counts = map(list, zip(*group, strict=True))
             rate = self.rate if multiple == 1 else self.rate * multiple
+            rate = rate if restraint is None else rate * restraint
             adam(
                 parameters,
                 gradients,
@@ -198,12 +204,14 @@ class Descent(nn.Module):
             )
         return norm
 
-    def _groups(self, states: Sequence[Any]) -> dict[tuple[float, float], list[Any]]:
-        """By their multiple of the rate, and their weight decay. Each state starts with its parameter."""
-        groups: dict[tuple[float, float], list[Any]] = {}
+    def _groups(self, states: Sequence[Any]) -> dict[tuple[float, Tensor | None, float], list[Any]]:
+        """By their factors of the rate, and their weight decay. Each state starts with its parameter."""
+        groups: dict[tuple[float, Tensor | None, float], list[Any]] = {}
         for state in states:
-            decay = self.weight_decay if self.weight_decay and state[0].dim() else 0.0
-            groups.setdefault((self._multiples.get(id(state[0]), 1), decay), []).append(state)
+            key, decay = id(state[0]), self.weight_decay if self.weight_decay and state[0].dim() else 0.0
+            groups.setdefault((self._multiples.get(key, 1), self._restraints.get(key), decay), []).append(
+                state
+            )
         return groups
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from collectors.capture.executor import Executor
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.capture import executor_for
+from runner.algorithms.blocks.critic_warmup import CriticWarmup
 from runner.algorithms.blocks.descent import Descent, Loss
 from runner.algorithms.blocks.learner_settings import architecture
 from runner.algorithms.blocks.schedules import SCHEDULES
@@ -28,6 +29,7 @@ class Learner:
     unread_by_graphs: ClassVar[tuple[str, ...]] = ("own_parts",)
     policy: Any
     policy_state: Any = None
+    warmup: CriticWarmup | None = None
 
     def __init__(self, setup: Setup, settings: Any, from_replay: bool) -> None:
         self.setup, self.settings = setup, settings
@@ -65,11 +67,17 @@ class Learner:
         self.descents.append(kind(loss, parameters, self.setup, **configured | options))
         return self.descents[-1]
 
+    def warm_up_critic(self) -> None:
+        """The actor is a trained one, and the critic is to catch up with it first."""
+        if self.warmup is None and hasattr(self.settings, "critic_warmup_frames"):
+            self.warmup = CriticWarmup(self)
+
     def _scheduled_descents(self) -> Sequence[Descent]:
         return self.descents
 
     def _logged_by_descents(self) -> dict[str, Any]:
-        return {name: x for descent in self._scheduled_descents() for name, x in descent.logged().items()}
+        logged = {name: x for descent in self._scheduled_descents() for name, x in descent.logged().items()}
+        return logged | ({"train/actor_lr_factor": self.warmup.factor} if self.warmup else {})
 
     @contextmanager
     def _updating(self, so_far: float) -> Iterator[None]:
@@ -77,6 +85,8 @@ class Learner:
         if schedule := SCHEDULES.get(self.settings.lr_schedule):  # any other is the algorithm's to follow
             for descent in self._scheduled_descents():
                 descent.scale_rate(schedule(so_far))
+        if self.warmup and not self.warmup.over:
+            self.warmup.advance(round(so_far * self.setup.total_frames))
         with self.update_graphs.running():
             yield
         self.own_parts.after_update()
@@ -86,11 +96,15 @@ class Learner:
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        return self.own_parts.state_dict()
+        return self.own_parts.state_dict() | (
+            {"warming_up": True} if self.warmup and not self.warmup.over else {}
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not self.own_parts.load_state_dict(state):
             self.update_graphs.forget()
+        if state.get("warming_up"):
+            self.warm_up_critic()
 
     # These are made on first use, when a subclass has finished building.
 

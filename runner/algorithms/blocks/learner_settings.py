@@ -57,6 +57,7 @@ class ActorCriticSettings:
     critic_hidden: list[int] | None = rules.with_default(rules.layer_sizes(optional=True), None)
     actor_lr: float | None = rules.with_default(rules.positive(optional=True), None)
     critic_lr: float | None = rules.with_default(rules.positive(optional=True), None)
+    critic_warmup_frames: int | None = rules.with_default(rules.at_least(0, optional=True), None)
     actor_observations: list[str] | None = rules.with_default(_entries(), None)
     critic_observations: list[str] | None = rules.with_default(_entries(), None)
 

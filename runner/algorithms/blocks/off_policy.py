@@ -72,6 +72,7 @@ class Pace:
 
     init_random_frames: int = rules.at_least(0)
     updates_per_frame: float = rules.repeats()
+    dataset_fraction: float = rules.with_default(rules.rule("from 0 to below 1", lambda x: 0 <= x < 1), 0.5)
 
 
 class Transitions(NamedTuple):
@@ -138,6 +139,13 @@ def build_replay(setup: Setup, settings: Any, on_host: bool) -> ReplayBuffer:
     )
 
 
+def _mixed(collected: TensorDict, shown: TensorDict) -> TensorDict:
+    """Demonstrations end each minibatch. They are drawn uniformly, and weigh as much as the average step."""
+    if "weight" in collected:
+        shown["weight"] = collected["weight"].mean(1, keepdim=True).expand(*shown.shape, 1)
+    return TensorDict.cat([collected.select(*shown.keys(True, True)), shown], dim=1)
+
+
 class OffPolicy(Learner):
     """A subclass gives `build`, which makes `policy` and its other parts, and `learn`: one update.
 
@@ -145,6 +153,7 @@ class OffPolicy(Learner):
     """
 
     unread_by_graphs = ("_frames_learned", "_updates_taken")
+    demonstrations: ReplayBuffer | None = None  # of `dataset=`, for an algorithm that also collects
 
     def __init__(self, setup: Setup, settings: Any) -> None:
         self.init_random_frames = 0 if self.offline else settings.init_random_frames
@@ -219,7 +228,12 @@ class OffPolicy(Learner):
         return copied(self._logged_by_descents()) | self._metric_means.take()
 
     def _learn_from_draw(self, count: int) -> None:
-        sample = self.replay.sample((count, self.settings.minibatch_size))
+        size = own = self.settings.minibatch_size
+        if self.demonstrations:
+            own = max(1, size - round(size * self.settings.dataset_fraction))
+        sample = collected = self.replay.sample((count, own))
+        if self.demonstrations and own < size:
+            sample = _mixed(collected, self.demonstrations.sample((count, size - own)))
         captured = self.update_graphs.capture(self._learn_from_minibatch)
         for update in captured.on_parts(self.transitions(sample), count, split_rows):
             self._updates_taken += 1
@@ -229,7 +243,7 @@ class OffPolicy(Learner):
         if self.prioritized:
             # The one wait for the device. A run that has diverged is stopped by its loss, not here.
             self.replay.update_priority(
-                sample["index"], self._newest_errors[-count:].cpu().nan_to_num(0.0, 0.0)
+                collected["index"], self._newest_errors[-count:, :own].cpu().nan_to_num(0.0, 0.0)
             )
 
     def _learn_from_minibatch(self, minibatch: Transitions) -> Any:

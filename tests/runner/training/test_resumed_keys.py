@@ -94,6 +94,7 @@ OTHERS = {
     "norm": [None, "layer", "batch"],
     "actor_lr": [0.1],
     "critic_lr": [0.1],
+    "critic_warmup_frames": [8],
     "betas": [[0.25, 0.75]],
     "recurrent": ["gru"],
     "max_grad_norm": [0.3],

@@ -95,10 +95,43 @@ def test_an_offline_algorithm_goes_online_with_its_actions_and_critics(offline, 
     ("name", "settings", "message"),
     [
         ("sac", {"normalize_observations": False}, r"normalizer.count is \[\] in that run but absent"),
-        ("redq", {"critics": 3}, r"critics.mlp.linears.0.weight is \[2, 8, 5\] in that run but \[3, 8, 5\]"),
         ("td3", {}, r"policy.actor.mlp.linears.1.weight is \[4, 8\] in that run but \[2, 8\]"),
     ],
 )
 def test_a_mismatch_names_the_tensor_and_both_shapes(name, settings, message):
     with pytest.raises(InputError, match=message):
         started(small("sac", NORMALIZED), name, settings)
+
+
+def moved(algorithm, part, frames):
+    """The largest change of a weight under that name, in one batch of 16 frames that ends at `frames`."""
+    before = algorithm.state_dict()["tensors"]
+    feed(algorithm, rollout(algorithm), frames)
+    after, names = algorithm.state_dict()["tensors"], [x for x in before if x.startswith(part)]
+    return max((after[name] - before[name]).abs().max() for name in names if "normalizer" not in name)
+
+
+def test_a_critic_that_does_not_fit_learns_first_and_a_resume_goes_on_with_that(caplog):
+    settings = {"critics": 3, "critic_warmup_frames": 32}
+    new = started(trained("sac"), "redq", settings)
+    assert "critics.mlp.linears.0.weight is [2, 8, 5] in that run but [3, 8, 5]" in caplog.text
+    assert_close(new.target.copy.state_dict(), new.critics.state_dict())
+    assert moved(new, ("policy", "alpha"), 16) == 0 < moved(new, "critics", 32)
+    resumed = small("redq", NORMALIZED | settings)
+    resumed.load_state_dict(new.state_dict())
+    assert moved(resumed, ("policy", "alpha"), 48) == 0 < moved(resumed, "policy", 64)
+    assert resumed.warmup.factor == 0.5
+    assert feed(resumed, rollout(resumed), 80)["train/actor_lr_factor"] == 1
+    assert "warming_up" not in resumed.state_dict()
+
+
+@pytest.mark.parametrize("graphs", ["off", "check"])
+def test_ppos_actor_waits_for_a_new_critic_and_its_adaptive_rate_does_not_climb_meanwhile(graphs):
+    settings = {"critic_hidden": [5], "critic_warmup_frames": 64, "lr_schedule": "adaptive", "lr": 0.001}
+    new = started(trained("ppo"), "ppo", settings, graphs=graphs)
+    assert [moved(new, "policy", frames) > 0 for frames in range(16, 112, 16)] == [False] * 5 + [True]
+    assert new.descend.rate == pytest.approx(0.001)
+
+
+def test_an_actor_that_comes_with_its_critic_learns_at_once():
+    assert moved(started(trained("sac"), "sac"), "policy", 16) > 0

@@ -1,0 +1,40 @@
+"""Keeps a trained actor from following a critic that has not learned yet."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from runner.algorithms.blocks.temperature import Temperature
+
+AUTO_STEPS, AUTO_SHARE = 3000, 0.25  # by default, so many optimiser steps, or at most that share of the run
+
+
+class CriticWarmup:
+    """For `critic_warmup_frames` the actor stands still. Over as many again, its rate rises to the full one.
+
+    So does a temperature's, which would run away while the policy's entropy cannot answer it.
+    """
+
+    def __init__(self, algorithm: Any) -> None:
+        self._algorithm, self.over = algorithm, False
+        self.factor = torch.zeros((), device=algorithm.setup.device)
+        temperatures = [part.log_alpha for part in vars(algorithm).values() if isinstance(part, Temperature)]
+        for descent in algorithm.descents:
+            descent.restrain([*algorithm.policy.parameters(), *temperatures], self.factor)
+
+    @property
+    def frames(self) -> int:
+        algorithm = self._algorithm
+        if algorithm.settings.critic_warmup_frames is not None:
+            return int(algorithm.settings.critic_warmup_frames)
+        steps = max(1, algorithm.update_graphs.workload.optimiser_steps)
+        learning = max(0, algorithm.setup.total_frames - algorithm.init_random_frames)
+        return round(learning * min(AUTO_SHARE, AUTO_STEPS / steps))
+
+    def advance(self, frames: int) -> None:
+        """To the run's frames that have had their updates."""
+        learned, wait = max(0, frames - self._algorithm.init_random_frames), self.frames
+        self.over = learned >= 2 * wait
+        self.factor.fill_(1.0 if self.over else max(0.0, learned / wait - 1))
