@@ -77,7 +77,7 @@ class DatasetWriter:
                         f"{folder} already holds another run's dataset, or this run's from before it was "
                         "moved or copied; record into a new or empty folder, or use record=null"
                         if run_id
-                        else f"{folder} already holds another run's dataset; record into a new or empty folder"
+                        else f"{folder} already holds another run's dataset; record into a new folder"
                     )
                 require_same(manifest["spaces"], spaces, folder, manifest["env_id"])
                 if cut:
