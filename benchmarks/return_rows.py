@@ -54,6 +54,11 @@ PUBLISHED = {
 SUITES = {
     # The standard suites
     # Grids
+    "ppo_breakout": Row("PPO, MinAtar Breakout", "algo=ppo env=minatar env.id=breakout", 25),
+    "pqn_breakout": Row("PQN, MinAtar Breakout", "algo=pqn env=minatar env.id=breakout", 25),
+    "ppo_doorkey": Row(
+        "PPO, MiniGrid DoorKey-5x5", "algo=ppo env=minigrid env.id=DoorKey-5x5 total_frames=100000", 0.9
+    ),
     # Games and teams
 }
 RECENT = {

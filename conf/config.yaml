@@ -57,6 +57,7 @@ env:
   action_mask: null  # the entry of the observation, or else of `info`, that marks the legal actions
   non_finite: error  # a NaN or infinite observation or reward: error, drop (leave the step out) or warn (use it)
   stagger: false  # rsl_rl: training's first episodes start at random ages, so that time-outs are spread out
+  grid: auto  # what arrays of [height, width] hold: picture, codes or auto (by dtype and bounds); null: uint8 is a picture, the rest numbers
   image_stacks: true  # a uint8 [frames, height, width, channels] observation goes to a CNN; false: to an MLP
   info_keys: []  # entries of `info` to record; their means are logged
 

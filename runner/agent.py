@@ -13,7 +13,7 @@ from runner.config.schema import Config
 from runner.config.typed import convert
 from runner.envs.env import Env
 from runner.envs.run_envs import RunEnvs
-from runner.networks.encoders import without_image_stacks
+from runner.networks.grids import without_image_stacks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +50,7 @@ def build_agent(config: Config, envs: RunEnvs, scratch_dir: Path | None = None) 
         compile=config.compile,
         precision=config.precision,
         scratch_dir=scratch_dir,
+        grid=config.env.grid,
         graphs=config.graphs,
         frames_per_batch=config.collector.frames_per_batch,
         num_envs=config.collector.total_envs * env.rows,

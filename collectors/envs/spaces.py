@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from collectors.batches.layout import FLOAT32, INT64, Field, Key
+from collectors.batches.layout import FLOAT32, INT64, OBSERVATION, Field, Key
 from collectors.errors import SetupError
 
 
@@ -27,6 +27,20 @@ def walk(space: Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, 
         yield path, space
     for name, child in subspaces(space).items():
         yield from walk(child, (*path, name))
+
+
+def unsized(space: Space) -> dict[tuple[Any, ...], Space]:
+    """The leaves that no array can hold, such as text."""
+    arrays = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+    return {path: leaf for path, leaf in walk(space) if not isinstance(leaf, arrays)}
+
+
+def sized(space: Space) -> Space:
+    """Without the entries of a Dict that no array can hold, unless it has no others."""
+    if not (isinstance(space, spaces.Dict) and unsized(space)):
+        return space
+    kept = [(name, sized(part)) for name, part in space.items() if len(unsized(part)) < len([*walk(part)])]
+    return spaces.Dict(kept) if kept else space
 
 
 def _field(space: Space) -> Field:
@@ -47,9 +61,10 @@ def _field(space: Space) -> Field:
 
 
 class FlatSpace:
-    """The leaves of a space, in a fixed order, with the key of each in a batch."""
+    """The leaves of a space, in a fixed order, with the key of each in a batch. Text is not observed."""
 
     def __init__(self, space: Space, root: Key) -> None:
+        space = sized(space) if root == OBSERVATION else space
         found = list(walk(space))
         self.space = space
         self.paths = [path for path, _ in found]

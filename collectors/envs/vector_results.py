@@ -13,7 +13,7 @@ from collectors.batches.arrays import Array, torch_dtype
 from collectors.batches.layout import BOOL, OBSERVATION
 from collectors.envs.interface import name_of
 from collectors.envs.results import ResultChecks, Rule, as_array, shown
-from collectors.envs.spaces import FlatSpace
+from collectors.envs.spaces import FlatSpace, unsized
 
 
 def is_per_env(value: Any) -> bool:
@@ -110,17 +110,23 @@ class CheckedEnv(gym.Wrapper):
         super().__init__(env)
         self._checks = ResultChecks(name_of(env), FlatSpace(env.observation_space, OBSERVATION), index)
         self._staged = False
+        self._has_unsized = bool(unsized(env.observation_space))  # which Gymnasium may be unable to stack
+        self.observation_space = self._checks.observations.space
+
+    def _sized(self, result: Any) -> Any:
+        flat = self._checks.observations
+        return (flat.join(flat.split(result[0])), *result[1:]) if self._has_unsized else result
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         result = self.env.reset(seed=seed, options=options)
         self._checks.reset(result, 0)
         self._staged = self._staged or self._checks.stage(1)  # for the sake of its faster check
-        return result
+        return self._sized(result)
 
     def step(self, action: Any) -> Any:
         result, checks = self.env.step(action), self._checks
         checks.step += 1
-        result = checks.transition(result, 0)
+        result = self._sized(checks.transition(result, 0))
         if not (result[2] or result[3]):
             return result
         # Gymnasium keeps these by reference while it resets the env, which may write over them.

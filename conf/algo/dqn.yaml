@@ -26,6 +26,7 @@ algo:
   residual: false
   norm: null
   activation: relu
+  encoder: auto  # for pictures and grids: auto, mlp or cnn
   network:
     _target_: null
   replay:

@@ -21,6 +21,7 @@ algo:
   residual: false
   norm: layer
   activation: relu
+  encoder: auto  # for pictures and grids: auto, mlp or cnn
   network:
     _target_: null
 

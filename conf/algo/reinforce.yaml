@@ -32,6 +32,7 @@ algo:
   baseline: true
   actor_observations: null
   critic_observations: null
+  encoder: auto  # for pictures and grids: auto, mlp or cnn
   network:
     _target_: null
 

@@ -31,6 +31,7 @@ algo:
   activation: relu
   actor_observations: null
   critic_observations: null
+  encoder: auto  # for pictures and grids: auto, mlp or cnn
   network:
     _target_: null
   replay:

@@ -30,6 +30,7 @@ class Setup:
     num_envs: int | None = None  # in all
     batch_device: torch.device | None = None  # of a tensor env that this process steps
     frames_per_batch: int = 2048
+    grid: str | None = "auto"  # what the observation's arrays hold, as `env.grid` says
 
 
 @dataclass(frozen=True)

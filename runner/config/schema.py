@@ -77,6 +77,7 @@ class EnvConfig:
     info_keys: tuple[str, ...]
     action_bound: float | None = None
     stagger: bool = False
+    grid: Literal["auto", "picture", "codes"] | None = "auto"
     action_mask: str | None = None
     non_finite: Literal["error", "drop", "warn"] = "error"
     suite: str | None = None

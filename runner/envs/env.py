@@ -18,7 +18,7 @@ from collectors.envs.actions import with_action_bound
 from collectors.envs.interface import require_distinct
 from collectors.envs.mask_wrappers import with_action_mask
 from collectors.envs.recipe import backend_named
-from collectors.envs.spaces import FlatSpace, walk
+from collectors.envs.spaces import FlatSpace, sized, unsized, walk
 from collectors.envs.suites import task_of
 from collectors.errors import InputError, InputTypeError
 from runner.config.saved import is_python_env
@@ -54,6 +54,9 @@ class Env:
     is_atari: bool
     statistics: WrapperStatistics
     agents: tuple[str, ...] = ()  # of a PettingZoo env
+    left_out: dict[tuple[Any, ...], gym.Space] = dataclasses.field(
+        default_factory=dict
+    )  # entries such as text
 
     @property
     def rows(self) -> int:
@@ -85,8 +88,11 @@ class Env:
         core = type(found.env.unwrapped)
         is_atari = any(kind.__module__.startswith(("ale_py", "envpool.atari")) for kind in core.__mro__)
         is_atari |= core.__name__ == "AtariGymnasiumEnvPool"
-        spaces = found.observation_space, found.action_space
-        return cls(recipe, *spaces, found.device, is_atari, statistics, found.agents)
+        spaces, left_out = (
+            (sized(found.observation_space), found.action_space),
+            unsized(found.observation_space),
+        )
+        return cls(recipe, *spaces, found.device, is_atari, statistics, found.agents, left_out=left_out)
 
 
 def recipe_of(config: EnvConfig, factory: EnvFactory | None) -> EnvRecipe:

@@ -4,44 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from collectors.envs import spaces
 from collectors.envs.action_masks import mask_in
 from collectors.errors import InputError, InputTypeError
+from runner.networks.grids import SMALLEST_GRID, Grid, holds, layout, one_hot_codes, side_of
 from runner.networks.nested import Entries, Observation, only, only_space, subspaces
-from runner.storage.migrations import FlatBox
 
 EncoderFactory = Callable[[gym.Space], nn.Module]
-
-
-def is_image(space: gym.Space) -> bool:
-    """A uint8 Box of `[height, width]`, with or without channels before or after, or a stack of those."""
-    if not isinstance(space, gym.spaces.Box) or isinstance(space, FlatBox):
-        return False
-    return space.dtype == np.uint8 and len(space.shape) in (2, 3, 4)
-
-
-def has_images(space: gym.Space, values: int = 0) -> bool:
-    """Whether any part of the space is an image, of so many values or more."""
-    return any(is_image(leaf) and math.prod(leaf.shape or ()) >= values for _, leaf in spaces.walk(space))
-
-
-def without_image_stacks(space: gym.Space) -> gym.Space:
-    """An equal space, whose `[frames, height, width, channels]` parts are not taken for images."""
-    if parts := [(name, without_image_stacks(part)) for name, part in spaces.subspaces(space).items()]:
-        return (
-            gym.spaces.Dict(parts)
-            if isinstance(space, gym.spaces.Dict)
-            else gym.spaces.Tuple(dict(parts).values())
-        )
-    if isinstance(space, gym.spaces.Box) and is_image(space) and len(space.shape) == 4:
-        return FlatBox(space.low, space.high, dtype=np.uint8)
-    return space
+LARGE_SIDE = 36  # cells, from which the strides of Mnih et al. fit
 
 
 class Vector(nn.Module):
@@ -49,6 +25,22 @@ class Vector(nn.Module):
         if observation.dim() != 2:
             observation = observation.reshape(observation.shape[0], -1)
         return observation.float()
+
+
+class Pixels(Vector):
+    """A picture for an MLP, scaled to at most 1."""
+
+    def __init__(self, space: gym.spaces.Box) -> None:
+        super().__init__()
+        self.scale, self.size = _scale_of(space), math.prod(space.shape)
+
+    def forward(self, observation: Tensor) -> Tensor:
+        return super().forward(observation) * self.scale
+
+
+def _scale_of(space: gym.spaces.Box) -> float:
+    high = float(space.high.max())
+    return 1 / high if holds(space) == "picture" and 1 < high < np.finfo(np.float32).max else 1.0
 
 
 class OneHot(nn.Module):
@@ -73,12 +65,9 @@ class CNN(nn.Module):
 
     def __init__(self, space: gym.spaces.Box) -> None:
         super().__init__()
-        frames, *shape = (1, 1, *space.shape)[-4:]
-        self.shape, self.channels_last = (frames, *shape), shape[2] < shape[0]
-        channels, height, width = (shape[2], *shape[:2]) if self.channels_last else shape
-        channels *= frames
-        self.scale = 1 / max(float(space.high.max()), 1.0)
-        large = min(height, width) >= 36
+        self.shape, self.scale = (1, 1, *space.shape)[-4:], _scale_of(space)
+        self.channels_last, channels, height, width = layout(space.shape, holds(space) == "picture")
+        large = min(height, width) >= LARGE_SIDE
         plan = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)] if large else [(16, 3, 2, 1), (32, 3, 2, 1)]
         self.layers = nn.Sequential()
         for filters, kernel, stride, padding in plan:
@@ -98,6 +87,40 @@ class CNN(nn.Module):
         if self.channels_last:
             image = image.permute(0, 1, 4, 2, 3)
         return self.layers(image.flatten(1, 2).float() * self.scale)
+
+
+class GridCNN(nn.Module):
+    """One 3x3 convolution of 16 channels (Young and Tian, 2019). It has no stride, as every cell counts.
+
+    It is a linear layer on each patch, which a compiled graph runs faster than torch's convolution.
+    """
+
+    codes: Tensor
+
+    def __init__(self, space: gym.spaces.Box) -> None:
+        super().__init__()
+        self.shape = (1, 1, *space.shape)[-4:]
+        self.channels_last, channels, height, width = layout(space.shape, is_picture=False)
+        self.register_buffer("codes", torch.tensor(one_hot_codes(space)).float(), persistent=False)
+        self.channels = channels * (len(self.codes) or 1)
+        self.padding = int(min(height, width) < SMALLEST_GRID)
+        self.filters = nn.Linear(3 * 3 * self.channels, 16)
+        nn.init.kaiming_normal_(self.filters.weight, nonlinearity="relu")
+        nn.init.zeros_(self.filters.bias)
+        self.size = 16 * (height + 2 * self.padding - 2) * (width + 2 * self.padding - 2)
+
+    def forward(self, grid: Tensor) -> Tensor:
+        order = (0, 2, 3, 1, 4) if self.channels_last else (0, 3, 4, 1, 2)
+        cells = (
+            grid.reshape(-1, *self.shape).permute(order).float()
+        )  # [batch, height, width, frames, channels]
+        if self.codes.numel():
+            cells = (cells.unsqueeze(-1) == self.codes).float()
+        rows = cells.flatten(2)
+        if self.padding:
+            rows = nn.functional.pad(rows, (self.channels, self.channels, 1, 1))
+        patches = rows.unfold(1, 3, 1).unfold(2, 3 * self.channels, self.channels)
+        return self.filters(patches.reshape(-1, self.filters.in_features)).relu().view(-1, self.size)
 
 
 class Concatenate(nn.Module):
@@ -182,9 +205,9 @@ def build_encoder(
         built = {name: build_encoder(part) for name, part in parts.items()}
         sizes = [size for _, size in built.values()]
         return Concatenate({name: encoder for name, (encoder, _) in built.items()}), sum(sizes)
-    if isinstance(space, gym.spaces.Box) and is_image(space):
-        cnn = CNN(space)
-        return cnn, cnn.size
+    if holds(space):
+        of_array = _class_for_array(space)(space)
+        return of_array, of_array.size
     if isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary):
         return Vector(), math.prod(space.shape)
     if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
@@ -194,6 +217,24 @@ def build_encoder(
         f"no network takes the observation space {space}; wrap the env so that it observes a Box, Discrete, "
         "MultiDiscrete or MultiBinary, or a Dict or Tuple of those"
     )
+
+
+def _class_for_array(space: Any) -> Any:
+    if isinstance(space, Grid) and not space.convolved:
+        return Pixels
+    return CNN if holds(space) == "picture" or side_of(space) >= LARGE_SIDE else GridCNN
+
+
+def describe_encoder(space: Any) -> str:
+    """In words, what `build_encoder` makes of one entry."""
+    if not holds(space):
+        return "one-hot" if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete) else "flattened"
+    kind = _class_for_array(space)
+    if holds(space) == "picture":
+        return f"{'CNN' if kind is CNN else 'flattened'} (a picture, divided by {1 / _scale_of(space):g})"
+    if kind is GridCNN and (codes := one_hot_codes(space)):
+        return f"CNN (a grid of {len(codes)} codes, one-hot)"
+    return f"CNN (a grid of {'flags' if space.high.max() == 1 and holds(space) == 'codes' else holds(space)})"
 
 
 def _blank_observations(space: gym.Space, count: int) -> Observation:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from runner.learners import current_learners
-from runner.networks.encoders import EncoderFactory, is_image, without_image_stacks
+from runner.networks.encoders import EncoderFactory
+from runner.networks.grids import holds, without_image_stacks
 from runner.networks.nested import Observation, subspaces
 
 LIMIT = 10.0  # in standard deviations
@@ -75,13 +76,18 @@ class PerPart(nn.Module):
 def build_normalizer(
     space: gym.Space, enabled: bool, network: EncoderFactory | None = None
 ) -> RunningMoments | PerPart | Unchanged:
-    """Boxes are standardised. Images, booleans and discrete observations are left as they are.
+    """Boxes are standardised. Pictures, grids of codes, booleans and discrete observations are not.
 
     A user's own `network` gets a stack of colour frames standardised, as it does any other array of numbers.
     """
     space = space if network is None else without_image_stacks(space)
     if enabled and (parts := subspaces(space)):
         return PerPart(parts)
-    if enabled and isinstance(space, gym.spaces.Box) and space.dtype != bool and not is_image(space):
+    if (
+        enabled
+        and isinstance(space, gym.spaces.Box)
+        and space.dtype != bool
+        and holds(space) in (None, "numbers")
+    ):
         return RunningMoments(space.shape)
     return Unchanged()

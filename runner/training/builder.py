@@ -31,6 +31,7 @@ from runner.training.fine_tuning import initialize
 from runner.training.hindsight import connect_hindsight
 from runner.training.intervals import Intervals
 from runner.training.live_run import LiveRun
+from runner.training.observations import report_encoders
 from runner.training.reporting import Reporting
 from runner.training.request import Request
 from runner.training.resuming import State, resume
@@ -106,6 +107,7 @@ def _agent(config: Config, request: Request, resources: ExitStack) -> Agent:
         agent = build_agent(config, envs, scratch)
     check_source(agent)
     connect_hindsight(agent, resources)
+    report_encoders(agent)
     warn_of_tiny_minibatches(agent)
     return agent
 

@@ -12,7 +12,6 @@ from runner.config.dotted_keys import flatten
 from runner.distributed.share import Share
 from runner.envs.run_envs import trained_task
 from runner.envs.task import NORMALIZATION, OBSERVATION_BOUNDS, differences
-from runner.networks.encoders import is_image
 from runner.storage.checkpoints import STATE, Checkpoints, read_state
 from runner.training.transfer import transfer
 
@@ -26,6 +25,7 @@ SHAPE_KEYS = (
     "algo.residual",
     "algo.norm",
     "algo.network",
+    "algo.encoder",
     "algo.normalize_observations",
     "algo.recurrent",
     "algo.dueling",
@@ -92,8 +92,9 @@ def _load(agent: Agent, state: dict[str, Any], differing: dict[str, Any]) -> Non
     try:
         transfer(agent.algorithm, state["algorithm"])
     except InputError as error:
-        stacks = any(is_image(x) and len(x.shape) == 4 for _, x in walk(agent.env.observation_space))
-        settings = theirs(*SHAPE_KEYS, "algo.activation", *["env.image_stacks"] * stacks)
+        dims = max(len(leaf.shape) for _, leaf in walk(agent.env.observation_space))
+        of_arrays = ["env.grid"] * (dims > 1) + ["env.image_stacks"] * (dims == 4)
+        settings = theirs(*SHAPE_KEYS, "algo.activation", *of_arrays)
         remedy = f"that run has {settings}" if settings else "use its kind of algorithm, networks and spaces"
         raise InputError(f"{error}; {remedy}") from None
     if activation := theirs("algo.activation"):

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import secrets
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,11 @@ from runner.datasets.loading import Dataset, fill, open_dataset
 from runner.distributed.run_totals import RunTotals
 from runner.distributed.share import Share
 from runner.metrics.experience import ExperienceMetrics
-from runner.networks.encoders import has_images
+from runner.networks.grids import has_images
 from runner.storage.run_folder import RECORDING
 from runner.tracking.interface import RunInfo
 from runner.training.lag import lag_options
+from runner.training.observations import warn_of_codes
 from runner.training.sources import CollectorSource, DatasetSource, DataSource
 from runner.training.speed import acting_options
 
@@ -113,6 +115,7 @@ def _collector_source(agent: Agent, run: RunInfo, share: Share, resources: ExitS
         config.collector.total_envs, agent.env.agents, config.env.info_keys, config.env.stagger
     )
     source = CollectorSource(metrics, recorder, RunTotals(share))
+    source.check_first = partial(warn_of_codes, agent)
     name, own_options = COLLECTORS[config.collector.kind]
     options = {key: getattr(config.collector, key) for key in SHARED_OPTIONS + own_options}
     options |= lag_options(config.collector, algorithm, setup.device, agent.env.rows)
@@ -164,7 +167,7 @@ def policy_devices(agent: Agent) -> torch.device | list[torch.device] | None:
         return None
     # A small network's step costs less on the CPU than its trip to the accelerator. Ray's actors have
     # no accelerator unless they reserve one.
-    stays = has_images(setup.observation_space)
+    stays = has_images(setup.observation_space, setup.grid)
     return setup.device if stays and config.collector.kind != "ray" else torch.device("cpu")
 
 

@@ -1,6 +1,6 @@
 """Where the loop's frames come from: a collector, or for an offline algorithm, a count of its updates."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ class CollectorSource:
     why_eager: str | None = None  # for acting that could have been captured
     acts_during_update = False  # in this process, while a device works through the update
     waits_for: torch.device | None = None  # the update's device, if the next rollout must wait for it
+    check_first: Callable[[TensorDict], None] | None = None  # given the first batch
 
     def __init__(self, metrics: ExperienceMetrics, recorder: DatasetWriter | None, totals: RunTotals) -> None:
         self._metrics, self._recorder, self._totals = metrics, recorder, totals
@@ -43,6 +44,9 @@ class CollectorSource:
 
     def observe(self, batch: TensorDict) -> None:
         """Called before the batch goes to the learner's device, from where reading it would mean waiting."""
+        if self.check_first is not None:
+            self.check_first(batch)
+            self.check_first = None
         self._metrics.add(batch, self.policy_version)
         if self._recorder is not None:
             self._recorder.write(batch.cpu())

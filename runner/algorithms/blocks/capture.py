@@ -14,7 +14,7 @@ from collectors.capture.workload import Workload
 from runner.algorithms.blocks.descent import Descent
 from runner.algorithms.blocks.sizes import count_in
 from runner.algorithms.interface import Setup
-from runner.networks.encoders import has_images
+from runner.networks.grids import has_images
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def executor_for(algorithm: Any, updates: float | None) -> Executor:
 
 
 def has_large_images(setup: Setup) -> bool:
-    return has_images(setup.observation_space, LARGE_IMAGE)
+    return has_images(setup.observation_space, setup.grid, LARGE_IMAGE)
 
 
 def _owners(algorithm: Any) -> dict[str, object]:

@@ -38,7 +38,7 @@ class Learner:
         self.critic_lr = rules.optional(settings, "critic_lr") or settings.lr
         self.descents: list[Descent] = []
         with seeded(setup.seed):
-            self.build(architecture(settings, setup.observation_space))
+            self.build(architecture(settings, setup.observation_space, setup.grid))
 
     def build(self, plan: Architecture) -> None:
         """Make `policy`, the other networks and the optimisers, as attributes and on `setup.device`."""

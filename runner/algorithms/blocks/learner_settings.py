@@ -12,6 +12,7 @@ import gymnasium as gym
 from collectors.errors import InputError
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.schedules import SCHEDULES
+from runner.networks.grids import ENCODERS, with_grids
 from runner.networks.mlp import ACTIVATIONS
 from runner.networks.nested import Entries, subspaces
 from runner.networks.norms import NORMS
@@ -43,6 +44,7 @@ class LearnerSettings:
     activation: str = rules.one_of(ACTIVATIONS)
     norm: str | None = rules.with_default(rules.one_of(NORMS, optional=True), None)
     residual: bool = rules.with_default(rules.flag(), False)
+    encoder: str = rules.with_default(rules.one_of(ENCODERS), "auto")
     network: Any = rules.factory()
 
     def __post_init__(self) -> None:
@@ -62,7 +64,12 @@ class ActorCriticSettings:
     critic_observations: list[str] | None = rules.with_default(_entries(), None)
 
 
-def architecture(settings: Any, space: gym.Space) -> Architecture:
+def architecture(settings: Any, space: gym.Space, grid: str | None = "auto") -> Architecture:
+    encoder = rules.optional(settings, "encoder") or "auto"
+    if settings.network is None:
+        space = with_grids(space, grid, encoder, settings.normalize_observations)
+    elif encoder != "auto":
+        raise InputError(f"algo.encoder={encoder} and algo.network each name the encoder; give only one")
     actor, critic = (_chosen(settings, name, space) for name in ("actor_observations", "critic_observations"))
     layers = {x: rules.optional(settings, x) for x in ("actor_hidden", "critic_hidden", "residual", "norm")}
     return Architecture(

@@ -20,6 +20,7 @@ REFUSED = {
     "env.action_repeat": "2",
     "env.action_bound": "2",
     "env.action_mask": "legal",
+    "env.grid": "codes",
 }
 # A resumed run builds its envs, collector, loggers and executor from the config alone.
 IN_NO_CHECKPOINT = """
