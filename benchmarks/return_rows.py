@@ -53,6 +53,17 @@ PUBLISHED = {
 }
 SUITES = {
     # The standard suites
+    "sac_dmc": Row(
+        "SAC, DeepMind Control cartpole-swingup, 100k simulator steps",
+        "algo=sac env=dmc env.id=cartpole-swingup total_frames=50000 eval.episodes=20",
+        840,
+        published="860",
+    ),
+    "ppo_popgym": Row(
+        "PPO with a GRU, POPGym RepeatPreviousEasy",
+        "algo=ppo env=popgym env.id=RepeatPreviousEasy total_frames=300000",
+        0.95,
+    ),
     # Grids
     "ppo_breakout": Row("PPO, MinAtar Breakout", "algo=ppo env=minatar env.id=breakout", 25),
     "pqn_breakout": Row("PQN, MinAtar Breakout", "algo=pqn env=minatar env.id=breakout", 25),

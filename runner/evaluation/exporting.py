@@ -38,6 +38,8 @@ def export_policy(
     run = load_run(run_dir, checkpoint, "cpu", env, open_envs=RunEnvs.never_stepped)
     policy = StandalonePolicy(run).eval().requires_grad_(False)
     description = {"name": run.config.name, "frames": run.frames, **policy.description()}
+    if (repeat := run.config.env.action_repeat) > 1:
+        description["action_repeat"] = repeat
     try:
         content = WRITERS[path.suffix](_traced(policy), description)
     except Exception as error:  # torch has many classes for code that it cannot trace, and no common one

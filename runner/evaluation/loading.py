@@ -122,6 +122,7 @@ class TrainedPolicy:
     def __init__(self, agent: Agent, deterministic: bool = True) -> None:
         algorithm, setup = agent.algorithm, agent.setup
         self.module, self._device = algorithm.policy, setup.device
+        self.action_repeat = agent.config.env.action_repeat  # which `make_env` applies
         self._recipe = dataclasses.replace(agent.envs.evaluation.recipe, shared=None)
         space = only_space(setup.observation_space, getattr(self.module, "observation_entries", None))
         self._entries = list(space.keys()) if isinstance(space, gym.spaces.Dict) else []

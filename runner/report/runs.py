@@ -178,7 +178,7 @@ def algo_that_ran(option: str, target: str | None) -> str:
 def _env_that_ran(option: str, env_id: str) -> str:
     """`env.id=Pendulum-v1` alone leaves `env=cartpole` chosen."""
     options = _built_in("env")
-    if option not in options or options[option].get("id") in (env_id, "???"):
+    if option not in options or options[option].get("id") in (env_id, "???") or "suite" in options[option]:
         return option
     alike = {
         x.get("id"): name for name, x in options.items() if x.get("backend") == options[option].get("backend")

@@ -30,6 +30,8 @@ def connect_hindsight(agent: Agent, resources: ExitStack) -> None:
         raise InputError(
             f"{given} cannot be combined with env.backend={config.backend}; use one of {fitting}"
         )
+    if config.action_repeat > 1:
+        raise InputError(f"{given} recomputes the reward of one step, and so needs env.action_repeat=1")
     with random_state.kept():
         env = agent.env.recipe.make()
         resources.callback(close_env, env, config.id)

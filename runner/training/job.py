@@ -55,6 +55,7 @@ class Job:
             "status": "interrupted",
             "name": launch.config["name"],
             "frames": 0,
+            "env_steps": 0,
             "train_seconds": 0.0,
             "eval/return_mean": None,
             "eval/return_std": None,

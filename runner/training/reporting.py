@@ -29,7 +29,7 @@ class Reporting:
     def begin_row(self) -> None:
         """With what has been collected, which needs no wait for the update."""
         source = self._run.source
-        self._begun = {"frames": self._run.frames} | source.metrics() | source.counters()
+        self._begun = self._counts() | source.metrics() | source.counters()
 
     def finish_begun_row(self) -> None:
         if self._begun:
@@ -55,7 +55,7 @@ class Reporting:
     def summary(self) -> dict[str, Any]:
         run = self._run
         return {
-            "frames": run.frames,
+            **self._counts(),
             "train_seconds": run.seconds_to_last_update,
             **{name: x if math.isfinite(x) else None for name, x in run.score.items()},
             **{name: n for name, n in run.source.counters().items() if name.startswith("copies/")},
@@ -63,6 +63,11 @@ class Reporting:
             "graphs/acting": run.source.graphs(),
             "time": run.watch.shares(run.learners.seconds),
         }
+
+    def _counts(self) -> dict[str, float]:
+        """As in papers, a repeat that an episode's end has cut short counts in full."""
+        frames = self._run.frames
+        return {"frames": frames, "env_steps": frames * self._run.agent.config.env.action_repeat}
 
     def _rate(self) -> float:
         frames, seconds = self._rate_since

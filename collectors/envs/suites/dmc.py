@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import redirect_stderr
 from types import ModuleType
 from typing import Any
 
@@ -9,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from collectors.errors import SetupError
 from collectors.runtime.imports import import_extra
 
 
@@ -20,8 +22,10 @@ def tasks() -> dict[str, EnvSpec]:
 def _suite() -> ModuleType:
     """It settles on a way to render as it is imported, and by itself takes one that needs a display."""
     import_extra("dm_control", "dmc")
-    if sys.platform == "linux" and not {"DISPLAY", "MUJOCO_GL"} & os.environ.keys():
-        os.environ["MUJOCO_GL"] = "egl"
+    with redirect_stderr(sys.__stderr__):  # it would close a redirected stream when logging is next set up
+        import_extra("absl.logging", "dmc")
+    headless = sys.platform == "linux" and "DISPLAY" not in os.environ
+    if headless and os.environ.setdefault("MUJOCO_GL", "egl") == "egl":
         try:
             return import_extra("dm_control.suite", "dmc")
         except Exception:  # PyOpenGL fails in many ways where there is no EGL
@@ -67,10 +71,9 @@ class Control(gym.Env):
         return _vector(result), float(result.reward), terminated, result.last() and not terminated, {}
 
     def render(self) -> Any:
+        if os.environ.get("MUJOCO_GL") == "disable":
+            raise SetupError("MuJoCo has no OpenGL to render with; install EGL, or set MUJOCO_GL=osmesa")
         return self.physics.render(*self._view)
-
-    def close(self) -> None:
-        self._env.close()
 
 
 def _vector(result: Any) -> np.ndarray:

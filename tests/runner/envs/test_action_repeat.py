@@ -1,0 +1,90 @@
+"""`env.action_repeat`. An episode of the clock has 7 steps, and step number t pays t."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from mpe2 import simple_spread_v4
+
+from collectors.envs.action_repeat import with_action_repeat
+from runner import evaluate_policy, export_policy, load_policy
+from runner.envs.task import Task, differences
+
+
+class Clock(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 7, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.time, self.actions = 0, []
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.time += 1
+        self.actions.append(action)
+        return np.float32([self.time]), float(self.time), self.time == 7, False, {"time": self.time}
+
+
+gym.register("RepeatedClock-v0", Clock)
+CLOCK = ("env=gym", f"env.id={__name__}:RepeatedClock-v0", "env.action_repeat=3", "eval.episodes=1")
+CLOCK += ("total_frames=12", "collector.frames_per_batch=12", "collector.num_envs=2", "algo.epochs=1")
+
+
+@pytest.mark.parametrize(
+    ("limit", "last"), [(99, (7, 7, True, False, {"time": 7})), (5, (5, 4 + 5, False, True, {"time": 5}))]
+)
+def test_rewards_are_summed_and_the_end_of_an_episode_cuts_a_repeat_short(limit, last):
+    (env := with_action_repeat(gym.wrappers.TimeLimit(clock := Clock(), limit), 3)).reset()
+    result = env.step(1)
+    assert result == (3, 1 + 2 + 3, False, False, {"time": 3})
+    while not any(result[2:4]):
+        result = env.step(0)
+    assert (result, clock.actions) == (last, [1, 1, 1, 0, 0, 0, 0][:limit])
+
+
+def test_a_team_gets_the_sum_of_each_agents_rewards():
+    plain, repeated = (simple_spread_v4.parallel_env(max_cycles=5) for _ in range(2))
+    repeated = with_action_repeat(repeated, 3)
+    plain.reset(seed=0), repeated.reset(seed=0)
+    actions = dict.fromkeys(plain.agents, 1)
+    for count in (3, 2):
+        steps = [plain.step(actions) for _ in range(count)]
+        _, rewards, _, truncated, _ = repeated.step(actions)
+        assert rewards == pytest.approx({agent: sum(step[1][agent] for step in steps) for agent in actions})
+        assert truncated == dict.fromkeys(actions, count == 2)
+
+
+def test_training_resuming_evaluation_and_a_loaded_policy_agree_on_the_repeat(train, resume):
+    stack = "env.wrappers=[{_target_:gymnasium.wrappers.FrameStackObservation,stack_size:2}]"
+    run = train(*CLOCK, stack, "env.backend=sync")
+    assert resume(run, "total_frames=24").summary["env_steps"] == 72
+    assert (run.column("frames"), run.column("env_steps")) == ([12, 24], [36, 72])
+    for kind in ("train", "eval"):
+        assert (run.rows[-1][f"{kind}/return_mean"], run.rows[-1][f"{kind}/length_mean"]) == (28, 3)
+    assert evaluate_policy(run.folder)["eval/length_mean"] == 3
+    policy = load_policy(run.folder)
+    observation, _ = (env := policy.make_env()).reset()
+    assert (policy.action_repeat, env.step(policy(observation))[0].tolist()) == (3, [[0], [3]])
+
+
+@pytest.mark.slow
+def test_an_exported_policy_says_how_long_to_hold_an_action(train, tmp_path):
+    assert export_policy(train(*CLOCK).folder, tmp_path / "policy.pt2")["action_repeat"] == 3
+
+
+def test_another_repeat_is_another_task():
+    older, one, two = (
+        Task.of(keys, False) for keys in ({}, {"env.action_repeat": 1}, {"env.action_repeat": 2})
+    )
+    assert (differences(older, one), [*differences(one, two)]) == ({}, ["action_repeat"])
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("env.backend=native", "into the next episode"),
+        ("env.action_mask=legal", "has ruled out"),
+        ("env.action_repeat=0", "use 1 or more"),
+    ],
+)
+def test_a_repeat_that_cannot_work_is_refused(train, override, cause):
+    run = train(*CLOCK, override)
+    assert (run.status, cause in run.err) == (1, True)
