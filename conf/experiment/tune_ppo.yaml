@@ -1,11 +1,14 @@
 # @package _global_
 # Optuna searches PPO's learning rate and epochs for the best return on a short budget.
-# It needs the sweep extra.
+# It needs the sweep extra. Add seed=0,1,2 to score each trial by a mean, and
+# hydra.sweeper.pruner=median to stop the poor ones early.
 defaults:
   - override /algo: ppo
   - override /hydra/sweeper: optuna
 
 total_frames: 20000
+eval:
+  every_frames: 4096
 
 hydra:
   mode: MULTIRUN

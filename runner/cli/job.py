@@ -10,18 +10,25 @@ from omegaconf import DictConfig
 
 from collectors.runtime.imports import import_for_good
 from runner.cli.exit_codes import print_failure
+from runner.cli.pruning import MedianRule, Pruner
 from runner.cli.signals import StopSignals
 from runner.config.launch import Launch, Sweep
 from runner.tracking.weights_and_biases import leaving_no_trace
 from runner.training.job import Job
 
 
-def run_job(hydra_config: DictConfig, sweep: Sweep | None = None) -> float | None:
+def run_job(
+    hydra_config: DictConfig, sweep: Sweep | None = None, rule: MedianRule | None = None
+) -> float | None:
     """The evaluation return, a sweeper's objective; NaN without one, and None if it did not finish."""
     with StopSignals() as signals:
         try:
+            launch = Launch.of(hydra_config, sweep)
+            pruners = [Pruner(rule, launch.folder, signals)] if rule else []
+            if any(pruner.skips_job for pruner in pruners):
+                return None
             with leaving_no_trace():  # a W&B service that has failed one job is not left to the next
-                summary = Job(Launch.of(hydra_config, sweep), signals, logging.root, import_for_good).run()
+                summary = Job(launch, signals, logging.root, import_for_good, callbacks=pruners).run()
         except KeyboardInterrupt:
             summary = {"status": "interrupted"}
         except (Exception, SystemExit) as error:

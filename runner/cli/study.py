@@ -5,8 +5,10 @@ Hydra's own plugin needs an Optuna from 2022, which today's SQLAlchemy has left 
 
 import dataclasses
 import math
+import shlex
 import statistics
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,15 +28,14 @@ from collectors.errors import InputError
 from collectors.runtime.checks import require_count, require_fraction, require_one_of
 from collectors.runtime.files import write_whole
 from runner.cli import search_space, sweep_folder
+from runner.cli.pruning import MedianRule
 from runner.config.composer import parse
+from runner.config.overrides import OPEN_GROUPS
 from runner.config.sweep_options import StudySettings
+from runner.config.text import dump_yaml
 
 JOB = "onecopy_job"  # a trial's attribute: its sweep, its number in it, and its overrides
-SEEDS_ARE_SEARCHED = (
-    "Warning: each trial runs on one of the seeds, so the best settings may only have had a lucky one. Use "
-    "hydra/sweeper/sampler=grid, which runs all settings on every seed; or search with one seed, and then "
-    "compare the best few in a sweep over seeds."
-)
+LUCK = "The best trial was partly lucky, so do not report its return. Run its settings on new seeds:"
 
 Launcher = Callable[[Sequence[Sequence[str]], int], Sequence[JobReturn]]
 
@@ -42,25 +43,22 @@ Launcher = Callable[[Sequence[Sequence[str]], int], Sequence[JobReturn]]
 class Study:
     def __init__(self, config: DictConfig, folder: Path, loader: ConfigLoader) -> None:
         """Refuses what it can before anything is written."""
-        self._config, self._folder = config, folder
+        self._config, self._folder, self._loader = config, folder, loader
         self._settings = settings = config.hydra.sweeper
-        known = [x.name for x in dataclasses.fields(StudySettings) if x.name not in ("_target_", "defaults")]
-        if unknown := [key for key in settings if key not in (*known, "_target_")]:
-            raise InputError(f"unknown key hydra.sweeper.{unknown[0]}; use any of {', '.join(known)}")
-        require_one_of("hydra.sweeper.direction", settings.direction, ("maximize", "minimize"))
-        require_count("hydra.sweeper.n_trials", settings.n_trials)
-        require_count("hydra.sweeper.n_jobs", settings.n_jobs)
-        require_fraction("hydra.sweeper.max_failure_rate", settings.max_failure_rate)
+        _check(config)
         older = {key: search_space.as_sweep(entry) for key, entry in (settings.search_space or {}).items()}
         in_file = [f"{key}={value}" for key, value in (settings.params or older).items()]
-        typed: Any = OmegaConf.to_container(
-            config.hydra.overrides.task
-        )  # each trial resolves its own ${seed}
+        typed: Any = OmegaConf.to_container(config.hydra.overrides.task)  # each job resolves its own ${seed}
         by_key = {x.get_key_element(): x for x in map(parse, [*in_file, *typed])}
         searched = {key: x for key, x in by_key.items() if x.is_sweep_override()}
         for override in searched.values():
             override.config_loader = loader  # which lists the options for glob()
         self._fixed = {key: x for key, x in by_key.items() if key not in searched}
+        listed = "seed" in searched and not searched["seed"].is_interval_sweep()
+        self._seeds = search_space.grid_values(searched.pop("seed")) if listed else []
+        self._sign = sign = 1 if settings.direction == "maximize" else -1
+        after = settings.prune_after_trials, settings.prune_after_frames
+        self.rule = MedianRule(folder, len(self._seeds) or 1, sign, *after) if settings.pruner else None
         self._space = {key: search_space.distribution(x) for key, x in searched.items()}
         self._grid, self._total = None, settings.n_trials
         if get_method(settings.sampler._target_) is GridSampler:
@@ -68,10 +66,8 @@ class Study:
             self._total = min(self._total, math.prod(map(len, self._grid.values())))
 
     def run(self, launch: Launcher, sweep_id: str) -> bool:
-        """Whether every trial that it launched gave a score."""
+        """Whether every trial that it launched gave a score, or was pruned."""
         study, all_scored = self._open(sweep_id), True
-        if "seed" in self._space and self._grid is None:
-            print(SEEDS_ARE_SEARCHED, file=sys.stderr)
         own = [x for x in study.trials if x.user_attrs.get(JOB, {}).get("sweep") == sweep_id]
         # What a requeue cut short comes first, and resumes in its own folder.
         batch = {x.number: x.user_attrs[JOB] for x in own if x.state == TrialState.RUNNING}
@@ -80,15 +76,13 @@ class Study:
             if not batch:
                 numbers = range(asked, min(asked + self._settings.n_jobs, self._total))
                 batch, asked = dict(self._ask(study, sweep_id, number) for number in numbers), numbers.stop
-            jobs = list(batch.values())
-            returns = launch([job["overrides"] for job in jobs], jobs[0]["number"])
-            failed = sum(
-                not self._tell(study, x, y.return_value) for x, y in zip(batch, returns, strict=True)
-            )
+            states = self._run_trials(study, batch, launch)
+            failed = states.count(TrialState.FAIL)
             batch, all_scored = {}, all_scored and not failed
-            if failed / len(jobs) > self._settings.max_failure_rate:
+            if failed / len(states) > self._settings.max_failure_rate:
                 limit = f"hydra.sweeper.max_failure_rate={self._settings.max_failure_rate}"
-                print(f"The study ends: {failed} of {len(jobs)} trials failed, and {limit}", file=sys.stderr)
+                share = f"{failed} of {len(states)} trials"
+                print(f"The study ends: {share} failed, and {limit}", file=sys.stderr)
                 break
         return self._write_best(study) and all_scored
 
@@ -116,6 +110,8 @@ class Study:
             )
         study.sampler = self._sampler(len(study.trials))
         print(f"Study {study.study_name}, with {len(study.trials)} trials so far", file=sys.stderr)
+        if self._seeds:
+            print(f"Each trial runs on {len(self._seeds)} seeds, and scores their mean.", file=sys.stderr)
         return study
 
     def _sampler(self, trials_so_far: int) -> BaseSampler:
@@ -136,36 +132,78 @@ class Study:
             get_method(self._settings.custom_search_space)(self._config, trial)
         if both := sorted(trial.params.keys() & self._fixed):
             raise InputError(f"{both[0]} is both set and searched by custom_search_space; leave one out")
-        sampled = [f"{key}={value}" for key, value in trial.params.items()]
-        overrides = [*sampled, *(override.input_line for override in self._fixed.values())]
-        job = {"sweep": sweep_id, "number": number, "overrides": overrides}
+        job = {"sweep": sweep_id, "number": number, "overrides": self._overrides(trial.params)}
         trial.set_user_attr(JOB, job)
         return trial.number, job
 
-    def _tell(self, study: optuna.Study, trial: int, score: float | None) -> bool:
-        scored = score is not None and not math.isnan(score)
-        try:
-            study.tell(trial, score if scored else None, TrialState.COMPLETE if scored else TrialState.FAIL)
-        except RuntimeError as error:
-            # A grid's last trial is stored, and then its sampler tries to stop an `optimize()`.
-            if "Study.stop" not in str(error):
-                raise
-        return scored
+    def _overrides(self, params: dict[str, Any]) -> list[str]:
+        fixed = [str(x.input_line) for key, x in self._fixed.items() if key not in params]
+        return [f"{key}={value}" for key, value in params.items()] + fixed
+
+    def _run_trials(self, study: optuna.Study, batch: dict[int, Any], launch: Launcher) -> list[TrialState]:
+        seeds, trials = [[f"seed={seed}"] for seed in self._seeds] or [[]], list(batch.values())
+        jobs = [trial["overrides"] + seed for trial in trials for seed in seeds]
+        returns, states = iter(launch(jobs, trials[0]["number"] * len(seeds))), []
+        for number, trial in batch.items():
+            scores = [next(returns).return_value for _ in seeds]
+            # The mean of the seeds that survived would flatter settings that diverge.
+            score = math.nan if None in scores else statistics.fmean(scores)
+            states.append(TrialState.FAIL if math.isnan(score) else TrialState.COMPLETE)
+            if self.rule and "pruned" in self.rule.statuses(trial["number"]):
+                states[-1] = TrialState.PRUNED
+            try:
+                study.tell(number, score if states[-1] == TrialState.COMPLETE else None, states[-1])
+            except RuntimeError as error:
+                # A grid's last trial is stored, and then its sampler tries to stop an `optimize()`.
+                if "Study.stop" not in str(error):
+                    raise
+        return states
 
     def _write_best(self, study: optuna.Study) -> bool:
         if not (trials := study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])):
-            print("No trial has an evaluation return, so the study has no best.", file=sys.stderr)
+            print("No trial has an evaluation return on every seed, so there is no best.", file=sys.stderr)
             return False
-        # A seed is no setting: trials that differ in nothing else count by their mean.
+        # A seed that was drawn is no setting: trials that differ in nothing else count by their mean.
         scores: dict[tuple[tuple[str, Any], ...], list[Any]] = {}
         for trial in trials:
             settings = tuple(pair for pair in trial.params.items() if pair[0] != "seed")
             scores.setdefault(settings, []).append(trial.value)
         means = {settings: statistics.fmean(values) for settings, values in scores.items()}
-        chosen = (max if self._settings.direction == "maximize" else min)(means, key=means.__getitem__)
+        chosen = max(means, key=lambda settings: self._sign * means[settings])
         best = {"name": "optuna", "best_params": dict(chosen), "best_value": means[chosen]}
         write_whole(self._folder / sweep_folder.RESULTS, yaml.safe_dump(best, sort_keys=False))
         print(f"Best return: {means[chosen]:g}, with", *(f"{key}={value}" for key, value in chosen))
-        if self._grid is None and any("seed" in trial.params for trial in trials):
-            print(SEEDS_ARE_SEARCHED, file=sys.stderr)
+        self._write_config(dict(chosen), [trial.params.get("seed", 0) for trial in trials])
         return True
+
+    def _write_config(self, params: dict[str, Any], drawn_seeds: list[int]) -> None:
+        """Every setting is in it, so it needs no file of the user's and no later preset changes it."""
+        config = self._loader.load_sweep_config(self._config, overrides := self._overrides(params))
+        plain: Any = OmegaConf.to_container(config)
+        choices = plain.pop("hydra")["runtime"]["choices"]
+        plain["choices"] = plain.get("choices", {}) | {k: x for k, x in choices.items() if x and "/" not in k}
+        plain["seed"] = new = max(config.seed, *self._seeds, *drawn_seeds) + 1
+        del plain["logger"]  # one logger's settings mean nothing to another, so the command has them
+        groups = [{group: "wandb" if group == "logger" else None} for group in OPEN_GROUPS]
+        path = self._folder / sweep_folder.BEST
+        args = [f"--config-dir={path.parent}", f"--config-name={path.stem}", f"seed=range({new},{new + 5})"]
+        args += [x for x in overrides if x.startswith(("logger=", "logger."))]
+        advice = f"{LUCK}\n  python -m runner -m {shlex.join(args)}\n"
+        body = dump_yaml({"defaults": ["_self_", *groups, "application"], **plain})
+        write_whole(path, textwrap.indent(advice, "# ") + body)
+        print(advice, end="")
+
+
+def _check(config: DictConfig) -> None:
+    settings = config.hydra.sweeper
+    known = [x.name for x in dataclasses.fields(StudySettings) if x.name not in ("_target_", "defaults")]
+    if unknown := [key for key in settings if key not in (*known, "_target_")]:
+        raise InputError(f"unknown key hydra.sweeper.{unknown[0]}; use any of {', '.join(known)}")
+    require_one_of("hydra.sweeper.direction", settings.direction, ("maximize", "minimize"))
+    require_one_of("hydra.sweeper.pruner", settings.pruner or "null", ("median", "null"))
+    for key in ("n_trials", "n_jobs", "prune_after_trials"):
+        require_count(f"hydra.sweeper.{key}", settings[key])
+    require_fraction("hydra.sweeper.max_failure_rate", settings.max_failure_rate)
+    sweep: Any = OmegaConf.to_container(config.hydra.sweep)
+    if settings.pruner and sweep["subdir"] != "${hydra.job.num}":
+        raise InputError("hydra.sweeper.pruner finds a trial's jobs by number; leave out hydra.sweep.subdir")

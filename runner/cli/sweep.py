@@ -5,6 +5,7 @@ import functools
 import shlex
 import signal
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
@@ -62,7 +63,9 @@ def _run_study(
     sweep_id = sweep_folder.claim(folder)
     callbacks.on_multirun_start(config=config, config_name=config_name)
     context = HydraContext(hydra.config_loader, callbacks)
-    launcher = Plugins.instance().instantiate_launcher(context, task, config)
+    launcher = Plugins.instance().instantiate_launcher(
+        context, functools.partial(task, rule=study.rule), config
+    )
 
     def launch(jobs: Sequence[Sequence[str]], first: int) -> Sequence[JobReturn]:
         for job in jobs:  # an unknown key is refused here, and not on a cluster
@@ -75,12 +78,15 @@ def _run_study(
 
 
 def _report(sweep: Path) -> bool:
+    """Whether every job ended as it should."""
     summaries = {job: run_folder.read_summary(job) for job in sweep_folder.job_folders(sweep)}
-    unfinished = {job: summary for job, summary in summaries.items() if summary.get("status") != "finished"}
+    counts = Counter(summary.get("status") for summary in summaries.values())
+    unfinished = {job: x for job, x in summaries.items() if x.get("status") not in ("finished", "pruned")}
     for job, summary in unfinished.items():
         reason = summary.get("error") or summary.get("status", "killed")
         print(f"job {job.name} ({summary.get('name', 'unnamed')}): {reason}", file=sys.stderr)
-    print(f"{len(summaries) - len(unfinished)} of {len(summaries)} jobs finished. To compare them:")
+    pruned = f", and {counts['pruned']} pruned" * bool(counts["pruned"])
+    print(f"{counts['finished']} of {len(summaries)} jobs finished{pruned}. To compare them:")
     print(f"  python -m runner.report {shlex.quote(str(sweep))}")
     return not unfinished
 

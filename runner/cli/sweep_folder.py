@@ -8,8 +8,9 @@ from collectors.runtime.files import write_whole
 from runner.storage import run_folder
 from runner.storage.lock import LOCK
 
-MARK = ".sweep"  # says that the three below are ours, and holds the sweep's id
+MARK = ".sweep"  # says that the files below are ours, and holds the sweep's id
 CONFIG, RESULTS, JOURNAL = "multirun.yaml", "optimization_results.yaml", "optuna.journal"
+BEST = "best_trial.yaml"
 
 
 def claim(folder: Path) -> str:
@@ -24,7 +25,7 @@ def claim(folder: Path) -> str:
     if marked and run_folder.requeued():
         return (folder / MARK).read_text()
     if not (marked or (jobs and run_folder.requeued())):  # the latter began under an earlier release
-        for path in (folder / CONFIG, folder / RESULTS, folder / JOURNAL):
+        for path in (folder / CONFIG, folder / RESULTS, folder / JOURNAL, folder / BEST):
             if path.exists() or path.is_symlink():
                 raise InputError(
                     f"a sweep would overwrite {path}; move that file, or choose another hydra.sweep.dir"

@@ -47,8 +47,11 @@ class StudySettings:
     storage: Any = None  # a database URL; null: a journal in the sweep's folder
     study_name: str | None = None
     n_trials: int = 20
-    n_jobs: int = 2  # trials that go to the launcher together
+    n_jobs: int = 2  # trials that go to the launcher together, each with a job for every seed
     max_failure_rate: float = 1.0  # of those
+    pruner: str | None = None  # median: stop a trial that is behind at an evaluation
+    prune_after_trials: int = 3  # trials that must have finished before any is pruned
+    prune_after_frames: int = 0  # frames that a run is given before it can be pruned
     params: dict[str, str] | None = field(default_factory=dict)
     search_space: dict[str, Any] | None = field(default_factory=dict)  # the older form of `params`
     custom_search_space: str | None = None  # names a function of the config and a trial

@@ -73,7 +73,7 @@ class Console:
         if self._bar:
             self._bar.remove()
         status = summary["status"]
-        text = Text.assemble((self._run.name, "bold"), " ", (status, STATUS_STYLES.get(status, "")))
+        text = Text.assemble((self._run.name, "bold"), " ", (status, STATUS_STYLES.get(status, "bold")))
         for label, value in self._closing_lines(summary).items():
             text.append(f"\n  {label:<9}", "dim").append(value)
         self._console.print(text)

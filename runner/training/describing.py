@@ -26,7 +26,7 @@ class Objects:
     @classmethod
     def of(cls, request: Request) -> Self:
         env = {} if request.env is None else {OBJECT: digest(request.env)}
-        return cls(env, [*map(name_of_callback, request.callbacks)])
+        return cls(env, [name_of_callback(x) for x in request.callbacks if getattr(x, "of_the_method", True)])
 
 
 def describe(agent: Agent, request: Request, objects: Objects, frames: int) -> tuple[RunRecord, RunRecord]:

@@ -158,7 +158,7 @@ class Job:
                 finished = trainer.train()
             finally:
                 self._summary.update(trainer.reporting.summary())
-        self._summary["status"] = "finished" if finished else "interrupted"
+        self._summary["status"] = "finished" if finished else self._stop.status
 
     def _run_info(self, config: Config) -> RunInfo:
         launch, stop = self._launch, self._stop.request

@@ -12,6 +12,7 @@ class Abandoned(BaseException):
 
 class StopRequest:
     received: object = None  # if set, save and stop
+    status = "interrupted"  # of the run that is so stopped
     save_requested = False  # save and keep training
     warned = False  # a scheduler has signalled the whole job, so a worker's death is no failure of the run
     waiting = False  # the weights are at rest, so `Abandoned` may be raised
@@ -26,9 +27,9 @@ class StopRequest:
         self._lost_workers |= self.warned and isinstance(error, WorkerError)
         return self.cut_short
 
-    def request(self) -> None:
+    def request(self, status: str = "interrupted") -> None:
         """Stop this run, and no other job of its sweep. Any thread may call it."""
-        self.received = self.received or "requested"
+        self.status, self.received = status, self.received or "requested"
 
     @contextmanager
     def waiting_for_envs(self) -> Iterator[None]:

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MODES = ("auto", "online", "offline", "disabled")
-EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # 255 is the client's own code for Ctrl-C
+EXIT_CODES = {"finished": 0, "pruned": 0, "failed": 1, "interrupted": 255}  # 255: the client's for Ctrl-C
 OFFLINE_START_SECONDS = 90  # the short limit is for a server; a busy machine is worth waiting for
 GROUP_LENGTH = 128  # the most that the service takes
 

@@ -107,7 +107,7 @@ def test_a_logged_in_user_gets_config_history_and_link_online(server, tmp_path, 
 
 def test_each_job_of_a_sweep_is_its_own_run_with_its_true_status_in_one_group(server, tmp_path):
     os.environ["WANDB_RUN_ID"] = "left-over"
-    for seed, status in enumerate(["finished", "failed", "interrupted"]):
+    for seed, status in enumerate(["finished", "failed", "interrupted", "pruned"]):
         train(tmp_path / status, [100], status, offset=seed, sweep="sweep")
     assert [
         (run.fields["groupName"], run.column("train/return_mean"), run.summary["status"], run.exit_code)
@@ -116,6 +116,7 @@ def test_each_job_of_a_sweep_is_its_own_run_with_its_true_status_in_one_group(se
         ("sweep", [100], "finished", 0),
         ("sweep", [101], "failed", 1),
         ("sweep", [102], "interrupted", 255),
+        ("sweep", [103], "pruned", 0),
     ]
 
 
