@@ -54,7 +54,7 @@ env:
   wrappers: []  # each is {_target_: a.Wrapper, its_argument: value}
   action_repeat: 1  # the env's steps for which each action is held; together they are one frame
   action_bound: null  # for unbounded actions, which SAC and TD3 cannot take: they end at this and its negative
-  action_mask: null  # the entry of the observation, or else of `info`, that marks the legal actions
+  action_mask: null  # what marks the legal actions: an entry of the observation, else of `info`, else a method of the env
   non_finite: error  # a NaN or infinite observation or reward: error, drop (leave the step out) or warn (use it)
   stagger: false  # rsl_rl: training's first episodes start at random ages, so that time-outs are spread out
   grid: auto  # what arrays of [height, width] hold: picture, codes or auto (by dtype and bounds); null: uint8 is a picture, the rest numbers

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import gymnasium as gym
@@ -11,7 +14,8 @@ import torch
 from gymnasium import spaces
 from tensordict import TensorDictBase
 
-from collectors.batches.arrays import Array
+from collectors.batches.arrays import Array, concatenate
+from collectors.envs.actions import CHOICES, choices_of
 from collectors.envs.results import as_array, shown
 from collectors.envs.spaces import walk
 from collectors.errors import InputError, SetupError
@@ -22,7 +26,9 @@ DICTS = (Mapping, TensorDictBase)
 class ActionMask(spaces.Box):
     """The space of a mask in a Dict observation: a flag for each action, one choice after another.
 
-    An env's observation that is no Dict is `nested`: it becomes the entry "observation".
+    An env's observation that is no Dict is `nested`: it becomes the entry "observation". What a method of the
+    env returns stands in for an entry of `info`. Of a Tuple or Dict of actions, only the Discrete and
+    MultiDiscrete `leaves` have flags.
     """
 
     def __init__(
@@ -32,11 +38,9 @@ class ActionMask(spaces.Box):
         self.counts, self.starts = counts, starts
         self.offsets: list[int] = np.cumsum([0, *counts[:-1]]).tolist()
         self.entry = "action_mask" if nested else key
+        self.source = f"{'info' if in_info else 'observation'}[{key!r}]"
+        self.leaves: dict[tuple[Any, ...], ActionMask] = {}
         super().__init__(0, 1, (sum(counts),), np.bool_)  # type: ignore[arg-type]
-
-    @property
-    def source(self) -> str:
-        return f"{'info' if self.in_info else 'observation'}[{self.key!r}]"
 
     def put_in(self, observation: Any, mask: Any) -> dict[str, Any]:
         return {**({"observation": observation} if self.nested else observation), self.entry: mask}
@@ -50,11 +54,7 @@ class ActionMask(spaces.Box):
         shape = (*rows, *self.shape)
         if given is None:
             return np.zeros(shape, bool)
-        parts = _arrays(given) if isinstance(given, tuple | list) else []
-        if len(self.counts) > 1 and [part.shape for part in parts] == [(*rows, n) for n in self.counts]:
-            mask: Any = (torch.cat if isinstance(parts[0], torch.Tensor) else np.concatenate)(parts, -1)
-        else:
-            mask = given if isinstance(given, torch.Tensor) else as_array(given)
+        mask = self._joined(given, rows)
         if mask.shape[: len(rows)] == rows and self._fits(tuple(mask.shape[len(rows) :])):
             if isinstance(mask, torch.Tensor) and rows:  # its values are not read, as that would be a wait
                 return (mask > 0).reshape(shape)
@@ -62,10 +62,21 @@ class ActionMask(spaces.Box):
             if mask.dtype.kind in "biuf" and ((flags := mask.astype(bool)) == mask).all():
                 return flags.reshape(shape)
         each = f", or an array for each choice of {self.counts}" * (len(self.counts) > 1)
+        each += ", or a tuple or dict like the action" * bool(self.leaves)
         raise SetupError(
             f"{self.env_name} gave {shown(given)} as {self.source}; an action mask is an array of shape "
             f"{shape}{each}, with 1 or True where an action is legal and 0 or False elsewhere"
         )
+
+    def _joined(self, given: Any, rows: tuple[int, ...]) -> Array:
+        parts = [_array(part) for part in given] if isinstance(given, tuple | list) else []
+        if [part.shape for part in parts] == [(*rows, n) for n in self.counts]:
+            return concatenate(parts)
+        if self.leaves and isinstance(given, (tuple, *DICTS)):
+            with suppress(LookupError, TypeError):  # the caller says what a mask is
+                leaves = self.leaves.items()
+                return concatenate([leaf.flags(reduce(getitem, path, given), *rows) for path, leaf in leaves])
+        return _array(given)
 
     def _fits(self, shape: tuple[int, ...]) -> bool:
         """It is flat, or has a row for each of several choices of one size."""
@@ -84,7 +95,8 @@ class ActionMask(spaces.Box):
         if isinstance(observation, DICTS) and self.entry in observation:
             given, observation = observation[self.entry], dict(observation)
         elif (given := self.find(observation, info)) is None:
-            remedy = "call policy(observation, info)" if self.in_info else "give the whole observation"
+            calls = f"call policy(observation, info), where a method's is {{{self.key!r}: env.{self.key}()}}"
+            remedy = calls if self.in_info else "give the whole observation"
             raise InputError(f"the policy needs the action mask in {self.source}; {remedy}")
         elif self.nested:
             observation = {"observation": observation}
@@ -95,19 +107,25 @@ class ActionMask(spaces.Box):
             raise InputError(f"{self.env_name} has no legal action, as {self.source} is {shown(given)}")
         return {**observation, self.entry: flags}
 
-    def require(self, observation: Any, info: Any) -> None:
-        """Of what `reset` gave."""
-        if self.find(observation, info) is None:
-            names = [list(x.keys()) if isinstance(x, DICTS) else [] for x in (observation, info)]
-            raise SetupError(
-                f"action_mask={self.key}, but {self.env_name}'s reset() gave no such entry: its observation "
-                f"has {names[0] or 'none'}, and its info {names[1] or 'none'}; name one of them, or return "
-                "the mask from both reset() and step()"
-            )
+    def method_of(self, env: Any, observation: Any, info: Any) -> Callable[..., Any] | None:
+        """What to call for the mask, from the outermost wrapper in. None if `reset` gave it among these."""
+        if self.find(observation, info) is not None:
+            return None
+        while not hasattr(env, self.key) and env is not env.unwrapped:
+            env = getattr(env, "env", env.unwrapped)
+        if self.in_info and callable(method := getattr(env, self.key, None)):
+            self.source = f"{self.key}()"
+            return method
+        names = [list(x.keys()) if isinstance(x, DICTS) else [] for x in (observation, info)]
+        raise SetupError(
+            f"action_mask={self.key}, but {self.env_name} has no such method, and its reset() gave no such "
+            f"entry: its observation has {names[0] or 'none'}, and its info {names[1] or 'none'}; name one "
+            "of them or a method, or return the mask from both reset() and step()"
+        )
 
 
-def _arrays(parts: Any) -> list[Array]:
-    return [part if isinstance(part, torch.Tensor) else as_array(part) for part in parts]
+def _array(value: Any) -> Array:
+    return value if isinstance(value, torch.Tensor) else as_array(value)
 
 
 def mask_in(space: gym.Space) -> ActionMask | None:
@@ -117,15 +135,24 @@ def mask_in(space: gym.Space) -> ActionMask | None:
 
 def masked_space(name: str, key: str, observations: Any, actions: gym.Space) -> tuple[ActionMask, gym.Space]:
     """The mask of the env `name`, and its observation space with that inside."""
-    if not isinstance(actions, spaces.Discrete | spaces.MultiDiscrete):
+    choices = {path: leaf for path, leaf in walk(actions) if isinstance(leaf, CHOICES)}
+    if not choices:
+        bits = ", or declare each bit as a MultiDiscrete choice of 2" * isinstance(
+            actions, spaces.MultiBinary
+        )
         raise SetupError(
             f"action_mask={key} needs Discrete or MultiDiscrete actions, but {name} has {actions}; "
-            "leave it out"
+            f"leave it out{bits}"
         )
-    counts = np.ravel(actions.n if isinstance(actions, spaces.Discrete) else actions.nvec).tolist()
     nested = not isinstance(observations, spaces.Dict)
-    in_info = nested or key not in observations.spaces
-    mask = ActionMask(name, key, counts, np.ravel(actions.start).tolist(), nested, in_info)
+
+    def mask_of(*leaves: Any) -> ActionMask:
+        counts = [count for leaf in leaves for count in choices_of(leaf)]
+        starts = [int(start) for leaf in leaves for start in np.ravel(leaf.start)]
+        return ActionMask(name, key, counts, starts, nested, nested or key not in observations.spaces)
+
+    mask = mask_of(*choices.values())
+    mask.leaves = {path: mask_of(leaf) for path, leaf in choices.items() if path}
     if not mask.in_info:
         sizes = [int(np.prod(leaf.shape or ())) for _, leaf in walk(observations[key])]
         if sum(sizes) != mask.shape[0]:

@@ -17,7 +17,7 @@ from collectors.envs.vector_results import is_per_env
 
 
 def with_action_mask(env: Any, key: str = "action_mask") -> Any:
-    """A wrapper for a plain, vector or parallel env. `key` is an entry of the observation, else of `info`."""
+    """For a plain, vector or parallel env. `key` is an entry of the observation or `info`, else a method."""
     if isinstance(env, VectorEnv):
         return MaskedVector(env, key)
     if isinstance(env, gym.Env):
@@ -37,13 +37,18 @@ class MaskedEnv(gym.Wrapper):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         if not is_result(result := self.env.reset(seed=seed, options=options), 2):
             return result
-        self._mask.require(*result)
-        return self._mask.observed(*result), result[1]
+        self._method = self._mask.method_of(self.env, *result)
+        return self._observed(result[0], result[1], False), result[1]
 
     def step(self, action: Any) -> Any:
         if not is_result(result := self.env.step(action), 5):
             return result
-        return self._mask.observed(result[0], result[4]), *result[1:]
+        return self._observed(result[0], result[4], result[2]), *result[1:]
+
+    def _observed(self, observation: Any, info: Any, terminated: bool) -> Any:
+        if self._method:  # one written for Stable-Baselines3 is never called in a terminal state
+            info = None if terminated else {self._mask.key: self._method()}
+        return self._mask.observed(observation, info)
 
 
 class MaskedVector(VectorWrapper):
@@ -59,7 +64,7 @@ class MaskedVector(VectorWrapper):
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         if not is_result(result := self.env.reset(seed=seed, options=options), 2):
             return result
-        self._mask.require(*result)
+        self._method = self._mask.method_of(self.env, *result)
         return self._observed(*result), result[1]
 
     def step(self, actions: Any) -> Any:
@@ -75,7 +80,8 @@ class MaskedVector(VectorWrapper):
         mask = self._mask
         if not (mask.nested or isinstance(observation, DICTS)):
             return observation
-        return mask.put_in(observation, self._flags(mask.find(observation, info)))
+        given = self._method() if self._method else mask.find(observation, info)
+        return mask.put_in(observation, self._flags(given))
 
     def _flags(self, given: Any) -> Array:
         if is_per_env(given) and len(given) == self.num_envs:
@@ -87,10 +93,8 @@ class MaskedVector(VectorWrapper):
         mask, final, final_info = self._mask, info["final_obs"], info.get("final_info")
         flags = None
         if mask.in_info:
-            if is_per_env(final_info):
-                given = [mask.find(None, one) for one in final_info]
-            else:
-                given = mask.find(None, final_info)
+            each = is_per_env(final_info)
+            given = [mask.find(None, one) for one in final_info] if each else mask.find(None, final_info)
             flags = newest & False if given is None else self._flags(given)
         if not is_per_env(final):
             return self._observed(final, None) if flags is None else mask.put_in(final, flags)

@@ -13,10 +13,14 @@ from collectors.envs.interface import name_of
 
 
 class MaskedParallelEnv(BaseParallelWrapper):
+    """A method that gives the mask takes the agent, as `action_space` does."""
+
+    _method: Any = None
+
     def __init__(self, env: Any, key: str) -> None:
         super().__init__(env)
         name = getattr(env, "metadata", {}).get("name") or name_of(env)
-        self._masks, self._spaces = {}, {}
+        self._key, self._masks, self._spaces = key, {}, {}
         for agent in getattr(env, "possible_agents", ()):
             own = env.observation_space(agent), env.action_space(agent)
             self._masks[agent], self._spaces[agent] = masked_space(name, key, *own)
@@ -30,15 +34,17 @@ class MaskedParallelEnv(BaseParallelWrapper):
         observations, infos = result
         for agent in getattr(self.env, "agents", ()):
             if agent in observations and agent in self._masks:
-                self._masks[agent].require(observations[agent], infos.get(agent))
-        return self._observed(observations, infos), infos
+                self._method = self._masks[agent].method_of(self.env, observations[agent], infos.get(agent))
+        return self._observed(observations, infos, {}), infos
 
     def step(self, actions: Any) -> Any:
         if not _is_by_agent(result := self.env.step(actions), 5):
             return result
-        return self._observed(result[0], result[4]), *result[1:]
+        return self._observed(result[0], result[4], result[2]), *result[1:]
 
-    def _observed(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> dict[Any, Any]:
+    def _observed(self, observations: Any, infos: Any, terminated: Any) -> dict[Any, Any]:
+        if self._method:
+            infos = {x: {self._key: self._method(x)} for x in observations if not terminated.get(x)}
         return {
             agent: self._masks[agent].observed(own, infos.get(agent)) if agent in self._masks else own
             for agent, own in observations.items()

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from collectors.batches.arrays import Array
-from collectors.batches.layout import ACTION, INT64, MASK, OBSERVATION, Key
+from collectors.batches.arrays import Array, concatenate
+from collectors.batches.layout import INT64, MASK, OBSERVATION, Key
 from collectors.envs.action_masks import ActionMask
+from collectors.envs.actions import CHOICES
 from collectors.envs.interface import Envs
-from collectors.envs.results import shown
 from collectors.policy.actor import Act, Columns
 
 
-def random_legal(mask: ActionMask, envs: Envs, streams: Sequence[np.random.Generator], column: Array) -> Act:
-    """Fills the `[time, envs, ...]` actions, each drawn uniformly from those that are legal then."""
-    drawn = [stream.integers(2**62, size=(len(column), len(mask.counts))) for stream in streams]
+def random_legal(
+    mask: ActionMask, envs: Envs, streams: Sequence[np.random.Generator], actions: list[Array]
+) -> Act:
+    """Fills the choices among the `[time, envs, ...]` actions, each uniformly from those legal then."""
+    drawn = [stream.integers(2**62, size=(len(actions[0]), len(mask.counts))) for stream in streams]
     tickets, leaf = envs.arrays.copy(np.stack(drawn, 1), INT64), envs.observations.paths.index((mask.entry,))
     choices = list(enumerate(zip(mask.starts, mask.offsets, mask.counts, strict=True)))
+    columns = [actions[index] for index in _masked_leaves(envs)]
 
     def act(t: int, observation: list[Array]) -> list[Array]:
         chosen = tickets[t]
@@ -28,10 +32,16 @@ def random_legal(mask: ActionMask, envs: Envs, streams: Sequence[np.random.Gener
             legal_so_far = observation[leaf][:, offset : offset + count].cumsum(1)
             rank = chosen[:, choice, None] % legal_so_far[:, -1:].clip(1)
             chosen[:, choice] = start + (legal_so_far <= rank).sum(1) % count  # with none legal, the first
-        column[t] = chosen.reshape(column.shape[1:])
-        return [column[t]]
+        for column in columns:
+            width = math.prod(column.shape[2:])
+            column[t], chosen = chosen[:, :width].reshape(column.shape[1:]), chosen[:, width:]
+        return [column[t] for column in actions]
 
     return act
+
+
+def _masked_leaves(envs: Envs) -> list[int]:
+    return [index for index, space in enumerate(envs.actions.spaces) if isinstance(space, CHOICES)]
 
 
 class LegalityCheck:
@@ -42,43 +52,45 @@ class LegalityCheck:
 
     def __init__(self, mask: ActionMask, envs: Envs) -> None:
         self._mask, self._envs, self._key = mask, envs, (*OBSERVATION, mask.entry)
-        self._steps = 0
-        self._starts, self._counts, self._offsets = map(np.array, (mask.starts, mask.counts, mask.offsets))
+        self._steps, self._leaves = 0, _masked_leaves(envs)
+        self._limits = np.array([mask.starts, mask.counts, mask.offsets])
 
     def guarding(self, act: Act, columns: Columns) -> Act:
         if self._envs.arrays.device is not None:  # the host would wait for the device at each step
             return act
-        masks, real = columns[self._key], columns.get(MASK)
+        masks, real, limits = columns[self._key], columns.get(MASK), tuple(self._limits)
 
         def checked(t: int, observation: list[Array]) -> list[Array]:
             action = act(t, observation)
-            wrong = self._illegal(masks[t], action[0], self._starts, self._counts, self._offsets)
+            chosen, wrong = self._illegal(masks[t], action, *limits)
             if np.count_nonzero(wrong := wrong if real is None else wrong & real[t]):
                 env = int(wrong.argmax())
-                raise self._error(masks[t, env], action[0][env], env, t)
+                raise self._error(masks[t, env], chosen[env], env, t)
             return action
 
         return checked
 
     def finish(self, batch: Mapping[Key, Array]) -> None:
         """After each rollout, with its `[envs, time]` arrays."""
-        masks, actions, arrays = batch[self._key], batch[ACTION], self._envs.arrays
+        masks, arrays = batch[self._key], self._envs.arrays
         if arrays.device is not None:
-            limits = (arrays.copy(x, INT64) for x in (self._starts, self._counts, self._offsets))
-            wrong = self._illegal(masks, actions, *limits)
+            action = [batch[key] for key in self._envs.actions.fields]
+            chosen, wrong = self._illegal(masks, action, *arrays.copy(self._limits, INT64))
             if (wrong := wrong & batch[MASK] if MASK in batch else wrong).any():
                 t, env = wrong.T.nonzero()[0].tolist()
-                raise self._error(masks[env, t].numpy(force=True), actions[env, t], env, t)
+                raise self._error(masks[env, t].numpy(force=True), chosen[env, t], env, t)
         self._steps += masks.shape[1]
 
-    @staticmethod
-    def _illegal(masks: Array, actions: Array, starts: Array, counts: Array, offsets: Array) -> Array:
+    def _illegal(
+        self, masks: Array, action: list[Array], starts: Array, counts: Array, offsets: Array
+    ) -> Any:
+        """The action's choices side by side, and whether any of them is forbidden."""
         take: Any = torch.take_along_dim if isinstance(masks, torch.Tensor) else np.take_along_axis
-        index = actions.reshape(*masks.shape[:-1], -1) - starts
-        inside = index % counts
-        return ~(take(masks, inside + offsets, -1) & (inside == index)).all(-1)
+        chosen = concatenate([action[leaf].reshape(*masks.shape[:-1], -1) for leaf in self._leaves])
+        inside = (index := chosen - starts) % counts
+        return chosen, ~(take(masks, inside + offsets, -1) & (inside == index)).all(-1)
 
-    def _error(self, flags: np.ndarray, action: Array, env: int, t: int) -> Exception:
+    def _error(self, flags: np.ndarray, chosen: Array, env: int, t: int) -> Exception:
         mask = self._mask
         empty = [i for i, part in enumerate(np.split(flags, mask.offsets[1:])) if not part.any()]
         if empty:
@@ -88,5 +100,7 @@ class LegalityCheck:
                 "episode has not ended; end it, or allow an action that does nothing"
             )
         else:
-            problem = f"the policy chose {shown(action)}, which {mask.source} forbids; make it obey the mask"
+            problem = (
+                f"the policy chose {chosen.squeeze().tolist()}, which {mask.source} forbids; obey the mask"
+            )
         return self._envs.error_at(self._steps + t, problem, env)

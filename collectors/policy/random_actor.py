@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from collectors.batches.layout import FLOAT32, Key, successor
 from collectors.envs.action_masks import mask_in
-from collectors.envs.actions import UNBOUNDED
+from collectors.envs.actions import CHOICES, UNBOUNDED
 from collectors.envs.interface import Envs
 from collectors.policy.actor import Act, Columns
 from collectors.policy.legality import random_legal
@@ -64,10 +64,11 @@ class RandomActor:
         yield act if carried else choose
 
     def _chooser(self, actions: list[Any]) -> Act:
-        if (mask := mask_in(self._envs.observations.space)) is not None:
-            return random_legal(mask, self._envs, self._streams, actions[0])
-        leaves = self._envs.actions
+        leaves, mask = self._envs.actions, mask_in(self._envs.observations.space)
         for column, space, dtype in zip(actions, leaves.spaces, leaves.dtypes, strict=True):
-            drawn = np.stack([_draw(space, stream, len(column)) for stream in self._streams], 1)
-            column[:] = self._envs.arrays.copy(drawn, dtype)
+            if mask is None or not isinstance(space, CHOICES):
+                drawn = np.stack([_draw(space, stream, len(column)) for stream in self._streams], 1)
+                column[:] = self._envs.arrays.copy(drawn, dtype)
+        if mask is not None:
+            return random_legal(mask, self._envs, self._streams, actions)
         return lambda t, observation: [column[t] for column in actions]

@@ -30,9 +30,15 @@ class Doors(gym.Env):
         doors = [np.isin(np.arange(n), [self.age % n, (self.age + 2) % n]) for n in self.counts]
         return tuple((x & (not closed)).astype(np.int8) for x in doors)
 
+    def action_masks(self):
+        assert self.age < 3 or self.truncates, "asked in a terminal state"
+        return np.concatenate(self.masks()).astype(bool).tolist()
+
     def results(self):
         age, masks = np.array([self.age], np.float32), self.masks()
         masks = masks if len(masks) > 1 else masks[0]
+        if self.where == "method":
+            return age, {}
         return (age, {"legal": masks}) if self.where == "info" else ({"age": age, "legal": masks}, {})
 
     def reset(self, *, seed=None, options=None):
@@ -50,6 +56,31 @@ class Doors(gym.Env):
         return np.zeros((16, 16, 3), np.uint8)
 
 
+class MixedDoors(Doors):
+    """Its two doors are parts of a nested action, whose structure, dtypes and bounds it checks."""
+
+    def __init__(self, where="method", **kwargs):
+        super().__init__(where, multi=True, **kwargs)
+        hand = spaces.Tuple([spaces.Box(0.1, 0.3, (2, 1), np.float64), spaces.Discrete(3, start=1)])
+        self.action_space = spaces.Dict(
+            bits=spaces.MultiBinary([1, 2]),
+            hand=hand,
+            knocks=spaces.Box(-1, 1, (2,), np.int16),
+            lock=spaces.MultiDiscrete([[5]], np.int8, start=[[-2]]),
+        )
+
+    def results(self):
+        (age, info), (hand, lock) = super().results(), self.masks()
+        return age, info and {"legal": {"lock": lock, "hand": (None, hand)}}
+
+    def step(self, action):
+        assert action in self.action_space
+        assert isinstance(action["hand"], tuple)
+        dtypes = [x.dtype for x in (action["bits"], action["hand"][0], action["knocks"], action["lock"])]
+        assert dtypes == [np.int8, np.float64, np.int16, np.int8]
+        return super().step([action["hand"][1], action["lock"].item()])
+
+
 def vector_of_doors(num_envs, mode="SAME_STEP", **kwargs):
     return SyncVectorEnv([lambda: Doors(**kwargs)] * num_envs, autoreset_mode=AutoresetMode[mode])
 
@@ -60,14 +91,17 @@ class TeamOfDoors(ParallelEnv):
     metadata = {"name": "team_of_doors"}  # noqa: RUF012
     possible_agents = ("early", "late")
 
-    def __init__(self, **kwargs):
-        self.doors = {agent: Doors(**kwargs) for agent in self.possible_agents}
+    def __init__(self, mixed=False, **kwargs):
+        self.doors = {agent: (MixedDoors if mixed else Doors)(**kwargs) for agent in self.possible_agents}
 
     def observation_space(self, agent):
         return self.doors[agent].observation_space
 
     def action_space(self, agent):
         return self.doors[agent].action_space
+
+    def action_masks(self, agent):
+        return self.doors[agent].action_masks()
 
     def reset(self, seed=None, options=None):
         self.agents, self.doors["early"].age, self.doors["late"].age = list(self.possible_agents), 0, 1
@@ -95,8 +129,11 @@ class TensorDoors(VectorEnv):
         self.action_space = batch_space(self.single_action_space, num_envs)
         self.age = torch.zeros(num_envs, 1, dtype=torch.int64)
 
+    def action_masks(self):
+        return (torch.arange(4) == self.age) & (self.age != self.stuck_at)
+
     def results(self):
-        return self.age.float(), {"legal": (torch.arange(4) == self.age) & (self.age != self.stuck_at)}
+        return self.age.float(), {"legal": self.action_masks()}
 
     def reset(self, *, seed=None, options=None):
         self.age.zero_()
@@ -112,5 +149,19 @@ class TensorDoors(VectorEnv):
         return observation, reward, torch.zeros_like(ended), ended, info
 
 
+class MixedTensorDoors(TensorDoors):
+    capturable = True
+
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.single_action_space = spaces.Tuple([spaces.Box(-1, 1, (2,)), spaces.Discrete(4)])
+        self.action_space = batch_space(self.single_action_space, num_envs)
+
+    def step(self, actions):
+        return super().step(actions[1])
+
+
+gym.register("MixedDoors-v0", MixedDoors)
+gym.register("MixedTensorDoors-v0", vector_entry_point=MixedTensorDoors)
 gym.register("Doors-v0", Doors, vector_entry_point=vector_of_doors)
 gym.register("TensorDoors-v0", vector_entry_point=TensorDoors)
