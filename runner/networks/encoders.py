@@ -92,7 +92,7 @@ class CNN(nn.Module):
 class GridCNN(nn.Module):
     """One 3x3 convolution of 16 channels (Young and Tian, 2019). It has no stride, as every cell counts.
 
-    It is a linear layer on each patch, which a compiled graph runs faster than torch's convolution.
+    It is one product over all patches, which a compiled graph runs faster than torch's convolution.
     """
 
     codes: Tensor
@@ -104,23 +104,22 @@ class GridCNN(nn.Module):
         self.register_buffer("codes", torch.tensor(one_hot_codes(space)).float(), persistent=False)
         self.channels = channels * (len(self.codes) or 1)
         self.padding = int(min(height, width) < SMALLEST_GRID)
-        self.filters = nn.Linear(3 * 3 * self.channels, 16)
-        nn.init.kaiming_normal_(self.filters.weight, nonlinearity="relu")
-        nn.init.zeros_(self.filters.bias)
+        inputs = 3 * 3 * self.channels
+        self.weight = nn.Parameter(torch.randn(inputs, 16) * math.sqrt(2 / inputs))  # Kaiming normal
+        self.bias = nn.Parameter(torch.zeros(16))
         self.size = 16 * (height + 2 * self.padding - 2) * (width + 2 * self.padding - 2)
 
     def forward(self, grid: Tensor) -> Tensor:
-        order = (0, 2, 3, 1, 4) if self.channels_last else (0, 3, 4, 1, 2)
-        cells = (
-            grid.reshape(-1, *self.shape).permute(order).float()
-        )  # [batch, height, width, frames, channels]
+        order = (0, 2, 3, 1, 4) if self.channels_last else (0, 3, 4, 1, 2)  # height, width, frames, channels
+        cells = grid.reshape(-1, *self.shape).permute(order).float()
         if self.codes.numel():
             cells = (cells.unsqueeze(-1) == self.codes).float()
         rows = cells.flatten(2)
         if self.padding:
             rows = nn.functional.pad(rows, (self.channels, self.channels, 1, 1))
         patches = rows.unfold(1, 3, 1).unfold(2, 3 * self.channels, self.channels)
-        return self.filters(patches.reshape(-1, self.filters.in_features)).relu().view(-1, self.size)
+        features = torch.addmm(self.bias, patches.reshape(-1, len(self.weight)), self.weight)
+        return features.relu().view(-1, self.size)
 
 
 class Concatenate(nn.Module):
