@@ -54,14 +54,14 @@ PUBLISHED = {
 SUITES = {
     # The standard suites
     "sac_dmc": Row(
-        "SAC, DeepMind Control cartpole-swingup, 100k simulator steps",
-        "algo=sac env=dmc env.id=cartpole-swingup total_frames=50000 eval.episodes=20",
+        "SAC (128-128), DeepMind Control cartpole-swingup, 100k simulator steps",
+        "algo=sac env=dmc env.id=cartpole-swingup total_frames=50000 algo.hidden=[128,128] eval.episodes=20",
         840,
         published="860",
     ),
     "ppo_popgym": Row(
         "PPO with a GRU, POPGym RepeatPreviousEasy",
-        "algo=ppo env=popgym env.id=RepeatPreviousEasy total_frames=300000",
+        "algo=ppo env=popgym env.id=RepeatPreviousEasy total_frames=200000",
         0.95,
     ),
     # Grids

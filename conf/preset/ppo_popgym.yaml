@@ -2,7 +2,8 @@
 algo:
   lr: 2.0e-3
   epochs: 4
-  minibatch_size: 1024
+  lmbda: 0.8
+  minibatch_size: 512
   entropy_coef: 0.003
   hidden: [128]
   activation: relu
