@@ -63,7 +63,9 @@ def run_calls(calls: list[Call]) -> None:
 def in_memory(recording: Recording) -> Iterator[Call]:
     """The calls, with a tensor for each view. Memory is reused as soon as it is free, while it is cached."""
     storages = recording.inputs | recording.kept
-    last_use = {view.buffer: index for index, call in enumerate(recording.calls) for view in _views(call[1:])}
+    last_use = {
+        view.buffer: index for index, call in enumerate(recording.calls) for view in views_in(call[1:])
+    }
     ending: dict[int, list[int]] = defaultdict(list)
     for buffer in last_use.keys() - storages.keys():
         ending[last_use[buffer]].append(buffer)
@@ -86,9 +88,9 @@ def in_memory(recording: Recording) -> Iterator[Call]:
             free[recording.sizes[buffer]].append(storages[buffer])
 
 
-def _views(value: Any) -> Iterator[View]:
+def views_in(value: Any) -> Iterator[View]:
     if isinstance(value, View):
         yield value
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _views(item)
+            yield from views_in(item)

@@ -14,6 +14,7 @@ import torch
 from collectors.capture.native.library import Library, library
 from collectors.capture.native.loops import Kernel
 from collectors.capture.native.operations import kernels_for
+from collectors.capture.native.products import with_leaner_products
 from collectors.capture.recorder import Call
 from collectors.capture.replay import Backend, CaptureError, Replay, Trial, in_memory, run_calls
 
@@ -37,7 +38,7 @@ class Compiled(Backend):
         return None
 
     def capture(self, trial: Trial) -> Replay:
-        lowered = [(call, kernels_for(call)) for call in in_memory(trial.recording)]
+        lowered = [(call, kernels_for(call)) for call in in_memory(with_leaner_products(trial.recording))]
         try:
             (loaded := library()).add(kernel.body for _, kernels in lowered for kernel in kernels or ())
         except (CaptureError, OSError) as error:

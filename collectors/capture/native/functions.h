@@ -18,6 +18,7 @@ GENERIC higher(A a, B b) { return (a > b) | (a != a) ? a : b; }
 GENERIC mix(A a, A b, B weight) { return weight < 0.5f ? a + weight * (b - a) : b - (b - a) * (1 - weight); }
 INLINE float root(float x) { return __builtin_sqrtf(x); }
 INLINE float logistic(float x) { return 1 / (1 + expf(-x)); }
+INLINE float huber(float x, float limit) { return x * x < limit * limit ? x * x / 2 : limit * (higher(x, -x) - limit / 2); }
 INLINE float infinity() { return __builtin_inff(); }
 
 // Near zero these three would lose their digits in a subtraction, so a series takes over.

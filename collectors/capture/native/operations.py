@@ -25,6 +25,8 @@ FORMULAS = {
     "lerp": "mix(self, end, weight)",
     "neg": "-self",
     "abs": "self <= 0 ? 0 - self : self",
+    "sgn": "(self > 0) - (self < 0)",
+    "reciprocal": "1 / float(self)",
     "sqrt": "root(self)",
     "rsqrt": "1 / root(self)",
     "exp": "expf(self)",
@@ -52,6 +54,10 @@ FORMULAS = {
     "sigmoid": "logistic(self)",
     "sigmoid_backward": "grad_output * (1 - output) * output",
     "elu": "scale * (higher(self, 0) + alpha * exp_minus_1(lower(self, 0) * input_scale))",
+    "elu_backward": "grad_output * scale * (self_or_result > 0 ? 1 : "
+    "alpha * input_scale * expf(lower(self_or_result, 0) * input_scale))",
+    "huber_loss": "huber(self - target, delta)",
+    "huber_loss_backward": "grad_output * lower(higher(self - target, -delta), delta)",
     "mse_loss": "(self - target) * (self - target)",
     "mse_loss_backward": "2 * (self - target) * grad_output",
     "copy": "src",
@@ -77,6 +83,7 @@ REDUCTIONS = {
 }
 # The kernels hold only for these values, in whichever operation has such an argument.
 ASSUMED = {"out": None, "rounding_mode": None, "reduction": 0, "ord": 2, "amsgrad": False, "maximize": False}
+ASSUMED["is_result"] = False
 TASK_MULTIPLICATIONS = 2**20
 
 Lowering = Callable[[Any, Any], Iterator[Kernel]]  # from the arguments and the result
@@ -203,7 +210,7 @@ def _product(left: str, right: str, a: Any, out: Tensor) -> Iterator[Kernel]:
     )
     (members, rows, columns), depth = out.shape, x.shape[2]
     plain = getattr(a, "alpha", 1) == getattr(a, "beta", 1) == 1 and x.dtype is out.dtype is torch.float32
-    if not (plain and out.is_contiguous() and all(one.stride(2) == 1 or columns == 1 for one in biases)):
+    if not (plain and all(one.stride(2) == 1 or columns == 1 for one in (out, *biases))):
         raise UnsupportedError
     if x.stride(2) == y.stride(1) == 1 and (rows <= 8 or columns <= 2):  # too thin to be worth packing
         operands = {"out": out[..., None], "bias": biases[0][..., None] if biases else 0.0}
@@ -216,7 +223,7 @@ def _product(left: str, right: str, a: Any, out: Tensor) -> Iterator[Kernel]:
     across = -(-columns // 64) if tasks > members else 1
     down = max(1, min(tasks // (members * across), rows // 192))
     blocks = -(-rows // down), 64 if across > 1 else columns
-    strides = [*x.stride(), *y.stride(), *(biases[0].stride() if biases else (0, 0, 0))]
+    strides = [*out.stride(), *x.stride(), *y.stride(), *(biases[0].stride() if biases else (0, 0, 0))]
     sizes = torch.tensor([rows, columns, depth, *blocks, *strides])
     yield Kernel("product", [sizes, out, x, y, bias], members * across * -(-rows // blocks[0]))
 

@@ -29,7 +29,7 @@ constexpr long TILE_ROWS = 6, TILE_COLUMNS = VECTORS * LANES, DEPTH = 256;
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 struct Strides { long member, row, column; };
-struct Product { long rows, columns, depth, task_rows, task_columns; Strides a, b, bias; };
+struct Product { long rows, columns, depth, task_rows, task_columns; Strides out, a, b, bias; };
 
 static inline long least(long a, long b) { return a < b ? a : b; }
 
@@ -76,14 +76,14 @@ static void pack(const float *b, Strides bs, float *__restrict panel, long depth
         for (long k = 0; k < depth; k++) panel[k * TILE_COLUMNS + first] = b[k * bs.row + first * bs.column];
 }
 
-// The operands are a Product, the contiguous result, a, b, and a bias or null. A task is a block of a member.
+// The operands are a Product, the result, a, b, and a bias or null. A task is a block of a member.
 extern "C" int product(char **operands, long task) {
     const Product p = *(Product *)operands[0];
     const long across = (p.columns - 1) / p.task_columns + 1, down = (p.rows - 1) / p.task_rows + 1;
     const long member = task / across / down, top = task / across % down * p.task_rows;
     const long left = task % across * p.task_columns, right = least(left + p.task_columns, p.columns);
     const long bottom = least(top + p.task_rows, p.rows);
-    float *out = (float *)operands[1] + member * p.rows * p.columns;
+    float *out = (float *)operands[1] + member * p.out.member;
     const float *a = (float *)operands[2] + member * p.a.member, *b = (float *)operands[3] + member * p.b.member;
     const float *bias = operands[4] ? (float *)operands[4] + member * p.bias.member : nullptr;
     alignas(64) float panel[DEPTH * TILE_COLUMNS];
@@ -94,10 +94,10 @@ extern "C" int product(char **operands, long task) {
             const long depth = least(DEPTH, p.depth - k);
             pack(b + k * p.b.row + j * p.b.column, p.b, panel, depth, columns);
             for (long i = top; i < bottom; i += TILE_ROWS) {
-                float *block = out + i * p.columns + j;
+                float *block = out + i * p.out.row + j;
                 const float *start = k ? block : bias ? bias + i * p.bias.row + j : nullptr;
-                multiply(a + i * p.a.row + k * p.a.column, p.a, panel, depth, start, k ? p.columns : p.bias.row,
-                         block, p.columns, bottom - i, columns);
+                multiply(a + i * p.a.row + k * p.a.column, p.a, panel, depth, start, k ? p.out.row : p.bias.row,
+                         block, p.out.row, bottom - i, columns);
             }
         }
     }

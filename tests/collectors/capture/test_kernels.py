@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from collectors.capture.native.backend import Compiled
 from collectors.capture.native.operations import LOWERINGS, kernels_for
+from collectors.capture.native.products import with_leaner_products
 from collectors.capture.recorder import Recorder
 from collectors.capture.replay import Trial, in_memory
 
@@ -64,6 +65,10 @@ POINTWISE = [
     *(f"s {sign} s.flip(0)" for sign in ("+", "-", "*", "/", "==", "!=", "<", "<=", ">", ">=")),
     *(
         "F.elu(s, 0.5)",
+        "gradient(lambda x: F.elu(x, 0.5), x)",
+        "s.sgn()",
+        "F.huber_loss(x, y, 'none', 0.7)",
+        "gradient(lambda x: F.huber_loss(x, y, 'none', 0.7), x)",
         "1 / s.abs()",
         "s.minimum(s.flip(0))",
         "s.maximum(s.flip(0))",
@@ -125,6 +130,7 @@ LEFT_TO_TORCH = [
     *("x.double() * 2", "x.bfloat16() + y", "x.pow(3)", "n.div(2, rounding_mode='floor')", "n.sum()"),
     *(
         "F.mse_loss(x, y)",
+        "gradient(lambda x: F.elu(x.clone(), inplace=True), x)",
         "F.softplus(x, threshold=1)",
         "torch.add(x, y, out=torch.empty(0))",
         "x.sort(1)[1]",
@@ -222,6 +228,27 @@ def test_matrix_products_are_right_at_any_size_and_the_same_on_any_number_of_thr
     assert not in_torch
     assert_close(results[0], eager, rtol=1e-4, atol=2e-4)
     assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_product_is_cut_to_the_columns_that_are_read_and_made_in_the_layout_that_is_wanted():
+    x, y = torch.randn(2, 13, 20), torch.randn(2, 20, 90)
+
+    def work():
+        some, kept, rows = x @ y, x @ y, x[0] @ y[0]
+        results = {"some": some[..., 5:25] + some[..., 60:80], "rows": rows[3:] + 1}
+        weight = y.mT.contiguous().requires_grad_()
+        (x @ weight.mT).backward(kept)
+        results["turned"] = weight.grad
+        return results | {"kept": kept, "its part": kept[..., :4] + 1}
+
+    (recorder := Recorder(CPU)).run(work)
+    calls = with_leaner_products(recorder.recording).calls
+    shapes = [call.results[0].shape for call in calls if "mm" in str(call.operation)]
+    assert shapes == [(2, 13, 75), (2, 13, 90), (13, 90), (2, 13, 90), (2, 90, 20)]
+    eager, replay, _, in_torch = compile_work(work)
+    replay.run()
+    assert not in_torch
+    assert_close(replay.outputs, eager)
 
 
 @pytest.mark.parametrize("wrong", [-1, 4])
