@@ -33,6 +33,7 @@ SMALL = {
         name: Row(f"{name.upper()}, Pendulum", f"algo={name} env=pendulum", -200, records=name == "sac")
         for name in ("ddpg", "td3", "sac", "redq")
     },
+    "td7": Row("TD7, Pendulum", "algo=td7 env=pendulum", -200),
     "crossq": Row("CrossQ, Pendulum", "algo=crossq env=pendulum", -200),
     **{
         name: Row(
@@ -74,6 +75,12 @@ SUITES = {
 }
 RECENT = {
     # TD7
+    "td7_halfcheetah": Row(
+        "TD7, HalfCheetah", "algo=td7 env=halfcheetah total_frames=100000 eval.episodes=10", 10_000
+    ),
+    "td7_hopper": Row(
+        "TD7, Hopper", "algo=td7 env=hopper total_frames=300000 eval.episodes=10", 2500, published="2948"
+    ),
     # CrossQ and FlashSAC
     "crossq_halfcheetah": Row(
         "CrossQ with critics 512 wide, HalfCheetah",

@@ -213,6 +213,11 @@ class ReplayBuffer:
                 raise InputError(f"index {positions.max()} was never sampled; pass a sample's 'index'")
             chooser.update(positions, priorities, oldest, head)
 
+    def reset_max_priority(self) -> None:
+        """New entries get the largest priority so far. This lowers it to the largest that one has now."""
+        if isinstance(self._chooser, Prioritized):
+            self._chooser.reset_largest()
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the buffer as it is at one instant; writers wait meanwhile. A failure keeps the last save."""
         storage = self._storage

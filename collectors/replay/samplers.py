@@ -109,6 +109,9 @@ class Prioritized(Uniform):
         self._largest = max(self._largest, masses[masses.argmax()])
         self._tree.set(positions % self._capacity, masses)
 
+    def reset_largest(self) -> None:
+        self._largest = self._tree.masses[: self._head].max(initial=0.0) or 1.0
+
     def export(self, oldest: int, head: int) -> dict[str, np.ndarray]:
         self._catch_up(oldest, head)
         return {

@@ -45,7 +45,7 @@ class Algorithm(Protocol):
     Building is cheap and touches no file, since it is also how a trained policy is loaded. It raises
     `ValueError` for spaces or settings that the algorithm cannot use. One that captures its update also has
     `update_graphs`, its `collectors.capture.executor.Executor`. One that obeys `env.action_mask` says
-    `masks_actions = True`.
+    `masks_actions = True`. One whose result is not the policy that collects has `evaluation_policy`.
     """
 
     Settings: ClassVar[type]
@@ -68,3 +68,8 @@ class Algorithm(Protocol):
         """Everything but `replay`, in tensors and plain containers."""
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+def evaluated_policy(algorithm: Algorithm) -> torch.nn.Module:
+    """The one that is scored, loaded and exported."""
+    return getattr(algorithm, "evaluation_policy", algorithm.policy)

@@ -30,6 +30,7 @@ FIXED_KEYS = (
     "algo.network",
     "algo.encoder",
     "algo.activation",
+    "algo.actor_activation",
     "algo.initial_std",
     "algo.initial_alpha",
     "algo.actor_observations",

@@ -13,7 +13,7 @@ from collectors import Collector, EnvRecipe, MultiSyncCollector, WorkerError
 from collectors.errors import EnvError, OnecopyError
 from collectors.runtime.seeding import Seeds
 from runner.agent import Agent
-from runner.algorithms.interface import Algorithm
+from runner.algorithms.interface import Algorithm, evaluated_policy
 from runner.envs.env import max_evaluation_steps
 from runner.envs.simulator import Simulator
 from runner.evaluation.playing import Referee, play
@@ -173,7 +173,7 @@ class Evaluator:
         kind: Any = Collector if self.worker is None else MultiSyncCollector
         return kind(
             self.recipe,
-            algorithm.policy,
+            evaluated_policy(algorithm),
             policy_state=algorithm.policy_state,
             policy_device=self.device,
             num_envs=num_envs,

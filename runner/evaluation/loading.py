@@ -23,6 +23,7 @@ from collectors.errors import InputError, InputTypeError
 from collectors.policy.calling import wrap
 from collectors.runtime.checks import require_count
 from runner.agent import Agent, build_agent, check_learner
+from runner.algorithms.interface import evaluated_policy
 from runner.config.evaluation_overrides import overridden
 from runner.config.saved import read_config
 from runner.config.schema import MAX_EPISODES, check_config
@@ -121,7 +122,7 @@ class TrainedPolicy:
 
     def __init__(self, agent: Agent, deterministic: bool = True) -> None:
         algorithm, setup = agent.algorithm, agent.setup
-        self.module, self._device = algorithm.policy, setup.device
+        self.module, self._device = evaluated_policy(algorithm), setup.device
         self.action_repeat = agent.config.env.action_repeat  # which `make_env` applies
         self._recipe = dataclasses.replace(agent.envs.evaluation.recipe, shared=None)
         space = only_space(setup.observation_space, getattr(self.module, "observation_entries", None))

@@ -15,6 +15,7 @@ from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError
 from collectors.policy.calling import wrap
 from runner.agent import Agent
+from runner.algorithms.interface import evaluated_policy
 from runner.envs.wrapper_statistics import OBSERVATIONS
 from runner.networks.nested import only_space
 
@@ -30,7 +31,7 @@ class StandalonePolicy(nn.Module):
     def __init__(self, agent: Agent) -> None:
         super().__init__()
         algorithm, setup = agent.algorithm, agent.setup
-        self.policy = algorithm.policy
+        self.policy = evaluated_policy(algorithm)
         space = only_space(setup.observation_space, getattr(self.policy, "observation_entries", None))
         self._observations, self._actions = (
             FlatSpace(space, OBSERVATION),

@@ -13,9 +13,9 @@ MANY_STEPS = 1000  # of the optimiser, in one batch
 
 
 def with_whole_steps(config: Config, env: Env) -> Config:
-    """Rounds up a `frames_per_batch` that the collector would refuse. Only the built env tells its agents."""
-    collector, agents = config.collector, len(env.agents)
-    if not agents or config.offline:
+    """Rounds up a `frames_per_batch` that the collector would refuse: a team's, or one of a single frame."""
+    collector, agents = config.collector, len(env.agents) or 1
+    if not (env.agents or collector.frames_per_batch == 1) or config.offline:
         return config
     given, rows = collector.frames_per_batch, collector.total_envs * agents
     may_be_one_workers = collector.asynchronous and collector.batch_from != "all_workers"
@@ -24,7 +24,7 @@ def with_whole_steps(config: Config, env: Env) -> Config:
     frames = given + -given % rows
     log.info(
         f"Batches: {frames:,} frames, as collector.frames_per_batch={given} is not a multiple of "
-        f"{collector.total_envs} envs * {agents} agents"
+        f"{collector.total_envs} envs{f' * {agents} agents' * bool(env.agents)}"
     )
     return replace(config, collector=replace(collector, frames_per_batch=frames))
 

@@ -178,6 +178,10 @@ class OffPolicy(Learner):
     def observe_batch(self, batch: TensorDict) -> None:
         """Sees each `[envs, time]` batch that goes into replay, on the host or wherever replay is."""
 
+    def priorities(self, errors: Tensor) -> Tensor:
+        """For prioritised replay, from the absolute `[members, batch]` TD errors."""
+        return errors.mean(0)
+
     def is_due(self, interval: int) -> bool:
         """Whether this update is a multiple of `interval`. Each answer gets a graph of its own."""
         if interval not in self._due_intervals:
@@ -257,7 +261,8 @@ class OffPolicy(Learner):
             return self._metric_means.add(metrics)
         errors = metrics.pop(TD_ERROR).detach().abs()
         if self.prioritized:
-            self._newest_errors.copy_(torch.cat([self._newest_errors[1:], errors.mean(0).reshape(1, -1)]))
+            newest = self.priorities(errors).reshape(1, -1)
+            self._newest_errors.copy_(torch.cat([self._newest_errors[1:], newest]))
         return self._metric_means.add({"train/td_error": errors.mean(), **metrics})
 
     def transitions(self, sample: TensorDict) -> Transitions:

@@ -29,3 +29,24 @@ class Target(nn.Module):
         get_ema_multi_avg_fn(decay=1 - tau)(*self.weights, None)
         for mine, theirs in self.statistics:
             mine.copy_(theirs)
+
+
+class TargetRange(nn.Module):
+    """Clips values to the range of the targets that it had seen when it last followed, at first to 0."""
+
+    seen: Tensor
+    bounds: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("seen", torch.tensor([torch.inf, -torch.inf]))
+        self.register_buffer("bounds", torch.zeros(2))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values.clamp(self.bounds[0], self.bounds[1])
+
+    def widen(self, low: Tensor, high: Tensor) -> None:
+        self.seen.copy_(torch.stack([self.seen[0].minimum(low), self.seen[1].maximum(high)]))
+
+    def follow(self) -> None:
+        self.bounds.copy_(self.seen)

@@ -16,7 +16,7 @@ from runner.config.typed import convert
 
 CONF = Path(__file__).parents[3] / "conf"
 ON_POLICY = ["ppo", "a2c", "reinforce"]
-OFF_POLICY = ["dqn", "ddpg", "td3", "sac", "redq", "crossq"]
+OFF_POLICY = ["dqn", "ddpg", "td3", "sac", "redq", "crossq", "td7"]
 OFFLINE = ["cql", "iql"]
 ROLLOUT = [*ON_POLICY, "pqn"]
 ALL = ROLLOUT + OFF_POLICY + OFFLINE
@@ -45,6 +45,14 @@ def small(name, settings=None, **keywords):
     if name in ("ppo", "pqn"):
         tiny |= {"epochs": 1, "minibatch_size": 8}
     tiny |= {"redq": {"policy_delay": 1}, "crossq": {"policy_delay": 1, "critic_hidden": None}}.get(name, {})
+    if name == "td7":
+        tiny |= {
+            "embedding_size": 4,
+            "policy_delay": 1,
+            "target_update_interval": 2,
+            "policy_checkpoints": False,
+        }
+        tiny["replay"]["sampler"] = "uniform"  # priorities are read back from the device
     return build(name, OmegaConf.merge(tiny, settings or {}), **keywords)
 
 

@@ -31,6 +31,7 @@ OWN = {
     "td3": {"policy_delay": 3},
     "redq": {"policy_delay": 3, "critics": 3},
     "crossq": {"policy_delay": 3, "norm_warmup": 20},
+    "td7": {"policy_delay": 2, "target_update_interval": 3},
     "pqn": {"epochs": 2, "epsilon_frames": 100},
     "cql": {"sampled_actions": 2},
 }

@@ -188,6 +188,9 @@ def test_the_actor_and_the_critic_each_have_their_own_size_and_rate(name):
         algorithm, rollout(algorithm), 16 if algorithm.replay is None else 1 if algorithm.offline else 8
     )
     after = algorithm.state_dict()["tensors"]
+    if name == "td7":  # its embeddings have `hidden` and `lr`
+        after = {key: x for key, x in after.items() if "embedding" not in key}
+        assert metrics.pop("train/embedding_lr") == pytest.approx(3e-4)
     for part, size, rate in (("policy", 5, 0.1), ("critic", 7, 0.01)):
         (key,) = [key for key in after if key.startswith(part) and key.endswith("linears.0.weight")]
         assert after[key].shape[-2] == size
@@ -204,7 +207,8 @@ class Wide(nn.Linear):
 @pytest.mark.parametrize("name", ALL)
 def test_a_users_network_is_trained(name):
     algorithm = small(name, {"network": {"_target_": f"{__name__}.Wide", "width": 11}})
-    (network,) = [module for module in algorithm.policy.modules() if isinstance(module, Wide)]
+    actor = algorithm.policy.actor if name == "td7" else algorithm.policy  # its embedding has another
+    (network,) = [module for module in actor.modules() if isinstance(module, Wide)]
     before = network.weight.clone()
     feed(algorithm, rollout(algorithm))
     assert before.shape == (11, 3)

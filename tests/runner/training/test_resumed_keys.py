@@ -102,7 +102,7 @@ OTHERS = {
     "max_policy_lag": [3],
     "target_kl": [0.1],
     "target_entropy": [-3.0],
-    "replay.sampler": ["prioritized"],
+    "replay.sampler": ["prioritized", "uniform"],
     "replay.hindsight": ["final"],
 }
 

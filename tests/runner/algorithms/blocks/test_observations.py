@@ -37,7 +37,7 @@ def inputs_of(algorithm, owner):
     return {size for name, size in first_layers.items() if name.startswith(owner)}
 
 
-@pytest.mark.parametrize("name", [name for name in ALL if name not in ("dqn", "pqn")])
+@pytest.mark.parametrize("name", [name for name in ALL if name not in ("dqn", "pqn", "td7")])
 def test_each_network_gets_its_own_entries_and_acting_needs_only_the_actors(name):
     algorithm = small(name, GROUPS | {"normalize_observations": True}, **SPACES)
     assert inputs_of(algorithm, "policy") == {1}
@@ -46,6 +46,14 @@ def test_each_network_gets_its_own_entries_and_acting_needs_only_the_actors(name
     assert all(torch.isfinite(torch.tensor(list(feed(algorithm, batch_for(algorithm)).values()))))
     action = algorithm.policy({"policy": torch.zeros(3, 1)})
     assert (action if algorithm.replay is not None else action[0]).shape == (3, 1)
+
+
+def test_td7s_embeddings_see_only_the_actors_entries_as_acting_needs_them():
+    algorithm = small("td7", GROUPS | {"normalize_observations": True}, **SPACES)
+    assert inputs_of(algorithm, "embeddings.state") == {1}
+    assert (algorithm.policy.actor.linear.in_features, algorithm.critics.linear.weight.shape[2]) == (1, 3)
+    assert all(torch.isfinite(torch.tensor(list(feed(algorithm, batch_for(algorithm)).values()))))
+    assert algorithm.policy({"policy": torch.zeros(3, 1)}).shape == (3, 1)
 
 
 @pytest.mark.parametrize("recurrent", [None, "gru"])

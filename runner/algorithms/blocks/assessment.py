@@ -1,0 +1,68 @@
+"""Policy checkpoints (Fujimoto et al., 2023): a policy is kept if its worst episode is the best so far."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tensordict import TensorDict
+
+from collectors.batches.layout import DONE, IS_INIT, MASK, POLICY_VERSION, REWARD, TRAJ_IDS
+from runner.algorithms.blocks import settings as rules
+from runner.learners import current_learners
+
+
+@dataclass(frozen=True)
+class AssessmentSettings:
+    policy_checkpoints: bool = rules.flag()
+    assessment_episodes: int = rules.at_least(1)
+    short_assessment_updates: int = rules.at_least(0)
+    reset_weight: float = rules.rule("a number above 0, up to 1", lambda weight: 0 < weight <= 1)
+    max_assessment_frames: int = rules.at_least(1)
+
+
+class Assessment:
+    """Judges weights that stand still, by the first episodes to begin under them.
+
+    An episode that older weights began says little of these, and the first to end would be the short ones.
+    """
+
+    def __init__(self, settings: AssessmentSettings, best: float = -math.inf, is_long: bool = False) -> None:
+        self.settings, self.best, self.is_long = settings, best, is_long
+        self._begin(0)
+
+    def _begin(self, version: int) -> None:
+        self._version, self._frames, self._worst = version, 0, math.inf
+        self._to_begin = self.settings.assessment_episodes if self.is_long else 1
+        self._returns: dict[int, float] = {}  # of the episodes under way
+
+    def restart(self, version: int, updates: int) -> None:
+        """For the weights that are published as `version`, after so many updates."""
+        is_long, weight = updates >= self.settings.short_assessment_updates, self.settings.reset_weight
+        if is_long and not self.is_long:  # the worst of many episodes cannot match the luckiest single one
+            self.best = min(self.best * weight, self.best / weight)
+        self.is_long = is_long
+        self._begin(version)
+
+    def watch(self, batch: TensorDict) -> None:
+        self._frames += batch.numel()
+        columns = [batch.get(key).flatten() for key in (TRAJ_IDS, POLICY_VERSION, IS_INIT, REWARD, DONE)]
+        if (mask := batch.get(MASK, None)) is not None:
+            columns = [column[mask.flatten()] for column in columns]
+        for episode, version, first, reward, last in zip(*(x.tolist() for x in columns), strict=True):
+            if first and self._to_begin and version >= self._version:
+                self._returns[episode], self._to_begin = 0.0, self._to_begin - 1
+            if episode in self._returns:
+                self._returns[episode] += reward
+                if last:
+                    self._worst = min(self._worst, self._returns.pop(episode))
+
+    def verdict(self) -> bool | None:
+        """Whether to keep the weights, or None while that is open. It is the same on every learner."""
+        learners, overdue = current_learners(), self._frames >= self.settings.max_assessment_frames
+        failed, playing, overdue = learners.any(
+            self._worst < self.best, self._to_begin or self._returns, overdue
+        )
+        if not (failed or playing):
+            self.best = min(learners.gather(self._worst))
+        return False if failed else None if playing and not overdue else True
