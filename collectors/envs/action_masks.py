@@ -69,9 +69,10 @@ class ActionMask(spaces.Box):
         )
 
     def _joined(self, given: Any, rows: tuple[int, ...]) -> Array:
-        parts = [_array(part) for part in given] if isinstance(given, tuple | list) else []
-        if [part.shape for part in parts] == [(*rows, n) for n in self.counts]:
-            return concatenate(parts)
+        if isinstance(given, tuple | list) and len(given) == len(self.counts):
+            parts = [_array(part) for part in given]
+            if [part.shape for part in parts] == [(*rows, n) for n in self.counts]:
+                return concatenate(parts)
         if self.leaves and isinstance(given, (tuple, *DICTS)):
             with suppress(LookupError, TypeError):  # the caller says what a mask is
                 leaves = self.leaves.items()
@@ -137,12 +138,9 @@ def masked_space(name: str, key: str, observations: Any, actions: gym.Space) -> 
     """The mask of the env `name`, and its observation space with that inside."""
     choices = {path: leaf for path, leaf in walk(actions) if isinstance(leaf, CHOICES)}
     if not choices:
-        bits = ", or declare each bit as a MultiDiscrete choice of 2" * isinstance(
-            actions, spaces.MultiBinary
-        )
         raise SetupError(
             f"action_mask={key} needs Discrete or MultiDiscrete actions, but {name} has {actions}; "
-            f"leave it out{bits}"
+            "leave it out, or declare the choices so. A bit of a MultiBinary is a choice of 2"
         )
     nested = not isinstance(observations, spaces.Dict)
 

@@ -86,11 +86,9 @@ def test_the_mask_of_a_nested_action_is_flat_or_has_its_structure():
         mask.flags({"a": [0, 1]})
 
 
-@pytest.mark.parametrize(
-    ("actions", "remedy"), [(Tuple([Box(0, 1)]), "leave it out$"), (MultiBinary(2), "choice of 2$")]
-)
-def test_a_mask_needs_a_choice(actions, remedy):
-    with pytest.raises(InputError, match=remedy):
+@pytest.mark.parametrize("actions", [Tuple([Box(0, 1)]), MultiBinary(2)])
+def test_a_mask_needs_a_choice(actions):
+    with pytest.raises(InputError, match=r"needs Discrete or MultiDiscrete actions, .* a choice of 2"):
         masked_space("Env", "legal", Discrete(2), actions)
 
 
