@@ -183,10 +183,12 @@ class Joint(nn.Module):
     Parameters and samples are those of the parts side by side, so a sample's choices are floats.
     """
 
+    parts: Any
+
     def __init__(self, space: gym.Space, initial_std: float) -> None:
         super().__init__()
         self.leaves = FlatSpace(space, ACTION)
-        self.parts: Any = nn.ModuleList(
+        self.parts = nn.ModuleList(
             MultiCategorical(leaf) if isinstance(leaf, CHOICES) else build_distribution(leaf, initial_std)
             for leaf in self.leaves.spaces
         )
