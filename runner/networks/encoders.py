@@ -13,11 +13,10 @@ from torch import Tensor, nn
 
 from collectors.envs.action_masks import mask_in
 from collectors.errors import InputError, InputTypeError
-from runner.networks.grids import SMALLEST_GRID, Grid, holds, layout, one_hot_codes, side_of
+from runner.networks.grids import LARGE_SIDE, SMALLEST_GRID, Grid, holds, is_image, layout, one_hot_codes
 from runner.networks.nested import Entries, Observation, only, only_space, subspaces
 
 EncoderFactory = Callable[[gym.Space], nn.Module]
-LARGE_SIDE = 36  # cells, from which the strides of Mnih et al. fit
 
 
 class Vector(nn.Module):
@@ -221,7 +220,7 @@ def build_encoder(
 def _class_for_array(space: Any) -> Any:
     if isinstance(space, Grid) and not space.convolved:
         return Pixels
-    return CNN if holds(space) == "picture" or side_of(space) >= LARGE_SIDE else GridCNN
+    return CNN if is_image(space) else GridCNN
 
 
 def describe_encoder(space: Any) -> str:

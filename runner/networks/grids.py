@@ -16,7 +16,7 @@ from runner.storage.migrations import FlatBox
 
 ENCODERS = ("auto", "mlp", "cnn")
 MAX_CODES = 32
-SMALLEST_GRID, SMALLEST_FLOAT_PICTURE = 5, 16  # cells a side
+SMALLEST_GRID, SMALLEST_FLOAT_PICTURE, LARGE_SIDE = 5, 16, 36  # cells a side
 
 
 class Grid(Box):
@@ -33,6 +33,11 @@ def holds(space: gym.Space) -> str | None:
         return space.holds
     plain = isinstance(space, Box) and not isinstance(space, FlatBox) and len(space.shape) in (2, 3, 4)
     return "picture" if plain and space.dtype == np.uint8 else None
+
+
+def is_image(space: Any) -> bool:
+    """A picture, or a grid so large that it needs a picture's network."""
+    return holds(space) == "picture" or (isinstance(space, Grid) and _side(space) >= LARGE_SIDE)
 
 
 def layout(shape: tuple[int, ...], is_picture: bool) -> tuple[bool, int, int, int]:
@@ -59,7 +64,7 @@ def with_grids(space: gym.Space, said: str | None, encoder: str = "auto", normal
             return leaf
         box = _as_box(leaf)
         content = _declared(box) if said in ("auto", None) else str(said)
-        fits = content == "picture" or (content == "codes" and side_of(box) >= SMALLEST_GRID)
+        fits = content == "picture" or (content == "codes" and _side(box) >= SMALLEST_GRID)
         if encoder == "cnn" or (encoder == "auto" and fits):
             return Grid(box, content, convolved=True)
         if content == "picture" and not normalized:
@@ -81,7 +86,7 @@ def _as_box(space: Any) -> Box:
     return Box(0, 1, space.shape, np.int8) if isinstance(space, MultiBinary) else space
 
 
-def side_of(box: Box) -> int:
+def _side(box: Box) -> int:
     return min(layout(box.shape, is_picture=False)[2:])
 
 
@@ -92,14 +97,14 @@ def _declared(box: Box) -> str:
     if box.dtype == np.uint8 or (has_channels and (low, high) == (0, 255)):
         return "picture"
     if has_channels and (low, high) == (0, 1):
-        return "picture" if side_of(box) >= SMALLEST_FLOAT_PICTURE else "codes"
+        return "picture" if _side(box) >= SMALLEST_FLOAT_PICTURE else "codes"
     return "numbers"
 
 
 def has_images(space: gym.Space, said: str | None, values: int = 0) -> bool:
-    """Whether any part of the space is a picture, of so many values or more."""
+    """Whether any part of the space is an image, of so many values or more."""
     leaves = (leaf for _, leaf in walk(with_grids(space, said)))
-    return any(holds(leaf) == "picture" and math.prod(leaf.shape) >= values for leaf in leaves)
+    return any(is_image(leaf) and math.prod(leaf.shape) >= values for leaf in leaves)
 
 
 def without_image_stacks(space: gym.Space) -> gym.Space:

@@ -63,6 +63,7 @@ ERRAND = ("env=gym", f"env.id={__name__}:Errand-v0")
         (Box(0, 1, (10, 10, 4)), "auto", "auto", OF_FLAGS),
         (Box(0, 10, (7, 7, 3), np.uint8), "auto", "auto", "CNN (a grid of 11 codes, one-hot)"),
         (MultiDiscrete(np.full((6, 7), 3)), "auto", "auto", "CNN (a grid of 3 codes, one-hot)"),
+        (Box(0, 10, (36, 36), np.uint8), "auto", "auto", "CNN (a grid of codes)"),
         (PIXELS, "auto", "auto", PICTURE),
         (Box(0, 255, (3, 40, 40)), "auto", "auto", PICTURE),
         (Box(0, 1, (3, 40, 40)), "auto", "auto", "CNN (a picture, divided by 1)"),
