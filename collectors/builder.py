@@ -87,6 +87,9 @@ class Builder:
         described = self._open_envs(source)
         self._envs = first = described[0]
         self.num_envs, self.agents = first.envs * backend.size, first.agents
+        if first.plays_itself:  # a server answers once for each step
+            allowed = [name for name in spec.allowed if name != "central"]
+            self._planner = planner = replace(planner, spec=replace(spec, name="self-play", allowed=allowed))
         self._actors: dict[PlacedPolicy, PolicyActor] = {}
         if first.built:
             self.placed, tried = (

@@ -55,6 +55,7 @@ env:
   action_repeat: 1  # the env's steps for which each action is held; together they are one frame
   action_bound: null  # for unbounded actions, which SAC and TD3 cannot take: they end at this and its negative
   action_mask: null  # what marks the legal actions: an entry of the observation, else of `info`, else a method of the env
+  state: false  # PettingZoo: the critic also sees the env's state(), and the actor does not
   non_finite: error  # a NaN or infinite observation or reward: error, drop (leave the step out) or warn (use it)
   stagger: false  # rsl_rl: training's first episodes start at random ages, so that time-outs are spread out
   grid: auto  # what arrays of [height, width] hold: picture, codes or auto (by dtype and bounds); null: uint8 is a picture, the rest numbers
@@ -68,6 +69,7 @@ eval:
   num_envs: null  # envs that share the episodes; null: a new env for each episode, 16 at a time
   deterministic: true  # false: sample actions, as in training
   target_return: null  # the run finishes at the first evaluation that reaches it
+  opponent: random  # who plays the other side of a turn-based game: random, or a run folder
   env:  # laid over `env` for evaluation
     id: null
     kwargs: {}

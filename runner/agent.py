@@ -2,9 +2,13 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
+import gymnasium as gym
 import torch
 
+from collectors.envs.action_masks import ActionMask
+from collectors.envs.global_state import STATE, without_state
 from collectors.errors import InputError, InputTypeError
 from collectors.runtime.devices import canonical, resolve_device
 from runner.algorithms.interface import Algorithm, Setup
@@ -14,6 +18,7 @@ from runner.config.typed import convert
 from runner.envs.env import Env
 from runner.envs.run_envs import RunEnvs
 from runner.networks.grids import without_image_stacks
+from runner.networks.nested import only_space
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +31,13 @@ class Agent:
     @property
     def env(self) -> Env:
         return self.envs.training
+
+    @property
+    def acting_space(self) -> gym.Space:
+        """As much of an observation as the policy needs."""
+        entries = getattr(self.algorithm.policy, "observation_entries", None)
+        space = only_space(self.setup.observation_space, entries)
+        return without_state(space) if self.config.env.state else space
 
 
 def check_learner(config: Config) -> None:
@@ -75,4 +87,17 @@ def _build_algorithm(config: Config, setup: Setup) -> Algorithm:
     for name in arguments.keys() - known:
         if (f"algo.{name}", arguments[name]) in ORIGINAL_VALUES.items():
             del arguments[name]
+    if config.env.state:
+        if "critic_observations" not in known:
+            raise InputError(f"env.state=true is for a critic, and {config.algo.name} has none; use algo=ppo")
+        arguments |= _with_central_critic(arguments, setup.observation_space)
     return cls(setup, convert(cls.Settings, arguments, "algo"))
+
+
+def _with_central_critic(arguments: dict[str, Any], space: Any) -> dict[str, Any]:
+    """By default the critic sees the state and the agent's own observation, and the actor only the latter."""
+    seen = [name for name, part in space.items() if not (isinstance(part, ActionMask) and part.in_info)]
+    actor = arguments.get("actor_observations") or [name for name in seen if name != STATE]
+    if isinstance(actor, list) and STATE in actor:
+        raise InputError(f"algo.actor_observations has {STATE}, which evaluation does not give; take it out")
+    return {"actor_observations": actor, "critic_observations": arguments.get("critic_observations") or seen}

@@ -42,7 +42,7 @@ def _evaluate(args: argparse.Namespace) -> int:
 
 def _report(run: Any, args: argparse.Namespace) -> int:
     from runner.evaluation.video import record_video
-    from runner.metrics.episodes import evaluation_metrics
+    from runner.metrics.episodes import OUTCOMES, evaluation_metrics
     from runner.tracking.tensor_board import add_evaluation
     from runner.tracking.weights_and_biases import send_evaluation
 
@@ -64,6 +64,9 @@ def _report(run: Any, args: argparse.Namespace) -> int:
         own = [(name, figures.get(f"eval/agent_return/{name}")) for name in evaluator.agents]
         listed = ", ".join(f"{name} {mean:.2f}" for name, mean in own if mean is not None)
         print(f"team return {figures['eval/team_return_mean']:.2f} ({listed})")
+    if evaluator.match:
+        rates = ", ".join(f"{name} {figures[f'eval/{name}_rate']:.3f}" for name in OUTCOMES)
+        print(f"against {run.config.eval.opponent}: {rates}")
     if (successes := figures.get("eval/success_rate")) is not None:
         print(f"success rate {successes:.3f}")
     if args.video:

@@ -13,7 +13,7 @@ from gymnasium.vector.utils import batch_space
 
 from collectors.batches.arrays import Array, Arrays
 from collectors.batches.layout import FLOAT32
-from collectors.envs.foreign import comes_from
+from collectors.envs.foreign import comes_from, takes_turns
 from collectors.errors import SetupError
 from collectors.runtime.imports import import_extra
 
@@ -45,7 +45,8 @@ def with_action_bound(env: Any, bound: float) -> Any:
     """A wrapper, for any kind of env: the open sides of its actions end at -bound and bound."""
     if comes_from(env, "pettingzoo"):
         each = {agent: _bounded(env.action_space(agent), bound) for agent in env.possible_agents}
-        env = import_extra("pettingzoo.utils", "pettingzoo").BaseParallelWrapper(env)
+        utils = import_extra("pettingzoo.utils", "pettingzoo")
+        env = (utils.BaseWrapper if takes_turns(env) else utils.BaseParallelWrapper)(env)
         env.action_space = each.__getitem__
     elif isinstance(env, VectorEnv):
         env, bounded = VectorWrapper(env), _bounded(env.single_action_space, bound)

@@ -31,6 +31,11 @@ def comes_from(env: Any, package: str) -> bool:
     return any(f"{cls.__module__}.".startswith(f"{package}.") for cls in _class_of(env).__mro__)
 
 
+def takes_turns(env: Any) -> bool:
+    """Whether it is one of PettingZoo's AEC envs."""
+    return hasattr(type(env), "agent_iter")
+
+
 def refuse_foreign(env: Any) -> None:
     for package, remedy in _REMEDIES.items():
         if comes_from(env, package) and not issubclass(_class_of(env), Env | VectorEnv):

@@ -38,11 +38,14 @@ class Envs(ABC):
         agents: Their names, if an env has several. Each agent of each env then counts as an env.
         masked: Whether an env may idle for a step, which is then no transition.
         applies_cap: Whether they cut episodes at the cap themselves, so that the loop must not.
+        plays_itself: Whether the policy is also to be their `opponent`.
+        opponent: What moves for the other players of a turn-based game; None moves at random.
         flags: Further entries of a batch, each `[envs]`, as of the last step.
     """
 
     agents: tuple[str, ...] = ()
-    masked = applies_cap = False
+    masked = applies_cap = plays_itself = False
+    opponent: Any = None
     _checks: ResultChecks
 
     def __init__(self, count: int, observation_space: Space, action_space: Space) -> None:

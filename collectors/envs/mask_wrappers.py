@@ -11,20 +11,33 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
 from collectors.batches.arrays import Array
-from collectors.envs.action_masks import DICTS, is_result, masked_space
+from collectors.envs.action_masks import DICTS, is_result, mask_in, masked_space
+from collectors.envs.foreign import takes_turns
 from collectors.envs.interface import name_of
+from collectors.envs.spaces import subspaces
 from collectors.envs.vector_results import is_per_env
 
 
 def with_action_mask(env: Any, key: str = "action_mask") -> Any:
-    """For a plain, vector or parallel env. `key` is an entry of the observation or `info`, else a method."""
+    """For a Gymnasium or PettingZoo env. `key` is an entry of the observation or `info`, else a method."""
     if isinstance(env, VectorEnv):
         return MaskedVector(env, key)
     if isinstance(env, gym.Env):
         return MaskedEnv(env, key)
+    from collectors.envs.masked_game import MaskedGame
     from collectors.envs.masked_parallel import MaskedParallelEnv
 
-    return MaskedParallelEnv(env, key)
+    return (MaskedGame if takes_turns(env) else MaskedParallelEnv)(env, key)
+
+
+def with_own_mask(env: Any) -> Any:
+    """A turn-based game's mask needs no naming where PettingZoo's convention puts it."""
+    if not takes_turns(env):
+        return env
+    env.reset()
+    space, info = env.observation_space(env.agent_selection), env.infos[env.agent_selection]
+    has_one = "action_mask" in subspaces(space) or "action_mask" in (info or {})
+    return with_action_mask(env) if has_one and mask_in(space) is None else env
 
 
 class MaskedEnv(gym.Wrapper):

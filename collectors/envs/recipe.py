@@ -49,7 +49,8 @@ class EnvRecipe(Recipe):
     `wrappers` apply to each env, or to the vector env under the backends that have no single envs.
     `autoreset` is for `sync` and `async`. Under `rsl_rl`, `id` is `module:factory`, and with `shared` the
     factory is called only once, in this process. Under `pettingzoo`, `id` is that too, or one from
-    PettingZoo's registry, and `wrappers` are of parallel envs.
+    PettingZoo's registry, and `wrappers` are PettingZoo's. A turn-based game is played by the policy on
+    all sides, unless there is a `match`.
     """
 
     def __post_init__(self) -> None:

@@ -48,7 +48,25 @@ class _AgentChecks(ResultChecks):
             raise self.error(f"{method}() left this agent out of its {name}; add it", row) from None
 
 
-class TeamEnvs(SeparateEnvs):
+class PettingZooEnvs(SeparateEnvs):
+    """What parallel and turn-based envs have in common."""
+
+    @staticmethod
+    def _spaces_of(envs: Sequence[Any], name: str) -> tuple[gym.Space, gym.Space]:
+        agents, spaces = agents_of(envs[0], name), shared_spaces(envs[0], name)
+        if any(agents_of(env, name) != agents or shared_spaces(env, name) != spaces for env in envs[1:]):
+            raise SetupError(f"the copies of {name} differ in their agents or spaces; build them all alike")
+        return spaces
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+        return [called(getattr(_layers_with(env, name)[0], name), args, kwargs) for env in self._envs]
+
+    def set_attr(self, name: str, value: Any) -> None:
+        for env in self._envs:  # a wrapper reads through to the env, but would keep what is written to it
+            setattr(_layers_with(env, name)[-1], name, value)
+
+
+class TeamEnvs(PettingZooEnvs):
     """Row `env * len(agents) + i` is the i-th of `possible_agents`. An env restarts once it has no agent.
 
     An absent agent's row shows the observation of a teammate. Unlike zeros or its own final one, that is
@@ -61,10 +79,7 @@ class TeamEnvs(SeparateEnvs):
     def __init__(self, envs: Sequence[Any], first: int, name: str, episode_cap: int | None) -> None:
         """`first` is the collector's index for the first of `envs`."""
         self._ids = agents_of(envs[0], name)
-        spaces = shared_spaces(envs[0], name)
-        if any(agents_of(env, name) != self._ids or shared_spaces(env, name) != spaces for env in envs[1:]):
-            raise SetupError(f"the copies of {name} differ in their agents or spaces; build them all alike")
-        self._lay_out(envs, len(envs) * len(self._ids), *spaces)
+        self._lay_out(envs, len(envs) * len(self._ids), *self._spaces_of(envs, name))
         self.agents, self._episode_cap = tuple(map(str, self._ids)), episode_cap
         self._checks = _AgentChecks(name, self.observations, first, self.agents)
         self._seats = {agent: seat for seat, agent in enumerate(self._ids)}
@@ -166,13 +181,6 @@ class TeamEnvs(SeparateEnvs):
     def mark_cut(self, batch: Mapping[Key, np.ndarray]) -> None:
         super().mark_cut(batch)
         batch[TEAM_DONE][:, -1] = True
-
-    def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-        return [called(getattr(_layers_with(env, name)[0], name), args, kwargs) for env in self._envs]
-
-    def set_attr(self, name: str, value: Any) -> None:
-        for env in self._envs:  # a wrapper reads through to the env, but would keep what is written to it
-            setattr(_layers_with(env, name)[-1], name, value)
 
 
 def _layers_with(env: Any, name: str) -> list[Any]:

@@ -65,6 +65,7 @@ class WorkerInfo:
     agents: tuple[str, ...]  # of a PettingZoo env, each of which counts among `envs`
     # A simulator's own kernels, such as Warp's, are in order only with torch's default stream.
     follows_streams: bool = True
+    plays_itself: bool = False  # so the worker needs the policy between steps
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from collectors.envs.source import EnvSource
 from collectors.inference.central import InferenceClient
 from collectors.policy.actor import Actor, PolicyActor
 from collectors.policy.copy_rule import build
+from collectors.policy.opponent import Opponent
 from collectors.policy.probing import probe
 from collectors.policy.random_actor import RandomActor
 from collectors.policy.tensors import unsaved_buffers, weights_of
@@ -71,7 +72,8 @@ class RolloutWorker:
         info = WorkerInfo(
             os.getpid(), envs.count, self._policy_spec, envs.fields, device, observation, built, envs.agents
         )
-        return replace(info, follows_streams=device in (None, CPU) or bool(envs.capturable_layers))
+        follows_streams = device in (None, CPU) or bool(envs.capturable_layers)
+        return replace(info, follows_streams=follows_streams, plays_itself=envs.plays_itself)
 
     def _take_seeds(self, seeds: Seeds) -> None:
         self._seeds = seeds
@@ -98,11 +100,14 @@ class RolloutWorker:
         self.policy = rollout_spec.receiver.open(self.policy)
         self._actor: Actor | None = None
         self._captured: CapturedRollout | None = None
+        self._opponent: Opponent | None = None
         if rollout_spec.served and self._wait_for_action:
             self._actor = InferenceClient(list(envs.actions.fields), self._wait_for_action)
         elif self.policy is not None:
             actor = actor_for(self.policy, rollout_spec.policy_device, self._policy_spec)
             self._actor = actor.prepare(rollout_spec.outputs, envs.arrays)
+            if envs.plays_itself:
+                self._opponent = Opponent(actor, rollout_spec.layout.fields, envs.count)
             if isinstance(actor, CapturedActor) and envs.arrays.device == actor.device:
                 self._captured = None if actor.executor.eager_because else CapturedRollout(actor)
         self._seed_actors()
@@ -118,6 +123,8 @@ class RolloutWorker:
         batch = batch or self._slots[request.slot]
         rollout_spec, arrays = self._rollout_spec, self._loop.envs.arrays
         actor = self._random if request.random or self._actor is None else self._actor
+        if self._opponent:
+            self._loop.envs.opponent = None if request.random else self._opponent
         target, staged, copied = batch, False, 0
         if arrays.device is not None and isinstance(next(iter(batch.values())), np.ndarray):
             staged = arrays.device.type != "cpu"  # then the rollout stays on the device, and crosses once

@@ -29,7 +29,15 @@ from runner.storage.run_folder import launch_name
 
 log = logging.getLogger(__name__)
 
-FREE_TEXT_KEYS = ("name", "record", "dataset", "init_from", "hydra.run.dir", "hydra.sweep.dir")
+FREE_TEXT_KEYS = (
+    "name",
+    "record",
+    "dataset",
+    "init_from",
+    "eval.opponent",
+    "hydra.run.dir",
+    "hydra.sweep.dir",
+)
 SWEEP_PLUGINS = {
     "joblib": "joblib_launcher",
     "submitit_local": "submitit_launcher",

@@ -139,6 +139,8 @@ def _resolve(hydra_config: DictConfig) -> tuple[dict[str, Any], str | None]:
         if type(plain.get(key)) in (str, int):
             path = Path(str(plain[key])).expanduser()
             plain[key] = str(path.resolve()) if key != "dataset" or path.exists() else plain[key]
+    if isinstance(group := plain.get("eval"), dict) and group.get("opponent") not in (None, "random"):
+        group["opponent"] = str(Path(str(group["opponent"])).expanduser().resolve())
     return plain, None
 
 

@@ -26,6 +26,7 @@ FIXED_KEYS = (
     "env.action_bound",
     "env.action_mask",
     "env.grid",
+    "env.state",
     "algo._target_",
     "algo.network",
     "algo.encoder",
@@ -56,6 +57,7 @@ ORIGINAL_VALUES: dict[str, Any] = {
     "env.suite": None,
     "env.action_repeat": 1,
     "env.stagger": False,
+    "env.state": False,
     "env.non_finite": "warn",
     "algo.target_kl": None,
     "algo.replay.on_device": False,
@@ -77,6 +79,7 @@ ORIGINAL_VALUES: dict[str, Any] = {
     "eval.num_envs": None,
     "eval.deterministic": True,
     "eval.target_return": None,
+    "eval.opponent": "random",
     "eval.env.id": None,
     "eval.env.wrappers": None,
 }

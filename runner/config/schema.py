@@ -79,6 +79,7 @@ class EnvConfig:
     stagger: bool = False
     grid: Literal["auto", "picture", "codes"] | None = "auto"
     action_mask: str | None = None
+    state: bool = False
     non_finite: Literal["error", "drop", "warn"] = "error"
     suite: str | None = None
     action_repeat: Count = 1
@@ -104,6 +105,7 @@ class EvalConfig:
     deterministic: bool
     target_return: float | None
     env: EvalEnvConfig
+    opponent: str = "random"
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from collectors import EnvRecipe
 from collectors.batches.layout import OBSERVATION
 from collectors.envs.action_repeat import with_action_repeat
 from collectors.envs.actions import with_action_bound
+from collectors.envs.global_state import with_state, without_state
 from collectors.envs.interface import require_distinct
 from collectors.envs.mask_wrappers import with_action_mask
 from collectors.envs.recipe import backend_named
@@ -53,10 +54,11 @@ class Env:
     device: torch.device | None  # of a tensor env
     is_atari: bool
     statistics: WrapperStatistics
-    agents: tuple[str, ...] = ()  # of a PettingZoo env
+    agents: tuple[str, ...] = ()  # of a PettingZoo parallel env
     left_out: dict[tuple[Any, ...], gym.Space] = dataclasses.field(
         default_factory=dict
     )  # entries such as text
+    takes_turns: bool = False
 
     @property
     def rows(self) -> int:
@@ -82,7 +84,7 @@ class Env:
             ) from None
         if factory is not None and not recipe.kind.may_hold_tensors:
             require_distinct([found.env, recipe.describe().env])
-        statistics = WrapperStatistics() if found.agents else WrapperStatistics.kept_by(found.env)
+        statistics = WrapperStatistics() if recipe.kind.has_agents else WrapperStatistics.kept_by(found.env)
         if statistics.names:
             recipe = dataclasses.replace(recipe, wrappers=(*recipe.wrappers, statistics))
         core = type(found.env.unwrapped)
@@ -92,7 +94,9 @@ class Env:
             (sized(found.observation_space), found.action_space),
             unsized(found.observation_space),
         )
-        return cls(recipe, *spaces, found.device, is_atari, statistics, found.agents, left_out=left_out)
+        return cls(
+            recipe, *spaces, found.device, is_atari, statistics, found.agents, left_out, found.takes_turns
+        )
 
 
 def recipe_of(config: EnvConfig, factory: EnvFactory | None) -> EnvRecipe:
@@ -115,6 +119,12 @@ def recipe_of(config: EnvConfig, factory: EnvFactory | None) -> EnvRecipe:
         wrappers += (functools.partial(with_action_bound, bound=config.action_bound),)
     if config.action_mask is not None:
         wrappers += (functools.partial(with_action_mask, key=config.action_mask),)
+    if config.state:
+        if not backend_named(config.backend).has_agents:
+            raise InputError(
+                f"env.state=true needs env.backend=pettingzoo, not {config.backend}; leave it out"
+            )
+        wrappers += (with_state,)
     recipe = EnvRecipe(config.id, config.backend, config.kwargs, wrappers, config.autoreset, spec)
     if config.stagger and not recipe.kind.staggers:
         raise InputError(f"env.stagger=true needs env.backend=rsl_rl, not {config.backend}; leave it out")
@@ -137,6 +147,8 @@ def evaluation_env(config: Config, training: Env, factory: EnvFactory | None) ->
     """`eval.env` laid over `env`. Its wrappers have training's statistics, and leave them as they are."""
     wanted = evaluation_config(config, training.is_atari)
     factory = None if config.eval.env.id else factory
+    if config.env.state:
+        training = dataclasses.replace(training, observation_space=without_state(training.observation_space))
     env = training
     if wanted != config.env:
         try:
@@ -160,6 +172,7 @@ def evaluation_config(config: Config, is_atari: bool) -> EnvConfig:
     return dataclasses.replace(
         env,
         id=over.id or env.id,
+        state=False,
         kwargs=unaided(env.kwargs) | over.kwargs,
         wrappers=wrappers if over.wrappers is None else over.wrappers,
     )

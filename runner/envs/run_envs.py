@@ -3,10 +3,11 @@
 import contextlib
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from collectors import EnvRecipe
+from collectors.envs.global_state import STATE, beside_state
 from collectors.envs.recipe import backend_named
 from collectors.errors import InputError
 from runner.config.schema import Config, EnvConfig
@@ -37,7 +38,10 @@ class RunEnvs:
     ) -> Self:
         """`checkpoint` is for loading, and spares opening a simulator. The caller closes the result."""
         if not backend_named(config.env.backend).one_instance:
-            env = Env.inspected(config.env, factory)
+            env = Env.inspected(replace(config.env, state=config.env.state and not checkpoint), factory)
+            if config.env.state and checkpoint:  # the critic is only loaded, so the env need have no state
+                trained: Any = restored_space(checkpoint["spaces"][0])
+                env = replace(env, observation_space=beside_state(env.observation_space, trained[STATE]))
             return cls(env, evaluation_env(config, env, factory))
         simulator = Simulator(config, factory, seed, checkpoint and checkpoint.get("simulator"))
         return cls(simulator.env, simulator.evaluation_env, simulator)

@@ -40,6 +40,8 @@ class Task:
             own |= {name: x for name in own if (x := config.get(f"eval.env.{name}")) is not None}
             own["deterministic"] = config.get("eval.deterministic", True)
             own["eval.num_envs"] = config.get("eval.num_envs")
+            if (opponent := config.get("eval.opponent", "random")) != "random":
+                own["opponent"] = opponent
             step_limits.append(config.get("eval.max_steps"))
         own["max_steps"] = min((x for x in step_limits if isinstance(x, int | float)), default=None)
         own |= {f"kwargs.{name}": value for name, value in kwargs.items()}

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 
 from collectors import Collector, EnvRecipe, MultiSyncCollector, WorkerError
+from collectors.envs.games import OUTCOME, Match
 from collectors.errors import EnvError, OnecopyError
 from collectors.runtime.seeding import Seeds
 from runner.agent import Agent
@@ -51,6 +52,7 @@ class Evaluator:
     simulator: Simulator | None = None  # all of whose envs step, however few are scored
     agents: tuple[str, ...] = ()  # of a PettingZoo env
     drops: bool = False  # the episodes whose return is not finite, unless all are such
+    match: Match | None = None  # of a turn-based game
     _alone: bool = field(default=False, init=False)  # found out: the env allows one instance
     _needs_room: bool = field(default=False, init=False)  # and training's counts
 
@@ -149,7 +151,7 @@ class Evaluator:
                 break
             try:
                 # An env may draw from the global generators, which are also training's.
-                with random_state.kept(), self._open(algorithm, len(quotas), seed) as collector:
+                with random_state.kept(), self._open(algorithm, len(quotas), seed, first) as collector:
                     return play(collector, self.referees(quotas), self.agents, stop)
             except (Exception, SystemExit) as error:
                 if stop():
@@ -160,19 +162,22 @@ class Evaluator:
                     log.warning("Evaluation failed, and is tried again: %s", _last_line(error))
         return None
 
-    def _open(self, algorithm: Algorithm, num_envs: int, seed: int) -> Any:
+    def _open(self, algorithm: Algorithm, num_envs: int, seed: int, first: int) -> Any:
         try:
-            return self.open(algorithm, num_envs, seed, STEPS_PER_BATCH)
+            return self.open(algorithm, num_envs, seed, STEPS_PER_BATCH, first)
         except (Exception, SystemExit) as error:
             if _would_repeat(error) or self.simulator:
                 raise
             raise _CannotOpen(error) from None
 
-    def open(self, algorithm: Algorithm, num_envs: int, seed: int, steps_per_batch: int) -> Any:
+    def open(
+        self, algorithm: Algorithm, num_envs: int, seed: int, steps_per_batch: int, first: int = 0
+    ) -> Any:
+        """`first` is the number of episodes that have been played already."""
         Seeds(seed).seed_process(0)  # as a worker does
         kind: Any = Collector if self.worker is None else MultiSyncCollector
         return kind(
-            self.recipe,
+            replace(self.recipe, match=replace(self.match, first_seat=first)) if self.match else self.recipe,
             evaluated_policy(algorithm),
             policy_state=algorithm.policy_state,
             policy_device=self.device,
@@ -181,6 +186,7 @@ class Evaluator:
             max_frames_per_traj=self.max_steps if self.agents else None,
             exploration_type="deterministic" if self.deterministic else "random",
             record_success="every_step",  # the step limit may end an episode at any
+            info_keys=[OUTCOME] if self.match else [],
             non_finite="warn",  # nothing learns from it, and a dropped step would cut its episode in two
             seed=seed,
             **({} if self.worker is None else {"num_workers": 1, **self.worker}),

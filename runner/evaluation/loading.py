@@ -18,20 +18,23 @@ from collectors.batches.arrays import HostArrays
 from collectors.batches.layout import ACTION, IS_INIT, OBSERVATION, as_key, successor
 from collectors.envs.action_masks import mask_in
 from collectors.envs.actions import to_env_dtype
+from collectors.envs.games import Match
+from collectors.envs.global_state import without_state
 from collectors.envs.spaces import FlatSpace
 from collectors.errors import InputError, InputTypeError
 from collectors.policy.calling import wrap
+from collectors.policy.opponent import Opponent
 from collectors.runtime.checks import require_count
 from runner.agent import Agent, build_agent, check_learner
 from runner.algorithms.interface import evaluated_policy
 from runner.config.evaluation_overrides import overridden
 from runner.config.saved import read_config
 from runner.config.schema import MAX_EPISODES, check_config
-from runner.envs.env import EnvFactory
+from runner.envs.env import EnvFactory, task_with
 from runner.envs.run_envs import RunEnvs
+from runner.envs.task import require_fit
 from runner.evaluation.evaluator import Evaluator
 from runner.metrics.episodes import evaluation_metrics
-from runner.networks.nested import only_space
 from runner.storage import random_state
 from runner.storage.checkpoints import BEST, Checkpoints, read_state
 
@@ -55,7 +58,29 @@ class TrainedRun(Agent):
             else require_count("episodes", episodes, most=MAX_EPISODES)
         )
         seed = self.config.seed if seed is None else require_count("seed", seed, least=0)
-        return dataclasses.replace(Evaluator.of(self), episodes=episodes, seed=seed)
+        return dataclasses.replace(Evaluator.of(self), episodes=episodes, seed=seed, match=match_of(self))
+
+
+def match_of(agent: Agent) -> Match | None:
+    """For a turn-based game: against `eval.opponent`, as its last checkpoint is now."""
+    settings, env = agent.config.eval, agent.envs.evaluation
+    if settings.opponent == "random":
+        return Match() if env.takes_turns else None
+    given = f"eval.opponent={settings.opponent}"
+    if not env.takes_turns:
+        raise InputError(f"{given} needs a PettingZoo turn-based game, not {env.recipe.id}; leave it out")
+    try:
+        other = load_run(settings.opponent, "last", "cpu", open_envs=RunEnvs.never_stepped)
+    except InputError as error:
+        raise InputError(f"{given} is not `random`, and cannot be loaded: {error}") from None
+    space = other.env.observation_space
+    trained = task_with(
+        without_state(space) if other.config.env.state else space, other.env.action_space, None
+    )
+    require_fit(trained, env.task, f"with {given}, the env", "name a run of this game")
+    policy, state = evaluated_policy(other.algorithm).eval(), other.algorithm.policy_state or {}
+    exploration = "deterministic" if settings.deterministic else "random"
+    return Match(functools.partial(Opponent.fixed, policy, state, exploration))
 
 
 def load_run(
@@ -125,7 +150,7 @@ class TrainedPolicy:
         self.module, self._device = evaluated_policy(algorithm), setup.device
         self.action_repeat = agent.config.env.action_repeat  # which `make_env` applies
         self._recipe = dataclasses.replace(agent.envs.evaluation.recipe, shared=None)
-        space = only_space(setup.observation_space, getattr(self.module, "observation_entries", None))
+        space = agent.acting_space
         self._entries = list(space.keys()) if isinstance(space, gym.spaces.Dict) else []
         self._observations, self._mask = FlatSpace(space, OBSERVATION), mask_in(space)
         self._actions = FlatSpace(setup.action_space, ACTION)

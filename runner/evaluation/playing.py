@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from collectors.batches.layout import INFO
+from collectors.envs.games import OUTCOME
 from runner.metrics.episodes import EpisodeStatistics, Steps
 
 STUCK_STEPS = 500  # half a minute of an Atari game
@@ -64,7 +66,7 @@ def play(
     stop: Callable[[], object] = lambda: False,
     watch: Callable[[TensorDict], None] = lambda batch: None,
 ) -> np.ndarray | None:
-    """The scores of each env's episodes in turn; None if `stop` cut it short."""
+    """The scores of each env's episodes in turn, a game's with its outcome last; None if `stop` came."""
     statistics = EpisodeStatistics(len(referees), agents)
     scores, envs = [], []
     while any(referee.episodes_left for referee in referees):
@@ -82,5 +84,7 @@ def play(
             if referee.playing:
                 referee.judge(steps, env, screens)
         scores.append(statistics.add(steps))
+        if (outcome := batch.get((*INFO, OUTCOME), None)) is not None:
+            scores[-1] = np.column_stack([scores[-1], outcome.numpy(force=True)[steps.last]])
         envs.append(steps.last.nonzero()[0])
     return np.concatenate(scores)[np.concatenate(envs).argsort(kind="stable")]

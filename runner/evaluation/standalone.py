@@ -17,7 +17,6 @@ from collectors.policy.calling import wrap
 from runner.agent import Agent
 from runner.algorithms.interface import evaluated_policy
 from runner.envs.wrapper_statistics import OBSERVATIONS
-from runner.networks.nested import only_space
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +31,8 @@ class StandalonePolicy(nn.Module):
         super().__init__()
         algorithm, setup = agent.algorithm, agent.setup
         self.policy = evaluated_policy(algorithm)
-        space = only_space(setup.observation_space, getattr(self.policy, "observation_entries", None))
-        self._observations, self._actions = (
-            FlatSpace(space, OBSERVATION),
-            FlatSpace(setup.action_space, ACTION),
-        )
+        self._observations = FlatSpace(agent.acting_space, OBSERVATION)
+        self._actions = FlatSpace(setup.action_space, ACTION)
         self._state = {as_key(key): x.cpu() for key, x in (algorithm.policy_state or {}).items()}
         call = wrap(self.policy, False, [*self._observations.fields], [*self._state])
         self._act, self._reads = call.function, call.reads

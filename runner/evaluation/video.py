@@ -53,7 +53,7 @@ def _one_that_renders(evaluator: Evaluator) -> Any:
     with closing(recipe.make()) as env:
         if "rgb_array" not in env.metadata.get("render_modes", ["rgb_array"]):
             raise InputError(f"{recipe.id} cannot render to rgb_array; leave out --video")
-    if evaluator.agents:  # a collector takes these only by their recipe
+    if recipe.kind.has_agents:  # a collector takes these only by their recipe
         kwargs = {**recipe.kwargs, "render_mode": "rgb_array"}
         return replace(recipe, kwargs=kwargs, wrappers=(*recipe.wrappers, _showing_its_last_step))
     return lambda: _showing_its_last_step(recipe.make(render_mode="rgb_array"))

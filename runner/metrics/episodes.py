@@ -14,6 +14,7 @@ from collectors.batches.arrays import Array
 from collectors.batches.layout import TEAM_DONE, TEAM_IS_INIT
 
 SUCCESS_RATE, FLAGGED = "success_rate", "episodes with is_success"
+OUTCOMES = {"win": 1, "draw": 0, "loss": -1}  # of a turn-based game
 
 
 def _library(array: Array) -> Any:
@@ -140,10 +141,12 @@ def episode_figures(scores: Array, agents: Sequence[str]) -> dict[str, tuple[Arr
 
 def evaluation_metrics(scores: np.ndarray, has_success: bool, agents: Sequence[str]) -> dict[str, float]:
     """`has_success` is for an env that is known to report `is_success`, though it may not have here."""
-    figures = episode_figures(scores, agents)
+    figures = episode_figures(scores[:, : 3 + len(agents)], agents)
     with np.errstate(invalid="ignore"):
         means = {name: values[known].mean() for name, (values, known) in figures.items() if known.any()}
         means["return_std"] = scores[:, 0].std()
+    if scores.shape[1] > 3 + len(agents):
+        means |= {f"{name}_rate": (scores[:, -1] == outcome).mean() for name, outcome in OUTCOMES.items()}
     if not (means.pop(FLAGGED, False) or has_success):
         del means[SUCCESS_RATE]
     return {f"eval/{name}": float(mean) for name, mean in means.items()}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from collectors.envs import spaces
+from collectors.envs.global_state import LOCAL
 
 Observation = Any  # a tensor, or a mapping from names to observations
 Entries = tuple[str, ...] | None  # those of a Dict observation that a network sees; None for all
@@ -26,6 +27,8 @@ def only_space(space: gym.Space, entries: Entries) -> gym.Space:
 
 
 def only(observation: Observation, entries: Entries) -> Observation:
+    if entries == (LOCAL,) and (isinstance(observation, Tensor) or LOCAL not in observation):
+        return {LOCAL: observation}  # as the env gives it, with no state beside it
     return observation if entries is None else {name: observation[name] for name in entries}
 
 

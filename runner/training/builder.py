@@ -16,6 +16,7 @@ from runner.distributed.replicas import replica_of
 from runner.envs.run_envs import RunEnvs
 from runner.envs.wrapper_statistics import RETURNS
 from runner.evaluation.evaluator import Evaluator
+from runner.evaluation.loading import match_of
 from runner.storage import random_state
 from runner.storage.checkpoints import Checkpoints
 from runner.storage.run_folder import SCRATCH
@@ -61,6 +62,7 @@ def build_trainer(config: Config, request: Request, resources: ExitStack) -> Tra
     resources.callback(torch.set_num_threads, threads)
     torch.set_num_threads(config.threads or 1)
     agent = _agent(config, request, resources)
+    evaluator = _evaluator(agent) if config.eval.episodes else None
     graphs = update_executor(agent)
     use_threads(agent, graphs, threads, resources)
     checkpoints = checkpoints_of(share, request.info.folder, config.checkpoint.keep)
@@ -84,7 +86,7 @@ def build_trainer(config: Config, request: Request, resources: ExitStack) -> Tra
     share.once(lambda: record.write(run.folder))
     reporting = Reporting(live, loggers, graphs, state.get("logged_frames", run.start_frames))
     saving = Saving(live, checkpoints, replay, reporting, intervals)
-    evaluating = Evaluating(live, _evaluator(agent), saving) if config.eval.episodes else None
+    evaluating = Evaluating(live, evaluator, saving) if evaluator else None
     resume_randomness(share, config.seed, state)
     return Trainer(live, replica_of(agent.algorithm, share), intervals, evaluating, saving, reporting)
 
@@ -144,7 +146,8 @@ def _evaluator(agent: Agent) -> Evaluator:
     collector = agent.config.collector
     device = None if collector.reserves_gpus else policy_devices(agent)
     supervised = collector.kind != "single" and not agent.algorithm.offline
-    return Evaluator.of(agent, device[0] if isinstance(device, list) else device, supervised)
+    evaluator = Evaluator.of(agent, device[0] if isinstance(device, list) else device, supervised)
+    return replace(evaluator, match=match_of(agent))
 
 
 def _loggers(config: Config, run: RunInfo) -> Loggers:

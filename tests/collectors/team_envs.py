@@ -1,8 +1,8 @@
-"""A PettingZoo env whose every number is known."""
+"""PettingZoo envs whose every number is known."""
 
 import numpy as np
 from gymnasium import spaces
-from pettingzoo import ParallelEnv
+from pettingzoo import AECEnv, ParallelEnv
 
 AGENTS = ("early", "steady", "late")
 SHIFTS = {"early": (0, 2), "steady": (0, 5), "late": (3, 6)}  # the steps at which each acts
@@ -59,3 +59,69 @@ class Spoiled(Shifts):
         if self.time == 2:
             self._spoil(self, *result)
         return result
+
+
+class Watched(Shifts):
+    """Its state is ten times the time."""
+
+    def __init__(self, has_state=True, **options):
+        super().__init__(**options)
+        self._has_state = has_state
+
+    def state(self):
+        return np.float32([10 * self.time]) if self._has_state else super().state()
+
+
+class Script(AECEnv):
+    """Players move in the given `order`, and see their number and the moves so far.
+
+    Move m pays a 10**m, b twice that and c three times. With `mask`, only the action m % 3 is legal.
+    """
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(self, order="abbcac", truncates=False, mask=None, render_mode=None):
+        self.possible_agents, self.render_mode, self.games = list("abc"), render_mode, []
+        self._order, self._truncates, self._mask = order, truncates, mask
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 6, (2,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def observe(self, agent):
+        return np.float32(["abc".index(agent), len(self.games[-1])])
+
+    def legal(self, agent):
+        return np.arange(3) == len(self.games[-1]) % 3
+
+    def state(self):
+        return np.float32([10 * len(self.games[-1])])
+
+    def reset(self, seed=None, options=None):
+        self.games.append([])
+        self.agents = list("abc")
+        self.rewards, self._cumulative_rewards = dict.fromkeys("abc", 0), dict.fromkeys("abc", 0)
+        self._turn(0)
+
+    def _turn(self, move):
+        over = move == len(self._order)
+        self.agent_selection = "a" if over else self._order[move]
+        self.terminations = dict.fromkeys("abc", over and not self._truncates)
+        self.truncations = dict.fromkeys("abc", over and self._truncates)
+        self.infos = {x: {self._mask: self.legal(x)} if self._mask else {} for x in "abc"}
+
+    def step(self, action):
+        agent, move = self.agent_selection, len(self.games[-1])
+        if self.terminations[agent] or self.truncations[agent]:
+            return self._was_dead_step(action)
+        assert not self._mask or action == move % 3
+        self.games[-1].append(action)
+        self._cumulative_rewards[agent] = 0
+        self.rewards = {x: (1 + "abc".index(x)) * 10**move for x in "abc"}
+        self._accumulate_rewards()
+        return self._turn(move + 1)
+
+    def render(self):
+        return np.full((16, 16, 3), 40 * len(self.games[-1]), np.uint8)

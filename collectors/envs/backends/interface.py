@@ -14,6 +14,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from collectors.envs.foreign import adopted
+from collectors.envs.games import Match
 from collectors.envs.interface import Envs
 from collectors.envs.one_of_vector import OneOfVector, Stepper
 from collectors.envs.registry import registered
@@ -37,6 +38,7 @@ class Recipe:
     autoreset: str = "same_step"
     spec: EnvSpec | None = field(default=None, repr=False)
     shared: SharedSimulator | None = field(default=None, repr=False)
+    match: Match | None = field(default=None, repr=False)
 
 
 class Description(NamedTuple):
@@ -47,6 +49,7 @@ class Description(NamedTuple):
     action_space: gym.Space
     agents: tuple[str, ...] = ()
     device: torch.device | None = None  # of its tensors
+    takes_turns: bool = False  # then one row of a batch plays it, and no `agents` are named
 
 
 class Backend:
@@ -54,7 +57,7 @@ class Backend:
 
     Attributes:
         has_single_envs: It is made of plain Gymnasium envs, and `wrappers` apply to each.
-        has_agents: Each env takes several rows of a batch, and shows how many only once it is built.
+        has_agents: Each env may take several rows of a batch, and shows how many only once it is built.
         may_hold_tensors: Its first observation shows whether it does, and on what device.
         one_instance: A process may open only one, so `build` opens it through `recipe.shared` if that is set.
         staggers: Its vector env has `stagger()`, which spreads the episodes' time-outs.

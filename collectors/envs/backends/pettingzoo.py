@@ -1,16 +1,19 @@
-"""PettingZoo's parallel envs: finding one by its id, and building it inside its wrappers."""
+"""PettingZoo's envs: finding one by its id, and building it inside its wrappers."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from collectors.envs.backends.interface import Backend, Context, Description, EnvSeeds, Recipe
-from collectors.envs.foreign import comes_from
+from collectors.envs.foreign import comes_from, takes_turns
+from collectors.envs.games import GameEnvs
 from collectors.envs.interface import Envs
+from collectors.envs.mask_wrappers import with_own_mask
 from collectors.envs.registry import factory_named
 from collectors.envs.teams import TeamEnvs, agents_of, shared_spaces
 from collectors.errors import SetupError
@@ -20,7 +23,7 @@ from collectors.runtime.imports import import_extra
 _IDS = (
     "give a registered id such as sisl/pursuit-v6 (pettingzoo.pprint_registry() lists them), "
     "module:Id for one that a module registers, or "
-    "module:factory for a class or function that builds a parallel env"
+    "module:factory for a class or function that builds the env"
 )
 
 
@@ -33,19 +36,24 @@ class PettingZoo(Backend):
     def make(self, **kwargs: Any) -> Any:
         recipe: Any = self.recipe
         try:
-            env = _require_parallel(self.given(kwargs).create(recipe.spec.entry_point), recipe.id)
+            env = _require_env(self.given(kwargs).create(recipe.spec.entry_point), recipe.id)
         except ModuleNotFoundError as error:  # PettingZoo's families each have packages of their own
             raise self.missing(error) from None
         for wrapper in recipe.wrappers:
             env = _wrapped(env, wrapper, recipe.id)
-        return env
+        return with_own_mask(env)
 
     def open(self, seeds: EnvSeeds, first: int, episode_cap: int | None) -> Envs:
-        return TeamEnvs(build_all([self.make] * len(seeds)), first, self.recipe.id, episode_cap)
+        envs, name = build_all([self.make] * len(seeds)), self.recipe.id
+        if takes_turns(envs[0]):
+            return GameEnvs(envs, first, name, self.recipe.match)
+        return TeamEnvs(envs, first, name, episode_cap)
 
     def describe(self, resetting: Context | None) -> Description:
         name = self.recipe.id
         close_env(env := self.make(), name)
+        if takes_turns(env):
+            return Description(env, *shared_spaces(env, name), takes_turns=True)
         return Description(env, *shared_spaces(env, name), tuple(map(str, agents_of(env, name))))
 
 
@@ -59,32 +67,18 @@ def _find_factory(env_id: str) -> Callable[..., Any]:
         raise SetupError(f"env {env_id!r} names a relative module; {_IDS}")
     if (factory := factory_named(env_id)) is not None:
         return factory
-    errors = pettingzoo.env_registry.exceptions
-    try:
-        return pettingzoo.spec("parallel", name).make
-    except errors.PettingZooRegistryError:
-        try:
-            pettingzoo.spec("aec", name)
-        except errors.PettingZooRegistryError:
-            raise SetupError(f"unknown PettingZoo env {env_id!r}; {_IDS}") from None
-    raise _takes_turns(env_id)
+    for kind in ("parallel", "aec"):
+        with suppress(pettingzoo.env_registry.exceptions.PettingZooRegistryError):
+            return pettingzoo.spec(kind, name).make
+    raise SetupError(f"unknown PettingZoo env {env_id!r}; {_IDS}")
 
 
-def _takes_turns(name: str) -> SetupError:
-    return SetupError(
-        f"{name} is an AEC env, whose agents take turns, and the pettingzoo backend needs a parallel one; "
-        "name its module's parallel_env, or a function that returns pettingzoo.utils.aec_to_parallel(env). "
-        "That conversion needs an env that changes only once every agent has acted; a turn-based game such "
-        "as chess has to become a Gymnasium env with the opponent inside"
-    )
-
-
-def _require_parallel(env: Any, name: str) -> Any:
-    if isinstance(env, _pettingzoo().AECEnv):
-        raise _takes_turns(name)
-    if not isinstance(env, _pettingzoo().ParallelEnv):
-        remedy = "leave out the pettingzoo backend" if comes_from(env, "gymnasium") else "subclass it"
-        raise SetupError(f"{name} gave a {type(env).__name__}, not a pettingzoo.ParallelEnv; {remedy}")
+def _require_env(env: Any, name: str) -> Any:
+    if not isinstance(env, _pettingzoo().ParallelEnv | _pettingzoo().AECEnv):
+        remedy = "leave out the pettingzoo backend" if comes_from(env, "gymnasium") else "subclass one"
+        raise SetupError(
+            f"{name} gave a {type(env).__name__}, not a pettingzoo.ParallelEnv or AECEnv; {remedy}"
+        )
     return env
 
 
@@ -92,7 +86,7 @@ def _wrapped(env: Any, wrapper: Callable[[Any], Any], name: str) -> Any:
     kind = getattr(wrapper, "func", wrapper)
     if isinstance(kind, type) and issubclass(kind, gym.Wrapper | gym.vector.VectorWrapper):
         raise SetupError(
-            f"{kind.__name__} wraps Gymnasium envs, but {name} is a PettingZoo env; use a wrapper of "
-            "parallel envs, such as SuperSuit's or a subclass of pettingzoo.utils.BaseParallelWrapper"
+            f"{kind.__name__} wraps Gymnasium envs, but {name} is a PettingZoo env; use one of SuperSuit's, "
+            "or a subclass of pettingzoo.utils.BaseParallelWrapper (BaseWrapper for a turn-based game)"
         )
-    return _require_parallel(wrapper(env), f"{name} with its wrappers")
+    return _require_env(wrapper(env), f"{name} with its wrappers")

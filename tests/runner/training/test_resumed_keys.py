@@ -21,6 +21,7 @@ REFUSED = {
     "env.action_bound": "2",
     "env.action_mask": "legal",
     "env.grid": "codes",
+    "env.state": "true",
 }
 # A resumed run builds its envs, collector, loggers and executor from the config alone.
 IN_NO_CHECKPOINT = """
@@ -39,7 +40,7 @@ ENTRIES = {
     "algorithm": "env.image_stacks",  # by the shapes of its tensors; the keys under `algo` are walked below
     "spaces simulator wrapper_statistics wrapper_epsilon wrapper_dtypes": "env.kwargs env.wrappers",
     "task evaluation": """collector.max_frames_per_traj eval.max_steps eval.num_envs eval.deterministic
-        eval.env.id eval.env.kwargs eval.env.wrappers""",
+        eval.env.id eval.env.kwargs eval.env.wrappers eval.opponent""",
     "stopped_short_of target_return": "total_frames eval.target_return",
     "callbacks": "callbacks",
 }

@@ -1,0 +1,142 @@
+"""PettingZoo's turn-based (AEC) envs, each seen from the seat of one player."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from collectors.envs.action_masks import mask_in
+from collectors.envs.actions import CHOICES
+from collectors.envs.interface import Envs, Step
+from collectors.envs.results import ResultChecks, write_row
+from collectors.envs.teams import PettingZooEnvs
+
+OUTCOME = "game_outcome"  # in `info`: 1, 0 or -1, as the player's return is above, at or below the next best
+
+
+@dataclass(frozen=True)
+class Match:
+    """Games against a fixed opponent, for a score."""
+
+    opponent: Callable[[Envs], Any] | None = None  # builds the envs' `opponent`; None moves at random
+    first_seat: int = 0
+
+
+class GameEnvs(PettingZooEnvs):
+    """A step is one move of a row's player, and the others' moves up to its next turn or its end.
+
+    So it holds all the rewards that the move has led to, and a row's episode is that of a plain env. The
+    player takes the next seat with each game. Without a `match`, the policy also moves for the others.
+    """
+
+    def __init__(self, envs: Sequence[Any], first: int, name: str, match: Match | None) -> None:
+        self._lay_out(envs, len(envs), *self._spaces_of(envs, name))
+        self._checks = ResultChecks(name, self.observations, first)
+        self._mask = mask_in(self.observations.space)
+        self._games = [first + (match.first_seat if match else 0) + row for row in range(self.count)]
+        self._players: list[Any] = [None] * self.count
+        # Of each game, by agent: its return so far, and what `opponent` remembers of its turns.
+        self._returns: list[dict[Any, float]] = [{}] * self.count
+        self._memories: list[dict[Any, dict[Any, Any]]] = [{}] * self.count
+        self._ends = np.zeros((2, self.count), bool)
+        self._seen_by_others = [np.zeros(*layout) for layout in self._layouts]
+        self._random_actions = deepcopy(self.actions.space)
+        self.plays_itself = match is None
+        self.opponent = match.opponent(self) if match and match.opponent else None
+
+    def reset(self, seeds: Sequence[int | None] | None = None) -> list[np.ndarray]:
+        """The policy acts only during a rollout, so in self-play any moves before its first are random."""
+        if seeds:
+            self._random_actions.seed(seeds[0])
+        self._checks.leaves = self._new_observation()
+        self._begin(dict(enumerate(seeds or [None] * self.count)), not self.plays_itself and self.opponent)
+        return self._checks.leaves
+
+    def restart(self, ended: np.ndarray, observation: list[np.ndarray]) -> list[np.ndarray]:
+        self._checks.leaves = observation
+        self._begin(dict.fromkeys(ended.nonzero()[0].tolist()), self.opponent)
+        return observation
+
+    def _begin(self, seeds: dict[int, int | None], opponent: Any) -> None:
+        for row, seed in seeds.items():
+            (env := self._envs[row]).reset(seed=seed)
+            if not env.agents:
+                raise self._checks.error("reset() left `agents` empty; list the players there", row)
+            self._players[row] = env.agents[self._games[row] % len(env.agents)]
+            self._returns[row], self._memories[row] = defaultdict(float), defaultdict(dict)
+            self._games[row], self._rewards[row], self._ends[:, row] = self._games[row] + 1, 0.0, False
+        self._play_others([*seeds], opponent)
+        # A game that ends before the player's turn has no move to learn from, but a score must count it.
+        if (over := [row for row in seeds if self._ends[:, row].any()]) and self.plays_itself:
+            self._begin(dict.fromkeys(over), opponent)
+        elif over and self._mask is not None:  # its one step sends no action
+            self._checks.leaves[self.observations.paths.index((self._mask.entry,))][over] = True
+
+    def step(self, action: list[np.ndarray]) -> Step:
+        self._checks.step += 1
+        self._checks.leaves = [leaf.copy() for leaf in self._checks.leaves]
+        rows, actions = np.flatnonzero(~self._ends.any(0)).tolist(), self._per_env(action)
+        for row in rows:
+            self._move(row, actions[row])
+        self._play_others(rows, self.opponent)
+        for row, (player, returns) in enumerate(zip(self._players, self._returns, strict=True)):
+            best = max((total for agent, total in returns.items() if agent != player), default=0)
+            self._infos[row] = {**(self._infos[row] or {}), OUTCOME: np.sign(returns[player] - best)}
+        rewards, self._rewards, ends = self._rewards, [0.0] * self.count, self._ends.copy()
+        return self._checks.leaves, rewards, (ends[0], ends[1]) if ends.any() else None
+
+    def _move(self, row: int, action: Any) -> None:
+        (env := self._envs[row]).step(action)
+        rewards = env.rewards
+        for agent, reward in rewards.items():
+            self._returns[row][agent] += reward
+        self._rewards[row] += rewards.get(self._players[row], 0)
+
+    def _play_others(self, rows: list[int], opponent: Any) -> None:
+        """One call of the opponent answers all the games that wait for it."""
+        while movers := {row: agent for row in rows if (agent := self._next_other(row)) is not None}:
+            if opponent:
+                memories = {row: self._memories[row][agent] for row, agent in movers.items()}
+                actions = self._per_env(opponent(self._seen_by_others, memories))
+            for row in (rows := [*movers]):
+                self._move(row, actions[row] if opponent else self._random_move(row))
+
+    def _next_other(self, row: int) -> Any:
+        """The other agent that is to move. None once it is the player's turn, or its game is over."""
+        env, checks = self._envs[row], self._checks
+        while env.agents:
+            agent = env.agent_selection
+            flags = env.terminations[agent], env.truncations[agent]
+            if agent == self._players[row]:
+                result = env.observe(agent), self._rewards[row], *flags, env.infos[agent]
+                *_, self._ends[0, row], self._ends[1, row], self._infos[row] = checks.transition(result, row)
+                if self.plays_itself or not any(flags):  # a match goes on, as its outcome needs every return
+                    return None
+            elif not any(flags):
+                write_row(self._seen_by_others, row, checks.observation("observe", env.observe(agent), row))
+                return agent
+            env.step(None)
+        if not self._ends[:, row].any():
+            raise checks.error(
+                f"{self._players[row]} left `agents` without its step(None); keep it there", row
+            )
+        return None
+
+    def _random_move(self, row: int) -> Any:
+        space, mask = self._random_actions, self._mask
+        action = space.sample()
+        if mask is None:
+            return action
+        legal = self._seen_by_others[self.observations.paths.index((mask.entry,))][row]
+        parts = np.split(legal * (1 + space.np_random.random(len(legal))), mask.offsets[1:])
+        choices = iter(np.add(mask.starts, [part.argmax() for part in parts]))
+        leaves = [
+            np.fromiter(choices, int, np.size(x)).reshape(np.shape(x)) if isinstance(leaf, CHOICES) else x
+            for leaf, x in zip(self.actions.spaces, self.actions.split(action), strict=True)
+        ]
+        return self._per_env([np.asarray(x)[None] for x in leaves])[0]
