@@ -1,13 +1,15 @@
-"""`python -m runner.evaluate RUN_DIR`: the return of a trained policy, and on request a video of it."""
+"""`python -m runner.evaluate RUN_DIR`: a trained policy's return, and on request a video or a dataset."""
 
 import argparse
 import contextlib
+import dataclasses
 import os
 import sys
 import zlib
 from pathlib import Path
 from typing import Any
 
+from collectors.errors import InputError
 from runner.cli.exit_codes import run_command
 from runner.config.saved import read_config
 
@@ -21,6 +23,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--seed", type=int, help="default: the run's")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--video", action="store_true", help="record an episode in RUN_DIR/videos/")
+    parser.add_argument("--record", metavar="DIR", help="write the episodes to a new folder, for dataset=DIR")
     args = parser.parse_intermixed_args(argv)
     if args.episodes is not None and args.episodes < 1:
         parser.error(f"--episodes {args.episodes} is too few; use 1 or more")
@@ -49,7 +52,9 @@ def _report(run: Any, args: argparse.Namespace) -> int:
     evaluator = run.evaluator(args.episodes, args.seed)
     if evaluator.simulator:
         evaluator.simulator.open_to_score(evaluator.episodes, evaluator.seed, args.video)
-    scores = evaluator.scores(run.algorithm)
+    scores = (
+        evaluator.scores(run.algorithm) if args.record is None else _recorded(run, evaluator, args.record)
+    )
     assert scores is not None
     (returns, lengths, _), changes = scores.T[:3], " ".join(args.overrides)
     print(
@@ -69,6 +74,8 @@ def _report(run: Any, args: argparse.Namespace) -> int:
         print(f"against {run.config.eval.opponent}: {rates}")
     if (successes := figures.get("eval/success_rate")) is not None:
         print(f"success rate {successes:.3f}")
+    if args.record is not None:
+        print(f"dataset {args.record}")
     if args.video:
         task = f"-{zlib.crc32(os.fsencode(changes)):08x}" * bool(changes)
         path = args.run_dir / "videos" / f"frames-{run.frames}-seed-{evaluator.seed}{task}.mp4"
@@ -79,6 +86,23 @@ def _report(run: Any, args: argparse.Namespace) -> int:
             add_evaluation(args.run_dir, run.frames, results | {"video": path})
             send_evaluation(args.run_dir, results | {"video": path})
     return 0
+
+
+def _recorded(run: Any, evaluator: Any, folder: str) -> Any:
+    from runner.datasets.episodes import EpisodeRecorder
+    from runner.datasets.writer import DatasetWriter
+
+    env, config = run.envs.evaluation, run.config
+    if env.statistics.dtypes:
+        raise InputError(
+            "--record would store what the env's NormalizeObservation gives, which no new run would; "
+            "play runner.load_policy(RUN_DIR), and give the raw steps to runner.datasets.write_dataset"
+        )
+    writer = DatasetWriter(
+        folder, env.observation_space, env.action_space, config.eval.env.id or config.env.id
+    )
+    with contextlib.closing(writer):  # a round that was tried again would be recorded twice
+        return dataclasses.replace(evaluator, watch=EpisodeRecorder(writer), retries=0).scores(run.algorithm)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ algo:
   norm: null
   activation: tanh
   initial_std: 1.0
+  tanh_mean: false  # true: a tanh keeps the mean of bounded actions inside the bounds, as in a clone
   recurrent: null
   recurrent_size: 64
   baseline: true

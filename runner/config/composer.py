@@ -35,6 +35,7 @@ FREE_TEXT_KEYS = (
     "dataset",
     "init_from",
     "eval.opponent",
+    "algo.teacher",
     "hydra.run.dir",
     "hydra.sweep.dir",
 )

@@ -16,6 +16,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from collectors.errors import InputError
 from collectors.runtime.cores import usable_cores
 from runner.config import composer
+from runner.config.clones import clones_settings
 from runner.config.dotted_keys import flatten
 from runner.config.overrides import read_overrides
 from runner.config.saved import without_digest
@@ -38,11 +39,14 @@ class Launch:
     resume: Any
     hydra_files: dict[str, str]  # the content of .hydra/
     typed: frozenset[str]  # the keys of the overrides
+    of_clone: dict[str, Any]  # the settings that `init_from` has decided
 
     def chosen_unasked(self, config: Config) -> Iterator[str]:
         """Lines for the start of the log, on what the user's overrides do not show."""
         if not self.resume:
             yield f"Preset: {config.choices.get('preset') or 'none, so the algorithm has its own defaults'}"
+        if self.of_clone:
+            yield f"As in the clone: {', '.join(f'algo.{name}={x}' for name, x in self.of_clone.items())}"
         if (
             self.config["collector"]["num_workers"] == AUTO
             and (collector := config.collector).kind != "single"
@@ -70,7 +74,9 @@ class Launch:
         runtime: Any = OmegaConf.to_container(hydra.runtime)  # unresolved, as Hydra does not escape a path
         typed = frozenset(item.lstrip("+").partition("=")[0] for item in overrides)
         group = sweep.name if sweep else None
-        return cls(plain, unresolved, Path(runtime["output_dir"]), group, resume, texts, typed)
+        if of_clone := {} if resume else clones_settings(plain, typed):
+            plain["algo"] |= of_clone
+        return cls(plain, unresolved, Path(runtime["output_dir"]), group, resume, texts, typed, of_clone)
 
     @classmethod
     def compose(
@@ -135,12 +141,13 @@ def _resolve(hydra_config: DictConfig) -> tuple[dict[str, Any], str | None]:
             return plain, f"{error.full_key} has no value; set it with {error.full_key}=..."
         return plain, f"{error.full_key} cannot be resolved; correct it: {str(error).splitlines()[0]}"
     # The run may be resumed from another folder. A dataset that is no path is a Minari id.
-    for key in ("record", "dataset", "init_from"):
-        if type(plain.get(key)) in (str, int):
-            path = Path(str(plain[key])).expanduser()
-            plain[key] = str(path.resolve()) if key != "dataset" or path.exists() else plain[key]
-    if isinstance(group := plain.get("eval"), dict) and group.get("opponent") not in (None, "random"):
-        group["opponent"] = str(Path(str(group["opponent"])).expanduser().resolve())
+    for key in ("record", "dataset", "init_from", "algo.teacher", "eval.opponent"):
+        group, _, name = key.rpartition(".")
+        node = plain.get(group) if group else plain
+        if isinstance(node, dict) and type(node.get(name)) in (str, int):
+            path = Path(str(node[name])).expanduser()
+            if (key != "dataset" or path.exists()) and (key, node[name]) != ("eval.opponent", "random"):
+                node[name] = str(path.resolve())
     return plain, None
 
 

@@ -34,6 +34,7 @@ FIXED_KEYS = (
     "algo.actor_activation",
     "algo.initial_std",
     "algo.initial_alpha",
+    "algo.teacher",
     "algo.actor_observations",
     "algo.critic_observations",
     "seed",
@@ -71,6 +72,7 @@ ORIGINAL_VALUES: dict[str, Any] = {
     "algo.critic_lr": None,
     "algo.critic_warmup_frames": None,  # only a checkpoint that is in a warm-up has one
     "algo.dataset_fraction": 0.5,  # no such run had a dataset
+    "algo.tanh_mean": False,
     "algo.betas": None,
     "algo.weight_decay": 0.0,
     "algo.norm": None,

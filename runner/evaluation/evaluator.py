@@ -17,7 +17,7 @@ from runner.agent import Agent
 from runner.algorithms.interface import Algorithm, evaluated_policy
 from runner.envs.env import max_evaluation_steps
 from runner.envs.simulator import Simulator
-from runner.evaluation.playing import Referee, play
+from runner.evaluation.playing import Referee, Watch, play
 from runner.learners import Stop
 from runner.storage import random_state
 
@@ -53,6 +53,7 @@ class Evaluator:
     agents: tuple[str, ...] = ()  # of a PettingZoo env
     drops: bool = False  # the episodes whose return is not finite, unless all are such
     match: Match | None = None  # of a turn-based game
+    watch: Watch | None = None
     _alone: bool = field(default=False, init=False)  # found out: the env allows one instance
     _needs_room: bool = field(default=False, init=False)  # and training's counts
 
@@ -152,7 +153,7 @@ class Evaluator:
             try:
                 # An env may draw from the global generators, which are also training's.
                 with random_state.kept(), self._open(algorithm, len(quotas), seed, first) as collector:
-                    return play(collector, self.referees(quotas), self.agents, stop)
+                    return play(collector, self.referees(quotas), self.agents, stop, self.watch)
             except (Exception, SystemExit) as error:
                 if stop():
                     break

@@ -14,6 +14,8 @@ from runner.metrics.episodes import EpisodeStatistics, Steps
 
 STUCK_STEPS = 500  # half a minute of an Atari game
 
+Watch = Callable[[TensorDict, Steps], None]  # sees each batch, and which of its steps are scored
+
 
 class Referee:
     """Of one env. It ends an episode that runs past `max_steps`, and the env then `waits` for a reset.
@@ -64,7 +66,7 @@ def play(
     referees: Sequence[Referee],
     agents: Sequence[str],
     stop: Callable[[], object] = lambda: False,
-    watch: Callable[[TensorDict], None] = lambda batch: None,
+    watch: Watch | None = None,
 ) -> np.ndarray | None:
     """The scores of each env's episodes in turn, a game's with its outcome last; None if `stop` came."""
     statistics = EpisodeStatistics(len(referees), agents)
@@ -77,12 +79,14 @@ def play(
             collector.reset()
             for referee in referees:
                 referee.begin()
-        watch(batch := next(collector))
+        batch = next(collector)
         steps, screens = Steps.of(batch, agents, to_host=True), batch.get("next").get("observation")
         steps.stepped[[not referee.playing for referee in referees]] = False
         for env, referee in enumerate(referees):
             if referee.playing:
                 referee.judge(steps, env, screens)
+        if watch:
+            watch(batch, steps)
         scores.append(statistics.add(steps))
         if (outcome := batch.get((*INFO, OUTCOME), None)) is not None:
             scores[-1] = np.column_stack([scores[-1], outcome.numpy(force=True)[steps.last]])

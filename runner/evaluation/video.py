@@ -33,8 +33,9 @@ def record_video(run: TrainedRun, path: Path, seed: int, max_steps: int) -> None
             shown = collector.call("render")[0]
             return shown.numpy(force=True) if isinstance(shown, torch.Tensor) else shown
 
-        def film(batch: TensorDict) -> None:
-            if not (simulator and batch["next", "done"][0].item()):  # or it shows the next episode already
+        def film(batch: TensorDict, _: object) -> None:
+            ended = batch["next", "terminated"][0] | batch["next", "truncated"][0]
+            if not (simulator and ended.item()):  # or it shows the next episode already
                 video.append_data(image())
 
         if getattr(first := image(), "ndim", 0) != 3:

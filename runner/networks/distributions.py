@@ -1,14 +1,17 @@
 """Action distributions of the on-policy algorithms, one for each kind of action space.
 
 Each works on `[batch, size]` parameters. A *sample* is what the distribution gives probabilities for; the
-*action* is that sample in the env's terms: clipped, shifted and shaped. `kl(p, q)` is KL(p || q).
+*action* is that sample in the env's terms: clipped, shifted and shaped, which `from_env` undoes.
+`kl(p, q)` is KL(p || q).
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import reduce
 from itertools import accumulate, pairwise
+from operator import getitem
 from typing import Any
 
 import gymnasium as gym
@@ -49,6 +52,9 @@ class Categorical(nn.Module):
     def action(self, sample: Tensor) -> Tensor:
         return sample + self.start if self.start else sample
 
+    def from_env(self, action: Tensor) -> Tensor:
+        return action - self.start
+
     # With the batch last, softmax is vectorised over it and not over a handful of actions.
     def log_prob(self, logits: Tensor, sample: Tensor) -> Tensor:
         return logits.t().log_softmax(0).gather(0, sample.unsqueeze(0)).squeeze(0)
@@ -85,6 +91,9 @@ class MultiCategorical(nn.Module):
     def action(self, sample: Tensor) -> Tensor:
         return sample.long().reshape(-1, *self.start.shape) + self.start
 
+    def from_env(self, action: Tensor) -> Tensor:
+        return (action - self.start).reshape(len(action), -1)
+
     def _log_probs(self, logits: Tensor) -> Tensor:
         return logits.reshape(-1, *self.padding.shape).log_softmax(2)
 
@@ -114,6 +123,9 @@ class Bernoulli(nn.Module):
     def action(self, sample: Tensor) -> Tensor:
         return sample.reshape(-1, *self.shape).to(torch.int8)
 
+    def from_env(self, action: Tensor) -> Tensor:
+        return action.reshape(-1, self.size).float()
+
     def log_prob(self, logits: Tensor, sample: Tensor) -> Tensor:
         return (sample * logits - softplus(logits)).sum(1)
 
@@ -128,15 +140,17 @@ class Gaussian(nn.Module):
     """Diagonal, with a learned standard deviation that is the same in every state.
 
     Parameters are (mean, log std). Where an action has two bounds, samples from -1 to 1 span them. For a Box
-    of integers the action is rounded, and each integer has an equal share of that span.
+    of integers the action is rounded, and each integer has an equal share of that span. With `tanh_mean`,
+    the mean stays between the bounds, as that of SAC and TD3 does.
     """
 
     low: Tensor
     high: Tensor
     centre: Tensor
     radius: Tensor
+    squashed: Tensor | None
 
-    def __init__(self, space: gym.spaces.Box, initial_std: float) -> None:
+    def __init__(self, space: gym.spaces.Box, initial_std: float, tanh_mean: bool = False) -> None:
         super().__init__()
         self.size, self.shape = math.prod(space.shape), space.shape
         self.log_std = nn.Parameter(torch.full((self.size,), math.log(initial_std)))
@@ -150,8 +164,11 @@ class Gaussian(nn.Module):
             "centre", torch.where(bounded, (high + low) / 2, low.clamp(min=0) + high.clamp(max=0))
         )
         self.register_buffer("radius", torch.where(bounded, span / 2, 1.0))
+        self.register_buffer("squashed", bounded.flatten() if tanh_mean else None)
 
     def parameterize(self, output: Tensor) -> Tensor:
+        if self.squashed is not None:
+            output = torch.where(self.squashed, output.tanh(), output)
         return torch.cat([output, self.log_std.expand_as(output)], dim=1)
 
     def sample(self, parameters: Tensor, explore: bool) -> Tensor:
@@ -162,6 +179,9 @@ class Gaussian(nn.Module):
         scaled = torch.addcmul(self.centre, self.radius, sample.reshape(-1, *self.shape))
         inside = scaled.clamp(self.low, self.high)
         return inside.round().to(self.rounds_to) if self.rounds_to else inside
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return ((action.float() - self.centre) / self.radius.clamp(min=1e-8)).reshape(-1, self.size)
 
     def log_prob(self, parameters: Tensor, sample: Tensor) -> Tensor:
         mean, log_std = parameters[:, : self.size], parameters[:, self.size :]
@@ -185,11 +205,13 @@ class Joint(nn.Module):
 
     parts: Any
 
-    def __init__(self, space: gym.Space, initial_std: float) -> None:
+    def __init__(self, space: gym.Space, initial_std: float, tanh_mean: bool = False) -> None:
         super().__init__()
         self.leaves = FlatSpace(space, ACTION)
         self.parts = nn.ModuleList(
-            MultiCategorical(leaf) if isinstance(leaf, CHOICES) else build_distribution(leaf, initial_std)
+            MultiCategorical(leaf)
+            if isinstance(leaf, CHOICES)
+            else build_distribution(leaf, initial_std, tanh_mean)
             for leaf in self.leaves.spaces
         )
         self.output_sizes = [part.size for part in self.parts]
@@ -212,6 +234,11 @@ class Joint(nn.Module):
         pairs = zip(self.parts, _columns(sample, self.sample_sizes), strict=True)
         return self.leaves.join([part.action(own) for part, own in pairs])
 
+    def from_env(self, action: Any) -> Tensor:
+        """`action` is nested as in a batch, where a Tuple's parts have names."""
+        leaves = [reduce(getitem, key[1:], action) for key in self.leaves.fields]
+        return torch.cat([part.from_env(x).float() for part, x in zip(self.parts, leaves, strict=True)], 1)
+
     def log_prob(self, parameters: Tensor, sample: Tensor) -> Tensor:
         pairs = zip(self.split(parameters), _columns(sample, self.sample_sizes), strict=True)
         return torch.stack([part.log_prob(own, drawn) for (part, own), drawn in pairs]).sum(0)
@@ -231,7 +258,7 @@ def _columns(values: Tensor, sizes: list[int]) -> list[Tensor]:
 Distribution = Categorical | MultiCategorical | Bernoulli | Gaussian | Joint
 
 
-def build_distribution(space: gym.Space, initial_std: float) -> Distribution:
+def build_distribution(space: gym.Space, initial_std: float, tanh_mean: bool = False) -> Distribution:
     if not FlatSpace(space, ACTION).spaces:  # which also refuses a space of no fixed size
         raise InputError(f"the action space {space} is empty; give the env something to choose")
     if isinstance(space, gym.spaces.Discrete):
@@ -240,4 +267,4 @@ def build_distribution(space: gym.Space, initial_std: float) -> Distribution:
         return MultiCategorical(space)
     if isinstance(space, gym.spaces.MultiBinary):
         return Bernoulli(space)
-    return Gaussian(space, initial_std) if isinstance(space, gym.spaces.Box) else Joint(space, initial_std)
+    return (Gaussian if isinstance(space, gym.spaces.Box) else Joint)(space, initial_std, tanh_mean)

@@ -70,6 +70,10 @@ class StochasticPolicy(nn.Module):
         sample = self.distribution.sample(parameters, exploring())
         return self.distribution.action(sample), sample, parameters
 
+    def from_env(self, action: Any) -> Tensor:
+        """The sample that gives this action."""
+        return self.distribution.from_env(action)
+
     def distribution_for(self, features: Tensor) -> Tensor:
         """The parameters of the action distribution, before any action mask."""
         return self.distribution.parameterize(self.actor(features))

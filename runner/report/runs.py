@@ -26,7 +26,7 @@ from runner.tracking.metrics_file import read_metrics
 
 SIGNS_OF_A_RUN = ("config.yaml", "metrics.jsonl", "summary.json", ".hydra")
 EVALUATION, TRAINING = "eval/return_mean", "train/return_mean"
-FOLDER_KEYS = ("init_from", "dataset", "record")
+FOLDER_KEYS = ("init_from", "dataset", "record", "algo.teacher")
 _REFERENCE = re.compile(r"\$\{\.*([\w.]+)")  # gives a key, or a resolver such as `now` or `oc.env`
 
 

@@ -18,7 +18,7 @@ from runner.storage.lock import LOCK, was_ever_locked
 
 SUMMARY_VERSION = 1
 SUMMARY, RECORD, LOG, METRICS = "summary.json", "run.json", "runner.log", "metrics.jsonl"
-SCRATCH, RECORDING, INITIAL = ".scratch", ".recording", "init_from.pt"
+SCRATCH, RECORDING, INITIAL, TEACHER = ".scratch", ".recording", "init_from.pt", "teacher_copy"
 FILE_ONLY = {"file_only": True}  # as a log call's `extra`, keeps the record off the console
 
 
@@ -48,7 +48,7 @@ def require_no_foreign_files(folder: Path) -> None:
     locked = was_ever_locked(folder)
     if (locked and (folder / LOG).exists()) or ((folder / "config.yaml").exists() and holds_run(folder)):
         return
-    names = [SUMMARY, RECORD, METRICS, SCRATCH, RECORDING, INITIAL, "config.yaml", ".hydra/*.yaml"]
+    names = [SUMMARY, RECORD, METRICS, SCRATCH, RECORDING, INITIAL, TEACHER, "config.yaml", ".hydra/*.yaml"]
     names += ["checkpoints/*"] if locked else ["checkpoints/*", LOCK]
     if found := sorted({path.relative_to(folder).parts[0] for name in names for path in folder.glob(name)}):
         raise InputError(

@@ -40,6 +40,7 @@ from runner.training.saving import Saving
 from runner.training.scores import Scores
 from runner.training.source_builder import build_source, check_source, policy_devices
 from runner.training.speed import update_executor, use_threads
+from runner.training.teacher import connect_teacher
 from runner.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,7 @@ def build_trainer(config: Config, request: Request, resources: ExitStack) -> Tra
     resources.callback(torch.set_num_threads, threads)
     torch.set_num_threads(config.threads or 1)
     agent = _agent(config, request, resources)
+    connect_teacher(agent, request.info.folder, share, restarted=request.changed is not None)
     evaluator = _evaluator(agent) if config.eval.episodes else None
     graphs = update_executor(agent)
     use_threads(agent, graphs, threads, resources)

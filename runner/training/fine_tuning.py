@@ -7,7 +7,9 @@ from typing import Any
 from collectors.envs.spaces import walk
 from collectors.errors import InputError
 from runner.agent import Agent
+from runner.algorithms.blocks.learner import Learner
 from runner.config import saved
+from runner.config.clones import run_folder_of
 from runner.config.dotted_keys import flatten
 from runner.distributed.share import Share
 from runner.envs.run_envs import trained_task
@@ -28,6 +30,7 @@ SHAPE_KEYS = (
     "algo.encoder",
     "algo.normalize_observations",
     "algo.recurrent",
+    "algo.tanh_mean",
     "algo.dueling",
     "algo.critics",
     "algo.actor_observations",
@@ -47,36 +50,40 @@ def initialize(agent: Agent, checkpoints: Checkpoints, share: Share, restarted: 
     """For a run that has no checkpoint. One that is `restarted` may have its copy already."""
     source = str(agent.config.init_from)
 
-    def find() -> tuple[Path, dict[str, Any], dict[str, Any]]:
+    def find() -> tuple[Path, dict[str, Any], dict[str, Any] | None]:
         copy = checkpoints.load_initial(source) if restarted else None
-        return (checkpoints.initial, copy, {}) if copy else _read(Path(source), checkpoints.folder.parent)
+        return (checkpoints.initial, copy, None) if copy else read_source("init_from", Path(source))
 
-    path, state, differing = share.agreed(find)
+    path, state, config = share.agreed(find)
     log.info("Starting from the networks of %s", path)
+    theirs, ours = flatten(config or {}), flatten(saved.read_config(checkpoints.folder.parent))
     try:
-        _load(agent, state, differing)
+        _load(agent, state, {key: value for key, value in theirs.items() if ours.get(key, value) != value})
     except InputError as error:
         raise InputError(f"cannot start from init_from={source}: {error}") from None
-    checkpoints.save_initial(source, _as_checkpoint(agent))
+    # Enough to start again from, and to load a policy.
+    state = {"frames": 0, "evaluation": {}, "algorithm": agent.algorithm.state_dict()}
+    checkpoints.save_initial(source, state | agent.envs.state_dict())
 
 
-def _read(source: Path, run: Path) -> tuple[Path, dict[str, Any], dict[str, Any]]:
-    """The checkpoint's path and content, and its run's value of each setting that differs from `run`'s."""
+def read_source(key: str, source: Path) -> tuple[Path, dict[str, Any], dict[str, Any] | None]:
+    """The checkpoint that `key` names, what it holds of a policy, and its run's config if that is at hand."""
     if not source.exists():
-        raise InputError(f"init_from={source} does not exist; name a run folder, or a checkpoint in one")
+        raise InputError(f"{key}={source} does not exist; name a run folder, or a checkpoint in one")
     if source.is_file() or (source / STATE).exists():
         path, state = source, read_state(source)
-        folder = next((x.parent for x in source.parents[:2] if x.name == "checkpoints"), None)
     else:
-        saved.read_config(folder := source)  # it says what is wrong with any other folder
+        saved.read_config(source)  # it says what is wrong with any other folder
         if (newest := Checkpoints(source).load_newest(with_replay=False)) is None:
-            raise InputError(f"init_from={source} has saved no checkpoint; name a run that has")
+            raise InputError(f"{key}={source} has saved no checkpoint; name a run that has")
         path, state = newest
-    state = {key: x for key, x in state.items() if key.startswith(("algorithm", "wrapper_", "spaces"))}
-    if folder is None or not (folder / saved.FILE_NAME).exists():
-        return path, state, {}
-    theirs, ours = flatten(saved.read_config(folder)), flatten(saved.read_config(run))
-    return path, state, {key: value for key, value in theirs.items() if ours.get(key, value) != value}
+    kept = "algorithm", "wrapper_", "spaces", "simulator", "frames", "evaluation"
+    folder = run_folder_of(source)
+    return (
+        path,
+        {name: x for name, x in state.items() if name.startswith(kept)},
+        folder and saved.read_config(folder),
+    )
 
 
 def _load(agent: Agent, state: dict[str, Any], differing: dict[str, Any]) -> None:
@@ -107,19 +114,11 @@ def _load(agent: Agent, state: dict[str, Any], differing: dict[str, Any]) -> Non
     agent.envs.load_statistics(state)
     if settings := theirs(*MEANING_KEYS):
         log.warning("Those networks were learned with %s, which this run does not have.", settings)
+        if isinstance(agent.algorithm, Learner):
+            agent.algorithm.warm_up_critic()
 
 
 def _as_typed(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(_as_typed, value))}]"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _as_checkpoint(agent: Agent) -> dict[str, Any]:
-    """Enough to start again from, and to load a policy."""
-    return {
-        "frames": 0,
-        "evaluation": {},
-        "algorithm": agent.algorithm.state_dict(),
-        **agent.envs.state_dict(),
-    }

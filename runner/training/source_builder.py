@@ -53,7 +53,7 @@ def check_source(agent: Agent) -> None:
         )
     if algorithm.offline and config.dataset is None:
         raise InputError(
-            f"{name} learns from a dataset; give dataset=DIR, which record=DIR writes in any run"
+            f"{name} learns from a dataset; give dataset=DIR, which runner.evaluate --record writes"
         )
     if algorithm.offline:  # no memory limits a batch of updates, and nothing interrupts one
         require_count("collector.frames_per_batch", config.collector.frames_per_batch, most=100_000_000)
@@ -83,6 +83,7 @@ def build_source(agent: Agent, run: RunInfo, share: Share, resources: ExitStack)
             algorithm.demonstrations = _demonstrations(dataset, algorithm.replay, seed)
         elif held_out := getattr(algorithm, "held_out", None):
             fill(algorithm.replay, dataset, held_out, algorithm.settings.held_out_fraction)
+            log.info("Held out: %d transitions", len(held_out))
         else:
             fill(algorithm.replay, dataset)
         log.info("Loaded %d transitions from %s", dataset.num_steps, config.dataset)

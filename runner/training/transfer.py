@@ -19,7 +19,12 @@ from runner.compat.search import find_parts
 from runner.networks.distributions import Gaussian, MultiCategorical
 from runner.networks.encoders import OneHot
 from runner.networks.mlp import MLP
-from runner.networks.replay_policies import ActionScale, EpsilonGreedyPolicy, SquashedGaussianPolicy
+from runner.networks.replay_policies import (
+    ActionScale,
+    BoundedPolicy,
+    EpsilonGreedyPolicy,
+    SquashedGaussianPolicy,
+)
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +40,11 @@ def transfer(algorithm: Any, state: Mapping[str, Any]) -> None:
     parts |= {name: x for name, x in find_parts(algorithm).items() if isinstance(x, nn.Module | Tensor)}
     mine = _without_optimizers(_tensors_of(parts))
     theirs = _without_optimizers({**upgraded(algorithm, state["tensors"]), **state.get("added", {})})
-    _widen_iqls_actor(algorithm.policy, mine, theirs)
+    is_clone = any(name.endswith(".squashed") for name in theirs) and not any(
+        x.startswith("critic") for x in theirs
+    )
+    _as_tower(algorithm.policy, theirs)
+    _widen_actor(algorithm.policy, mine, theirs)
 
     def part_of(name: str) -> str:
         return max((part for part in parts if f"{name}.".startswith(f"{part}.")), key=len, default="")
@@ -53,6 +62,8 @@ def transfer(algorithm: Any, state: Mapping[str, Any]) -> None:
     names = [name for name in mine if part_of(name) in shared]
 
     from_spaces, from_settings = _not_learned(part for part in parts.values() if isinstance(part, nn.Module))
+    if is_clone:  # which has not learned how to explore
+        from_settings |= {mine[name] for name in names if name.endswith(".log_std")}
     for name in names:
         if mine[name] not in from_spaces and mine[name] not in from_settings:
             mine[name].copy_(theirs[name])
@@ -106,7 +117,24 @@ def _not_learned(parts: Iterable[nn.Module]) -> tuple[set[Tensor], set[Tensor]]:
     return from_spaces, from_settings
 
 
-def _widen_iqls_actor(policy: nn.Module, mine: Mapping[str, Tensor], theirs: dict[str, Tensor]) -> None:
+def _as_tower(policy: nn.Module, theirs: dict[str, Tensor]) -> None:
+    """A Gaussian policy whose mean is a tanh, as a clone's is, has IQL's actor under other names."""
+    if not (isinstance(policy, BoundedPolicy) and "policy.distribution.squashed" in theirs):
+        return
+    homes = {"policy.actor.": "policy.actor.mlp.", "policy.encoder.": "policy.actor.encoder."}
+    homes["policy.distribution."] = "gaussian."
+    moves = {
+        name: new + name.removeprefix(old)
+        for old, new in homes.items()
+        for name in theirs
+        if name.startswith(old)
+    }
+    theirs |= {new: theirs.pop(name) for name, new in moves.items()}
+    theirs |= {f"policy.scale.{bound}": theirs[f"gaussian.{bound}"].flatten() for bound in ("low", "high")}
+    del theirs["gaussian.squashed"]
+
+
+def _widen_actor(policy: nn.Module, mine: Mapping[str, Tensor], theirs: dict[str, Tensor]) -> None:
     """IQL's actor gives a mean, and has one log std for all states. SAC's last layer gives both."""
     if not (isinstance(policy, SquashedGaussianPolicy) and "gaussian.log_std" in theirs.keys() - mine.keys()):
         return

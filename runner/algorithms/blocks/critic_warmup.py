@@ -8,13 +8,15 @@ import torch
 
 from runner.algorithms.blocks.temperature import Temperature
 
-AUTO_STEPS, AUTO_SHARE = 3000, 0.25  # by default, so many optimiser steps, or at most that share of the run
+AUTO_STEPS, AUTO_SHARE = 3000, 0.2  # by default, so many optimiser steps, or at most that share of the run
+RAMP = 3  # in lengths of the wait
 
 
 class CriticWarmup:
-    """For `critic_warmup_frames` the actor stands still. Over as many again, its rate rises to the full one.
+    """For `critic_warmup_frames` the actor stands still. Then its rate rises to the full one.
 
-    So does a temperature's, which would run away while the policy's entropy cannot answer it.
+    That is slow at first, as the critic knows little of actions that the actor has not tried. A temperature's
+    rate is the same, or it would run away while the policy's entropy cannot answer it.
     """
 
     def __init__(self, algorithm: Any) -> None:
@@ -36,5 +38,5 @@ class CriticWarmup:
     def advance(self, frames: int) -> None:
         """To the run's frames that have had their updates."""
         learned, wait = max(0, frames - self._algorithm.init_random_frames), self.frames
-        self.over = learned >= 2 * wait
-        self.factor.fill_(1.0 if self.over else max(0.0, learned / wait - 1))
+        self.over = learned >= (1 + RAMP) * wait
+        self.factor.fill_(1.0 if self.over else (max(0.0, learned / wait - 1) / RAMP) ** 3)

@@ -4,7 +4,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
@@ -64,6 +64,17 @@ class ActorCriticSettings:
     critic_observations: list[str] | None = rules.with_default(_entries(), None)
 
 
+@dataclass(frozen=True)
+class ImitationSettings(LearnerSettings):
+    """For a policy that learns another's actions, and so has no use for rewards."""
+
+    gamma: float = field(default=1.0, init=False)
+    clip_reward: bool = field(default=False, init=False)
+    initial_std: float = rules.with_default(rules.positive(), 0.3)
+    tanh_mean: bool = rules.with_default(rules.flag(), True)
+    actor_observations: list[str] | None = rules.with_default(_entries(), None)
+
+
 def architecture(settings: Any, space: gym.Space, grid: str | None = "auto") -> Architecture:
     encoder = rules.optional(settings, "encoder") or "auto"
     if settings.network is None:
@@ -71,6 +82,7 @@ def architecture(settings: Any, space: gym.Space, grid: str | None = "auto") -> 
     elif encoder != "auto":
         raise InputError(f"algo.encoder={encoder} and algo.network each name the encoder; give only one")
     actor, critic = (_chosen(settings, name, space) for name in ("actor_observations", "critic_observations"))
+    critic = actor if isinstance(settings, ImitationSettings) else critic
     layers = {x: rules.optional(settings, x) for x in ("actor_hidden", "critic_hidden", "residual", "norm")}
     return Architecture(
         space, settings.hidden, settings.activation, settings.network, actor, critic, **layers

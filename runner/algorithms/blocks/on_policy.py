@@ -17,6 +17,7 @@ from runner.algorithms.blocks.estimators import ESTIMATORS, Estimate, Trajectori
 from runner.algorithms.blocks.learner_settings import ActorCriticSettings
 from runner.algorithms.blocks.rollout_learner import Rollout, RolloutLearner, RolloutSettings
 from runner.algorithms.blocks.statistics import moments
+from runner.algorithms.interface import Setup
 from runner.networks.distributions import Gaussian, Joint, build_distribution
 from runner.networks.nested import Observation, map_tensors, merge_time
 from runner.networks.stochastic_policy import StochasticPolicy
@@ -34,6 +35,7 @@ class OnPolicySettings(RolloutSettings, ActorCriticSettings):
     entropy_coef: float = rules.at_least(0)
     normalize_advantages: bool = rules.flag()
     initial_std: float = rules.positive()
+    tanh_mean: bool = rules.with_default(rules.flag(), False)
     recurrent: str | None = rules.one_of(("lstm", "gru"), optional=True)
     recurrent_size: int = rules.at_least(1)
 
@@ -55,6 +57,19 @@ class Experience(NamedTuple):
         return values.dot(self.weight) * (times / len(values))
 
 
+def build_policy(plan: Architecture, setup: Setup, settings: Any) -> StochasticPolicy:
+    return StochasticPolicy(
+        plan.observation_space,
+        build_distribution(setup.action_space, settings.initial_std, getattr(settings, "tanh_mean", False)),
+        network=plan.network,
+        normalize=settings.normalize_observations,
+        recurrent=getattr(settings, "recurrent", None),
+        recurrent_size=getattr(settings, "recurrent_size", 0),
+        entries=plan.actor_entries,
+        **plan.layers(),
+    ).to(setup.device)
+
+
 class OnPolicy(RolloutLearner):
     """A subclass gives `loss`, and `learn` if it takes more than one step on each batch."""
 
@@ -66,16 +81,7 @@ class OnPolicy(RolloutLearner):
 
     def build(self, plan: Architecture) -> None:
         settings, device = self.settings, self.setup.device
-        self.policy = policy = StochasticPolicy(
-            plan.observation_space,
-            build_distribution(self.setup.action_space, settings.initial_std),
-            network=plan.network,
-            normalize=settings.normalize_observations,
-            recurrent=settings.recurrent,
-            recurrent_size=settings.recurrent_size,
-            entries=plan.actor_entries,
-            **plan.layers(),
-        ).to(device)
+        self.policy = policy = build_policy(plan, self.setup, settings)
         if policy.memory is not None:
             self.policy_state = {"hidden": torch.zeros(policy.memory.state_size)}
         if plan.actor_entries == plan.critic_entries:

@@ -38,7 +38,7 @@ def build(name, settings=None, observation_space=VECTOR, action_space=None, devi
 def small(name, settings=None, **keywords):
     """With tiny networks, and learning from the first frame."""
     tiny = {"hidden": [8]}
-    if name not in ROLLOUT:
+    if name not in (*ROLLOUT, "distill"):
         tiny |= {"minibatch_size": 8, "replay": {"capacity": 10_000}}
     if name in OFF_POLICY:
         tiny |= {"init_random_frames": 0, "updates_per_frame": 0.125}

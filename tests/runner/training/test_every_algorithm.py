@@ -15,8 +15,8 @@ from runner.datasets import load_dataset
 from tests.runner.runs import TINY_PPO
 
 SETTINGS = {path.stem: yaml.safe_load(path.read_text())["algo"] for path in BUILT_IN.glob("algo/*.yaml")}
-OFFLINE = ("cql", "iql")
-ONLINE = sorted(SETTINGS.keys() - OFFLINE)
+OFFLINE = ("bc", "cql", "iql")
+ONLINE = sorted(SETTINGS.keys() - {*OFFLINE, "distill"})  # test_imitation.py gives that a teacher
 SMALL = {
     "hidden": [4],
     "critic_hidden": [4],

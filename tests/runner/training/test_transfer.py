@@ -112,16 +112,16 @@ def moved(algorithm, part, frames):
 
 
 def test_a_critic_that_does_not_fit_learns_first_and_a_resume_goes_on_with_that(caplog):
-    settings = {"critics": 3, "critic_warmup_frames": 32}
+    settings = {"critics": 3, "critic_warmup_frames": 16}
     new = started(trained("sac"), "redq", settings)
     assert "critics.mlp.linears.0.weight is [2, 8, 5] in that run but [3, 8, 5]" in caplog.text
     assert_close(new.target.copy.state_dict(), new.critics.state_dict())
-    assert moved(new, ("policy", "alpha"), 16) == 0 < moved(new, "critics", 32)
+    assert moved(new, "critics", 16) > 0
     resumed = small("redq", NORMALIZED | settings)
     resumed.load_state_dict(new.state_dict())
-    assert moved(resumed, ("policy", "alpha"), 48) == 0 < moved(resumed, "policy", 64)
-    assert resumed.warmup.factor == 0.5
-    assert feed(resumed, rollout(resumed), 80)["train/actor_lr_factor"] == 1
+    assert moved(resumed, ("policy", "alpha"), 32) == 0 < moved(resumed, "policy", 48)
+    factors = [feed(resumed, rollout(resumed), frames)["train/actor_lr_factor"] for frames in (64, 80)]
+    assert factors == pytest.approx([8 / 27, 1])
     assert "warming_up" not in resumed.state_dict()
 
 

@@ -1,0 +1,6 @@
+# @package _global_
+algo:
+  lr: 1.0e-2
+  hidden: [64, 64]
+
+total_frames: 5000

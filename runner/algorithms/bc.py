@@ -1,0 +1,77 @@
+"""Behaviour cloning (Pomerleau, 1988): the policy under which a dataset's actions are most likely."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from collectors.replay import ReplayBuffer
+from runner.algorithms.blocks import settings as rules
+from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.learner_settings import ImitationSettings
+from runner.algorithms.blocks.off_policy import OffPolicy, ReplayLearnerSettings, Transitions
+from runner.algorithms.blocks.on_policy import build_policy
+from runner.algorithms.interface import Clock, Setup
+from runner.networks.nested import Observation, map_tensors
+from runner.networks.towers import Architecture
+
+HELD_OUT_STEPS = 2048  # the most that are scored
+
+
+@dataclass(frozen=True)
+class BCSettings(ImitationSettings, ReplayLearnerSettings):
+    n_step: int = field(default=1, init=False)
+    reward_scale: float = field(default=1.0, init=False)
+    held_out_fraction: float = rules.rule("a number from 0 to 0.5", lambda fraction: 0 <= fraction <= 0.5)
+
+
+class BC(OffPolicy):
+    Settings = BCSettings
+    capturable = True
+    offline = True
+    masks_actions = True
+    unread_by_graphs = ("_held_out_steps",)
+
+    def __init__(self, setup: Setup, settings: BCSettings) -> None:
+        super().__init__(setup, settings)
+        self.held_out = ReplayBuffer(
+            1,
+            sampler="without_replacement",
+            frame_stack=self.replay.frame_stack,
+            folder=self.replay.folder,
+            seed=0,
+        )
+
+    def build(self, plan: Architecture) -> None:
+        self.policy = build_policy(plan, self.setup, self.settings)
+        self.policy.distribution.requires_grad_(False)  # so for a Gaussian the loss is a squared error
+        self.descend = self.descent(self.loss, self.policy.parameters())
+
+    def loss(self, observation: Observation, sample: Tensor) -> tuple[Tensor, Metrics]:
+        policy = self.policy
+        parameters = policy.masked(policy.distribution_for(policy.encoder(observation)), observation)
+        loss = -policy.distribution.log_prob(parameters, sample).mean()
+        return loss, {"loss/imitation": loss}
+
+    def learn(self, batch: Transitions) -> Metrics:
+        return self.descend(batch.observation, batch.action)
+
+    def update(self, batch: TensorDict | None, clock: Clock) -> Metrics:
+        metrics = super().update(batch, clock)
+        if len(self.held_out):
+            observation, action = self._held_out_steps
+            with torch.no_grad():
+                metrics["loss/held_out"], _ = self.loss(
+                    self.policy.normalizer(observation), self.policy.from_env(action)
+                )
+        return metrics
+
+    @cached_property
+    def _held_out_steps(self) -> list[Any]:
+        steps = self.held_out.sample(min(len(self.held_out), HELD_OUT_STEPS))
+        return [map_tensors(self.to_device, steps[key]) for key in ("observation", "action")]

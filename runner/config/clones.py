@@ -1,0 +1,32 @@
+"""A run that starts from a clone gets the settings of its policy, as any others would be refused."""
+
+import contextlib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from collectors.errors import InputError
+from runner.config.saved import FILE_NAME, is_among, read_config
+
+OF_THE_POLICY = """hidden actor_hidden activation normalize_observations norm residual encoder network
+    recurrent recurrent_size actor_observations initial_std tanh_mean"""
+
+
+def run_folder_of(source: Path) -> Path | None:
+    """`source` is a run's folder, or a checkpoint that may still lie in one."""
+    around = [folder.parent for folder in source.parents[:2] if folder.name == "checkpoints"]
+    return next((folder for folder in (source, *around) if (folder / FILE_NAME).is_file()), None)
+
+
+def clones_settings(config: dict[str, Any], typed: Collection[str]) -> dict[str, Any]:
+    """Those under `algo` that differ and were not `typed`. A clone is a run of `bc` or `distill`."""
+    ours, theirs, source = config.get("algo"), {}, config.get("init_from")
+    if isinstance(source, str) and (folder := run_folder_of(Path(source))):
+        with contextlib.suppress(InputError, KeyError):  # the job meets it again
+            theirs = read_config(folder)["algo"]
+    if not isinstance(ours, dict) or "tanh_mean" not in theirs or "critic_hidden" in theirs:
+        return {}
+    theirs["actor_hidden" if "actor_hidden" in ours else "hidden"] = theirs.pop("hidden", None)
+    names = [name for name in OF_THE_POLICY.split() if name in ours.keys() & theirs.keys()]
+    free = [name for name in names if not any(is_among(key, [f"algo.{name}"]) for key in typed)]
+    return {name: theirs[name] for name in free if theirs[name] != ours[name]}
