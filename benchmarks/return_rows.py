@@ -6,6 +6,10 @@ RECALL = (
     "env=gym env.id=tests.runner.tiny_envs:Recall-v0 total_frames=10240 collector.frames_per_batch=256 "
     "algo.lr=3e-3 algo.epochs=4 eval.episodes=200"
 )
+SWINGUP = (
+    "algo=flashsac env=dmc env.id=cartpole-swingup collector.frames_per_batch=20 eval.episodes=10 "
+    "eval.every_frames=1000 eval.target_return=840"
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ SMALL = {
     },
     "td7": Row("TD7, Pendulum", "algo=td7 env=pendulum", -200),
     "crossq": Row("CrossQ, Pendulum", "algo=crossq env=pendulum", -200),
+    "flashsac": Row("FlashSAC, Pendulum", "algo=flashsac env=pendulum", -200),
+    "flashsac_tensor": Row("FlashSAC, 4,096 tensor Pendulums", "algo=flashsac env=tensor_pendulum", -200),
     **{
         name: Row(
             f"{name.upper()}, Pendulum, from SAC's run", f"algo={name} env=pendulum", -250, offline=True
@@ -89,6 +95,12 @@ RECENT = {
         2950,
         published="3850 ± 900, with critics 2048 wide",
     ),
+    "flashsac_dmc": Row(
+        "FlashSAC with the actor 32 wide and critics 64, cartpole-swingup, two steps a frame",
+        f"{SWINGUP} algo.hidden=[32,32] algo.critic_hidden=[64,64] total_frames=40_000",
+        840,
+    ),
+    "flashsac_dmc_full": Row("FlashSAC, cartpole-swingup", f"{SWINGUP} preset=none env.action_repeat=1", 840),
 }
 SETS = {"small": SMALL, "published": PUBLISHED, "suites": SUITES, "recent": RECENT}
 ROWS = SMALL | PUBLISHED | SUITES | RECENT

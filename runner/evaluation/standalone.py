@@ -33,8 +33,11 @@ class StandalonePolicy(nn.Module):
         self.policy = evaluated_policy(algorithm)
         self._observations = FlatSpace(agent.acting_space, OBSERVATION)
         self._actions = FlatSpace(setup.action_space, ACTION)
-        self._state = {as_key(key): x.cpu() for key, x in (algorithm.policy_state or {}).items()}
-        call = wrap(self.policy, False, [*self._observations.fields], [*self._state])
+        act, state = self.policy, algorithm.policy_state or {}
+        if getattr(self.policy, "state_only_explores", False):
+            act, state = self.policy.forward, {}  # given the observation alone
+        self._state = {as_key(key): x.cpu() for key, x in state.items()}
+        call = wrap(act, False, [*self._observations.fields], [*self._state])
         self._act, self._reads = call.function, call.reads
         self._to_env = [to_env_dtype(x, DeviceArrays(setup.device)) for x in self._actions.spaces]
 

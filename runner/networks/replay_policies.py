@@ -60,7 +60,8 @@ class BoundedPolicy(nn.Module):
 
     def __init__(self, plan: Architecture, scale: ActionScale, normalize: bool, outputs: int) -> None:
         super().__init__()
-        self.in_keys, self.out_keys = ["observation"], ["action"]
+        self.in_keys: list[Any] = ["observation"]
+        self.out_keys: list[Any] = ["action"]
         self.observation_entries = plan.actor_entries
         self.normalizer = build_normalizer(plan.observation_space, normalize, plan.network)
         self.actor, self.scale = Tower(plan, outputs), scale
@@ -106,6 +107,42 @@ class SquashedGaussianPolicy(BoundedPolicy):
         # log(1 - tanh(u)**2), in a form that stays finite where tanh saturates
         log_slope = 2 * (math.log(2) - unsquashed - softplus(-2 * unsquashed))
         return unsquashed.tanh(), (-0.5 * noise.square() - HALF_LOG_2PI - log_std - log_slope).sum(-1)
+
+
+class RepeatedNoisePolicy(SquashedGaussianPolicy):
+    """Each env keeps its noise for n steps, up to `max_steps`, with a chance in proportion to n ** -exponent.
+
+    Its state is that noise, and then the number of steps for which it has yet to be kept.
+    """
+
+    state_only_explores = True
+    cumulative: Tensor
+
+    def __init__(
+        self, plan: Architecture, scale: ActionScale, normalize: bool, max_steps: int, exponent: float
+    ) -> None:
+        super().__init__(plan, scale, normalize)
+        self.in_keys, self.out_keys = ["observation", "noise"], ["action", ("next", "noise")]
+        chances = torch.arange(1.0, max_steps + 1) ** -exponent
+        self.register_buffer("cumulative", chances.cumsum(0) / chances.sum(), persistent=False)
+
+    def gaussian(self, normalized: Observation) -> tuple[Tensor, Tensor]:
+        output, size = self.actor(normalized), self.scale.size
+        return output[:, :size], 6 * output[:, size:].tanh() - 4  # from -10 to 2
+
+    def forward(self, observation: Observation, state: Tensor | None = None) -> Any:
+        if state is None or not exploring():
+            action = super().forward(observation)
+            return action if state is None else (action, state)
+        mean, log_std = self.gaussian(self.normalizer(only(observation, self.observation_entries)))
+        noise, left = state[:, :-1], state[:, -1:]
+        repeats = (torch.rand_like(left) > self.cumulative).float().sum(1, keepdim=True)
+        noise, left = (
+            torch.where(left > 0, noise, torch.randn_like(noise)),
+            torch.where(left > 0, left - 1, repeats),
+        )
+        action = torch.addcmul(mean, log_std.exp(), noise).tanh()
+        return self.scale.to_env(action), torch.cat([noise, left], dim=1)
 
 
 class EpsilonGreedyPolicy(nn.Module):

@@ -33,6 +33,7 @@ SHAPE_KEYS = (
     "algo.tanh_mean",
     "algo.dueling",
     "algo.critics",
+    "algo.bins",
     "algo.actor_observations",
     "algo.critic_observations",
 )

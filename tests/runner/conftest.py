@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from runner.algorithms.blocks.descent import Descent
 from runner.cli.main import main
+from runner.networks.unit_mlp import UnitMLP
 from tests.runner.runs import Run
 
 
@@ -30,15 +31,19 @@ def second_device(second_device, monkeypatch):
 
     It also lacks a view that torch's recurrent cells take, so they make a round trip to the CPU.
     """
-    step = Descent.forward
 
-    def step_and_cut(*args, **kwargs):
-        metrics = step(*args, **kwargs)
-        torch._lazy.mark_step()
-        return metrics
+    def and_cut(step):
+        def call(*args, **kwargs):
+            result = step(*args, **kwargs)
+            torch._lazy.mark_step()
+            return result
+
+        return call
 
     if second_device.type == "lazy":
-        monkeypatch.setattr(Descent, "forward", step_and_cut)
+        monkeypatch.setattr(Descent, "forward", and_cut(Descent.forward))
+        # Read singly, two tensors that were scaled by one factor of both come out as the same one.
+        monkeypatch.setattr(UnitMLP, "normalize_weights", and_cut(UnitMLP.normalize_weights))
         for name in ("lstm_cell", "gru_cell"):
             monkeypatch.setattr(torch._VF, name, through_the_cpu(getattr(torch._VF, name)), raising=False)
     return second_device

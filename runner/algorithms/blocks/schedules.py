@@ -16,6 +16,7 @@ SCHEDULES: dict[str, Callable[[Any], Any]] = {
     "constant": lambda progress: progress**0,
     "linear": lambda progress: 1.0 - progress,
     "cosine": lambda progress: 0.5 * (1.0 + _cos(math.pi * progress)),
+    "cosine_to_half": lambda progress: 0.75 + 0.25 * _cos(math.pi * progress),
 }
 
 

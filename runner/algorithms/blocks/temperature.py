@@ -22,8 +22,9 @@ class TemperatureSettings:
 class Temperature(nn.Module):
     """Alpha, which if learned steers the policy's entropy to a target: by default, -1 for each action."""
 
-    def __init__(self, settings: TemperatureSettings, action_size: int) -> None:
+    def __init__(self, settings: TemperatureSettings, action_size: int, log_in_loss: bool = True) -> None:
         super().__init__()
+        self.log_in_loss = log_in_loss  # or alpha itself, as SAC's paper has it
         self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.initial_alpha)), settings.learn_alpha)
         self.target_entropy = -action_size if settings.target_entropy is None else settings.target_entropy
 
@@ -34,7 +35,8 @@ class Temperature(nn.Module):
         """The actor's loss plus alpha's own. Each reaches only its own parameters: one step serves both."""
         alpha, entropy = self.forward(), -log_prob.mean()
         actor = -(q.mean() + alpha * entropy)
-        temperature = self.log_alpha * (entropy.detach() - self.target_entropy)
+        learned = self.log_alpha if self.log_in_loss else self.log_alpha.exp()
+        temperature = learned * (entropy.detach() - self.target_entropy)
         metrics = {
             "loss/actor": actor,
             "loss/alpha": temperature,

@@ -16,7 +16,7 @@ from runner.config.typed import convert
 
 CONF = Path(__file__).parents[3] / "conf"
 ON_POLICY = ["ppo", "a2c", "reinforce"]
-OFF_POLICY = ["dqn", "ddpg", "td3", "sac", "redq", "crossq", "td7"]
+OFF_POLICY = ["dqn", "ddpg", "td3", "sac", "redq", "crossq", "td7", "flashsac"]
 OFFLINE = ["cql", "iql"]
 ROLLOUT = [*ON_POLICY, "pqn"]
 ALL = ROLLOUT + OFF_POLICY + OFFLINE
@@ -53,6 +53,8 @@ def small(name, settings=None, **keywords):
             "policy_checkpoints": False,
         }
         tiny["replay"]["sampler"] = "uniform"  # priorities are read back from the device
+    if name == "flashsac":
+        tiny |= {"policy_delay": 1, "critic_hidden": None, "bins": 11}
     return build(name, OmegaConf.merge(tiny, settings or {}), **keywords)
 
 

@@ -32,6 +32,7 @@ OWN = {
     "redq": {"policy_delay": 3, "critics": 3},
     "crossq": {"policy_delay": 3, "norm_warmup": 20},
     "td7": {"policy_delay": 2, "target_update_interval": 3},
+    "flashsac": {"policy_delay": 2},
     "pqn": {"epochs": 2, "epsilon_frames": 100},
     "cql": {"sampled_actions": 2},
 }

@@ -154,9 +154,8 @@ def test_an_update_never_waits_for_the_gpu(name, mode):
 @pytest.mark.parametrize("name", slow_but(ALL, "ppo", "sac"))
 @pytest.mark.slow
 def test_bfloat16_changes_the_loss_only_slightly(name):
-    fine, coarse = (
-        small(name, {"hidden": [1024, 1024], "lr": 1e-6}, precision=p) for p in ("float32", "bfloat16")
-    )
+    settings = {"hidden": [128] if name == "flashsac" else [1024, 1024], "lr": 1e-6}
+    fine, coarse = (small(name, settings, precision=p) for p in ("float32", "bfloat16"))
     batch, frames = rollout(fine), 2 if fine.offline else 16
     expected, metrics = train(fine, batch, frames), train(coarse, batch, frames)
     assert metrics != expected
@@ -172,7 +171,7 @@ def test_an_algorithms_file_has_every_one_of_its_settings(name):
     }
 
 
-@pytest.mark.parametrize("name", [name for name in ALL if name not in ("dqn", "pqn")])
+@pytest.mark.parametrize("name", [name for name in ALL if name not in ("dqn", "pqn", "flashsac")])
 def test_the_actor_and_the_critic_each_have_their_own_size_and_rate(name):
     own = {
         "actor_hidden": [5],
@@ -259,6 +258,8 @@ def test_an_action_space_that_cannot_be_served_is_refused(name, space, message):
         ("sac", "replay.capacity=0"),
         ("redq", "target_critics=11"),
         ("iql", "expectile=1"),
+        ("flashsac", "norm=layer"),
+        ("flashsac", "critic_hidden=[]"),
     ],
 )
 def test_a_bad_setting_is_refused_by_name(name, override):

@@ -7,6 +7,7 @@ import torch
 
 from collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 from runner.algorithms.interface import Clock
+from runner.distributed.replicas import SoleCopy
 from tests.runner.algorithms.building import OFF_POLICY, OFFLINE, ON_POLICY, build, same_state, slow_but
 from tests.runner.tiny_envs import ANSWERS, CLUES, LENGTH, Puzzle, Recall
 
@@ -19,6 +20,7 @@ SETTINGS = {
     "redq": {"initial_alpha": 0.05, "critics": 3, "policy_delay": 1},
     "crossq": {"initial_alpha": 0.05, "critic_hidden": None, "policy_delay": 1},
     "td7": {"embedding_size": 16, "target_update_interval": 16, "policy_checkpoints": False},
+    "flashsac": {"hidden": [8], "critic_hidden": None, "policy_delay": 1},
     "pqn": {"epsilon_frames": 500, "minibatch_size": 32},
     "cql": {"initial_alpha": 0.05, "sampled_actions": 2, "conservative_weight": 0.1},
     "iql": {"inverse_temperature": 10.0},
@@ -54,7 +56,7 @@ def train(name, env, frames=2048, kind=Collector, seed=0, options=None, **settin
         **(options or {}),
     ) as collector:
         for version, batch in enumerate(collector):
-            algorithm.update(None if algorithm.replay else batch, Clock((version + 1) * BATCH, version))
+            SoleCopy(algorithm).update(batch, Clock((version + 1) * BATCH, version))
             collector.update_policy_weights_()
     return algorithm
 

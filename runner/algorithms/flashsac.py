@@ -1,0 +1,112 @@
+"""FlashSAC (Kim et al., 2026): SAC with large networks, whose weights, features and values stay bounded."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from collectors.runtime.checks import require
+from runner.algorithms.blocks import settings as rules
+from runner.algorithms.blocks.categorical import Bins
+from runner.algorithms.blocks.descent import Metrics
+from runner.algorithms.blocks.off_policy import TD_ERROR, OffPolicy, Transitions
+from runner.algorithms.blocks.reward_scaler import BoundedRewardScaler
+from runner.algorithms.blocks.target import Target
+from runner.algorithms.blocks.temperature import Temperature
+from runner.algorithms.sac import SACSettings
+from runner.networks.nested import join_rows
+from runner.networks.replay_policies import ActionScale, RepeatedNoisePolicy
+from runner.networks.towers import Architecture, Critics
+from runner.networks.unit_mlp import UnitArchitecture
+
+
+@dataclass(frozen=True)
+class FlashSACSettings(SACSettings):
+    policy_delay: int = rules.at_least(1)
+    bins: int = rules.at_least(2)
+    max_value: float = rules.positive()
+    normalize_rewards: bool = rules.flag()
+    target_std: float = rules.positive()
+    max_noise_steps: int = rules.repeats()
+    noise_steps_exponent: float = rules.at_least(0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        why = "is not how FlashSAC's networks are made"
+        require("algo.norm", self.norm, self.norm == "batch", "batch, or algo=sac", why)
+        require("algo.residual", self.residual, self.residual, "true, or algo=sac", why)
+        for name in ("hidden", "actor_hidden", "critic_hidden"):
+            require(f"algo.{name}", [], getattr(self, name) != [], "a size for each block", why)
+
+
+class FlashSAC(OffPolicy):
+    Settings = FlashSACSettings
+    capturable = True
+
+    def build(self, plan: Architecture) -> None:
+        settings, device, plan = self.settings, self.setup.device, UnitArchitecture(**vars(plan))
+        scale = ActionScale(self.setup.action_space, "FlashSAC")
+        noise = settings.max_noise_steps, settings.noise_steps_exponent
+        self.policy = RepeatedNoisePolicy(plan, scale, settings.normalize_observations, *noise).to(device)
+        self.policy_state = {"noise": torch.zeros(scale.size + 1)}
+        self.critics: Any = Critics(plan, scale.size, 2, settings.bins).to(device)
+        self.target, self.bins = Target(self.critics), Bins(settings.bins, settings.max_value).to(device)
+        self.alpha = Temperature(settings, scale.size, log_in_loss=False).to(device)
+        if settings.target_entropy is None:
+            self.alpha.target_entropy = scale.size * math.log(
+                settings.target_std * math.sqrt(math.tau * math.e)
+            )
+        self.scaler = BoundedRewardScaler(settings.gamma, self.setup.num_envs, settings.max_value).to(device)
+        actor = [*self.policy.parameters(), self.alpha.log_alpha]
+        # No bias is cancelled by a batch norm here, so Adam keeps its usual epsilon.
+        self.train_critics = self.descent(self.critic_loss, self.critics.parameters(), epsilon=1e-8)
+        self.train_actor = self.descent(self.actor_loss, actor, epsilon=1e-8)
+
+    def observe_batch(self, batch: TensorDict) -> None:
+        if self.settings.normalize_rewards:
+            keys = ("next", "reward"), "is_init", ("collector", "traj_ids"), ("collector", "mask")
+            given = (batch.get(key, None) for key in keys)
+            reward, *steps = (x if x is None else self.to_device(x.reshape(batch.shape)) for x in given)
+            reward = reward.clamp(-1.0, 1.0) if self.settings.clip_reward else reward
+            self.scaler.observe(reward * self.settings.reward_scale, *steps)
+
+    def critic_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
+        with torch.no_grad():
+            next_action, log_prob = self.policy.sample(batch.next_observation)
+        # Each network takes both halves in one pass, so that they are normalised alike. The target's copy is
+        # called directly, as under no_grad it would use the running statistics.
+        both = join_rows(batch.observation, batch.next_observation), join_rows(batch.action, next_action)
+        size = len(next_action)
+        later = self.target.copy(*both)[:, size:].softmax(-1)
+        means = self.bins(later)[..., None]
+        lower = torch.where(means[0] <= means[1], later[0], later[1])
+        soft_values = self.bins.values - self.alpha() * log_prob[:, None]
+        returns = (batch.reward * self.scaler.factor)[:, None] + batch.discount[:, None] * soft_values
+        target = self.bins.project(lower, returns)
+
+        predicted = self.critics(*both)[:, :size].log_softmax(-1)
+        loss, q = -batch.mean((target * predicted).sum(-1)), self.bins(predicted.detach().exp())
+        metrics = {"loss/critic": loss, "train/q_mean": q.mean(), "train/reward_factor": self.scaler.factor}
+        return loss, metrics | {TD_ERROR: q - self.bins(target)}
+
+    def actor_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
+        # The next observations only take part in the batch's statistics.
+        both = self.policy.sample(join_rows(batch.observation, batch.next_observation))
+        action, log_prob = (x[: len(batch.action)] for x in both)
+        q = self.bins(self.critics.frozen(batch.observation, action).softmax(-1))
+        return self.alpha.actor_loss(log_prob, q.amin(0))
+
+    def learn(self, batch: Transitions) -> Metrics:
+        metrics = {}
+        if self.is_due(self.settings.policy_delay):
+            metrics = self.train_actor(batch)
+            self.policy.actor.mlp.normalize_weights()
+        metrics = self.train_critics(batch) | metrics
+        self.critics.mlp.normalize_weights()
+        self.target.follow(self.settings.tau)
+        return metrics
