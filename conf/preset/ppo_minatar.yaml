@@ -1,10 +1,13 @@
 # @package _global_
+# Tuned on Breakout.
 algo:
-  lr: 3.0e-3
-  epochs: 3
-  minibatch_size: 512
-  entropy_coef: 0.01
+  lr: 2.0e-3
+  lmbda: 0.8
+  epochs: 2
+  minibatch_size: 256
+  entropy_coef: 0.03
   hidden: [64]
+  norm: layer
   activation: relu
 
 total_frames: 5_000_000

@@ -23,7 +23,7 @@ class Grid(Box):
     """An array that `holds` a "picture", "codes" (flags are two codes) or "numbers", and its encoder."""
 
     def __init__(self, box: Box, holds: str, convolved: bool) -> None:
-        super().__init__(box.low, box.high, dtype=box.dtype)  # type: ignore[arg-type]
+        super().__init__(box.low, box.high, dtype=box.dtype)
         self.holds, self.convolved = holds, convolved
 
 
