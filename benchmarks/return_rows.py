@@ -10,17 +10,19 @@ SWINGUP = (
     "algo=flashsac env=dmc env.id=cartpole-swingup collector.frames_per_batch=20 eval.episodes=10 "
     "eval.every_frames=1000 eval.target_return=840"
 )
+SPREAD = "algo=ppo env=simple_spread total_frames=192000 eval.episodes=200 eval.num_envs=20"
 
 
 @dataclass(frozen=True)
 class Row:
     task: str
     overrides: str
-    target: float | None = None
+    target: float | str | None = None  # a number, or the row whose stored median it is
     at_most: bool = False
     published: str | None = None
     records: bool = False  # its transitions are the dataset of the offline rows
     offline: bool = False
+    metric: str = "eval/return_mean"
 
 
 def zoo(algo: str, env: str, published: str) -> Row:
@@ -78,6 +80,15 @@ SUITES = {
         "PPO, MiniGrid DoorKey-5x5", "algo=ppo env=minigrid env.id=DoorKey-5x5 total_frames=100000", 0.9
     ),
     # Games and teams
+    "ppo_tictactoe": Row(
+        "PPO by self-play, tic-tac-toe: share of 1,000 games lost to a random player",
+        "algo=ppo env=tictactoe eval.episodes=1000",
+        0.02,
+        at_most=True,
+        metric="eval/loss_rate",
+    ),
+    "ppo_spread": Row("PPO, simple_spread", SPREAD),
+    "mappo_spread": Row("PPO with a central critic, simple_spread", f"{SPREAD} env.state=true", "ppo_spread"),
 }
 RECENT = {
     # TD7

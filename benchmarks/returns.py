@@ -44,8 +44,10 @@ def train(name: str, seed: int, scratch: Path, extra: list[str]) -> dict[str, fl
 
 
 def summarise(row: Row, seeds: list[int], runs: list[dict[str, float]], extra: list[str]) -> dict[str, Any]:
-    returns = [run["eval/return_mean"] for run in runs]
-    median = statistics.median(returns)
+    returns = [run[row.metric] for run in runs]
+    median, target = statistics.median(returns), row.target
+    if isinstance(target, str):
+        target = json.loads(STORE.read_text())[target]["median"]
     return {
         "task": row.task,
         "overrides": [*row.overrides.split(), *extra],
@@ -55,8 +57,8 @@ def summarise(row: Row, seeds: list[int], runs: list[dict[str, float]], extra: l
         "median": median,
         "train_seconds": statistics.median(run["train_seconds"] for run in runs),
         "cpu_seconds": statistics.median(run["cpu_seconds"] for run in runs),
-        "target": None if row.target is None else f"{'≤' if row.at_most else '≥'} {row.target}",
-        "met": None if row.target is None else median <= row.target if row.at_most else median >= row.target,
+        "target": None if target is None else f"{'≤' if row.at_most else '≥'} {target:g}",
+        "met": None if target is None else median <= target if row.at_most else median >= target,
         "published": row.published,
     }
 
@@ -64,7 +66,7 @@ def summarise(row: Row, seeds: list[int], runs: list[dict[str, float]], extra: l
 def table(results: dict[str, dict[str, Any]]) -> str:
     lines = ["| Task | Frames | Each seed | Median | Published |", "|---" * 5 + "|"]
     for result in (results[name] for name in ROWS if name in results):
-        digits = 2 if abs(result["median"]) < 10 else 0
+        digits = 3 if abs(result["median"]) < 0.1 else 2 if abs(result["median"]) < 10 else 0
         reference = result["published"] or ""
         each = ", ".join(f"{value:.{digits}f}" for value in result["returns"])
         cells = result["task"], f"{result['frames']:,}", each, f"{result['median']:.{digits}f}", reference

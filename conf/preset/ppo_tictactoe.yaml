@@ -1,5 +1,5 @@
 # @package _global_
-total_frames: 200_000
+total_frames: 100_000
 collector:
   num_envs: 64
   frames_per_batch: 2048
