@@ -1,5 +1,6 @@
 """DeepMind Control, observed as one vector."""
 
+import logging
 import os
 import sys
 from contextlib import redirect_stderr
@@ -24,6 +25,8 @@ def _suite() -> ModuleType:
     import_extra("dm_control", "dmc")
     with redirect_stderr(sys.__stderr__):  # it would close a redirected stream when logging is next set up
         import_extra("absl.logging", "dmc")
+    for name in ("absl", "OpenGL"):  # they chatter for each env, and unstable physics raises anyway
+        logging.getLogger(name).setLevel(logging.ERROR)
     headless = sys.platform == "linux" and "DISPLAY" not in os.environ
     if headless and os.environ.setdefault("MUJOCO_GL", "egl") == "egl":
         try:
