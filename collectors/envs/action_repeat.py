@@ -26,7 +26,6 @@ class ActionRepeat(gym.Wrapper):
     def __init__(self, env: gym.Env, repeat: int) -> None:
         super().__init__(env)
         self.repeat = repeat
-        self.metadata = {**env.metadata, "render_fps": env.metadata.get("render_fps", 30) / repeat}
 
     def step(self, action: Any) -> Any:
         total: Any = 0.0

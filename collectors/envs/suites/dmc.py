@@ -17,7 +17,7 @@ from collectors.runtime.imports import import_extra
 
 def tasks() -> dict[str, EnvSpec]:
     names = map("-".join, _suite().ALL_TASKS)
-    return {name: EnvSpec(name, Control, kwargs={"name": name}) for name in names}
+    return {name: EnvSpec(name, f"{__name__}:Control", kwargs={"name": name}) for name in names}
 
 
 def _suite() -> ModuleType:

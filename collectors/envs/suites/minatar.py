@@ -17,7 +17,8 @@ COLORS = np.random.default_rng(0).integers(64, 256, (10, 3), np.uint8)  # one fo
 
 
 def tasks() -> dict[str, EnvSpec]:
-    return {game: EnvSpec(game, MinAtar, order_enforce=False, kwargs={"game": game}) for game in GAMES}
+    entry = f"{__name__}:MinAtar"
+    return {game: EnvSpec(game, entry, order_enforce=False, kwargs={"game": game}) for game in GAMES}
 
 
 @functools.cache
