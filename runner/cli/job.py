@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import DictConfig
 
 from collectors.runtime.imports import import_for_good
@@ -46,6 +47,11 @@ def run_job(
     if summary["status"] != "finished":
         return None
     return math.nan if summary["eval/return_mean"] is None else summary["eval/return_mean"]
+
+
+def lost_job() -> JobReturn:
+    """For a job whose process ended without a result: it did not finish. A failed one would end the sweep."""
+    return JobReturn(status=JobStatus.COMPLETED)
 
 
 def _requeue(signals: StopSignals) -> None:

@@ -14,7 +14,7 @@ import joblib
 from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
 from joblib.parallel import BACKENDS
 
-from runner.cli.lost_job import lost_job
+from runner.cli.job import lost_job
 
 IDLE_SECONDS = 300  # after which a process ends, should the sweep have been killed
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from runner.cli.lost_job import lost_job
+from runner.cli.job import lost_job
 
 
 def jobs_kept_apart(launcher: str) -> contextlib.AbstractContextManager[None]:

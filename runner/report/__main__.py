@@ -1,17 +1,22 @@
-"""python -m runner.report SWEEP_DIR [--metric NAME] [--reference FILE] [--export DIR] [--wandb]"""
-
-from __future__ import annotations
+"""python -m runner.report SWEEP_DIR [--metric NAME] [--baseline FILE] [--label OLD=NEW] [--export DIR]"""
 
 import argparse
+import csv
+import functools
 import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import get_args
 
 from collectors.errors import InputError
 from collectors.runtime.imports import import_extra
 from runner.report.aggregate import aggregate
+from runner.report.baselines import read_baselines
 from runner.report.comparison import compare
+from runner.report.curves import Axis
+from runner.report.matching import with_published
+from runner.report.methods import renamed
 from runner.report.metric import choose_metric
 from runner.report.runs import read_runs
 from runner.report.terminal import print_comparison
@@ -22,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logging.basicConfig(format="%(message)s")
     try:
         report(options)
-    except (ValueError, ImportError, OSError) as error:
+    except (ValueError, ImportError, OSError, csv.Error) as error:
         sys.exit(f"error: {error}")
 
 
@@ -51,6 +56,12 @@ def _parser() -> argparse.ArgumentParser:
         help="YAML with the scores that count as 0 and 1 on each task, as in `CartPole-v1: [22, 500]`",
     )
     scale.add_argument("--raw-scores", action="store_true", help="compare across tasks without normalising")
+    add_many = functools.partial(parser.add_argument, action="append", default=[])
+    add_many("--baseline", metavar="FILE", type=path, help="a CSV file of published curves; repeatable")
+    add_many("--label", metavar="METHOD=NAME", help="rename a method, as in sac=Ours; repeatable")
+    parser.add_argument(
+        "--x-axis", choices=get_args(Axis), default="frames", help="env_steps are the simulator's steps"
+    )
     parser.add_argument(
         "--export", metavar="DIR", type=path, help="write PDF, SVG, LaTeX and CSV files there"
     )
@@ -61,9 +72,13 @@ def _parser() -> argparse.ArgumentParser:
 def report(options: argparse.Namespace) -> None:
     if options.export and options.export.is_file():
         raise InputError(f"--export {options.export} is a file; give a folder")
+    files = {path: read_baselines(path) for path in options.baseline}
     runs, page = read_runs(*options.folders), options.folders[0] / "report.html"
     metric = choose_metric(runs, options.metric, options.better and options.better == "lower")
     comparison = compare(", ".join(folder.resolve().name for folder in options.folders), runs, metric)
+    published = dict.fromkeys(x.method for baselines in files.values() for x in baselines)
+    comparison, labels = renamed(comparison, options.label, published) if options.label else (comparison, {})
+    comparison = with_published(comparison, files, labels)
     across = aggregate(comparison, options.reference, options.raw_scores)
     try:  # the files come first, as printing into `| head` ends the process
         import_extra("matplotlib", "report")
@@ -71,8 +86,8 @@ def report(options: argparse.Namespace) -> None:
         from runner.report.export import export
         from runner.report.page import write_page
 
-        write_page(comparison, across, page)
-        exported = export(comparison, across, options.export) if options.export else []
+        write_page(comparison, across, options.x_axis, page)
+        exported = export(comparison, across, options.x_axis, options.export) if options.export else []
     finally:
         print_comparison(comparison, across)
     print(f"\nReport: {page}")

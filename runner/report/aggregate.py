@@ -1,13 +1,11 @@
 """Compares methods across tasks, after Agarwal et al. (2021), on the tasks that they have in common."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.report.comparison import Comparison
+from runner.report.comparison import Comparison, Group, Published, Ranking
 from runner.report.methods import Method, differences_between_tasks, find_methods
 from runner.report.metric import Metric
 from runner.report.normalization import Normalization, choose_normalization
@@ -54,6 +52,11 @@ class Aggregate:
     @property
     def spans_tasks(self) -> bool:
         return len(self.tasks) > 1
+
+    def results_on(self, ranking: Ranking) -> list[tuple[str, Group | Published]]:
+        """With their labels: those of our methods that ran on the task, and then the published ones."""
+        ours = [(x.label, x.groups[ranking.env]) for x in self.methods if ranking.env in x.groups]
+        return [*ours, *((x.label, x) for x in ranking.published)]
 
 
 def aggregate(comparison: Comparison, reference: Path | None = None, raw: bool = False) -> Aggregate:

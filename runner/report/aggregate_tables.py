@@ -1,12 +1,10 @@
 """The comparison across tasks in words and cells, the same for the terminal, the page and W&B."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
+from runner.report import table
 from runner.report.aggregate import MOST_PAIRED, Aggregate
-from runner.report.comparison import Group
-from runner.report.statistics import ConfidenceInterval
+from runner.report.comparison import Comparison, Group
 from runner.tracking.units import UNKNOWN, format_number
 
 STANDINGS, IMPROVEMENTS = "Interquartile mean across tasks", "Probability of improvement"
@@ -20,12 +18,12 @@ class Section(NamedTuple):
     names: int = 1  # the leading columns that hold text
 
 
-def sections(aggregate: Aggregate) -> list[Section]:
+def sections(comparison: Comparison, aggregate: Aggregate) -> list[Section]:
     across = [standings(aggregate), scores_by_task(aggregate)] if aggregate.spans_tasks else []
     # Between two single runs it is only which one won, and the ranking says that.
     if any(x.has_interval or len(x.tasks) > 1 for x in aggregate.improvements):
         across.insert(1, improvements(aggregate))
-    return across
+    return across + [versus_published(comparison, aggregate)] * bool(comparison.matches)
 
 
 def score_name(aggregate: Aggregate) -> str:
@@ -43,7 +41,7 @@ def standings(aggregate: Aggregate) -> Section:
             x.method.label,
             f"{x.scored}/{x.runs}",
             format_number(round(x.score.value, 12)),
-            _interval(x.score, x.has_interval),
+            table.interval(x.score, x.has_interval),
             *[format_number(round(x.at_worst, 12))] * lost,
         ]
         for x in aggregate.standings
@@ -104,14 +102,34 @@ def scores_by_task(aggregate: Aggregate) -> Section:
     return Section("Scores by task", headings, rows, [note])
 
 
+def versus_published(comparison: Comparison, aggregate: Aggregate) -> Section:
+    rows = [
+        [
+            *(ranking.env, label),
+            *map(format_number, (x.env_steps, x.seeds, x.score.value)),
+            table.interval(x.score, x.has_interval),
+        ]
+        for ranking in comparison.rankings
+        for label, x in aggregate.results_on(ranking)
+        if ranking.published and x.score
+    ]
+    note = (
+        "A published score is taken at the simulator steps of our longest run, or else at the next ones "
+        "measured, or the last. It was evaluated in its authors' way, and is in no statistic across tasks."
+    )
+    headings = [
+        "task",
+        "method",
+        "simulator steps",
+        "seeds",
+        aggregate.metric.name or "return",
+        "95% interval",
+    ]
+    return Section("Versus published results", headings, rows, comparison.matches + [note] * bool(rows), 2)
+
+
 def _cell(group: Group | None) -> str:
-    if group is None:
-        return "not run"
-    return f"{format_number(group.score and group.score.value)} ({len(group.scores)}/{len(group.runs)})"
-
-
-def _interval(score: ConfidenceInterval, known: bool) -> str:
-    return " to ".join(format_number(round(end, 12)) for end in score[1:]) if known else UNKNOWN
+    return f"{table.score(group)} ({len(group.scores)}/{len(group.runs)})" if group else "not run"
 
 
 def _budgets(aggregate: Aggregate, task: str) -> set[str | None]:

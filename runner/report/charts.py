@@ -1,12 +1,10 @@
 """The report's charts, each as SVG text to place in the page."""
 
-from __future__ import annotations
-
 import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -14,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from runner.report.comparison import Group, Ranking
-from runner.report.curves import learning_curve
+from runner.report.comparison import Group, Published, Ranking
+from runner.report.curves import Axis
 from runner.report.runs import EVALUATION, TRAINING, describe
 from runner.report.table import printable
 from runner.tracking.units import format_bytes, format_number, format_seconds
@@ -28,6 +26,7 @@ COLOURS = (
 GREY, INK = "#aab2bf", "#374151"
 PHASES = {"collect": "#1e3a5f", "update": "#5b8fc7", "eval": "#f0b955", "checkpoint": "#c8553d"}
 COLLECTING = {"env": "#1e3a5f", "policy": "#5b8fc7"}
+AXES = {"frames": "frames", "env_steps": "simulator steps", "seconds": "wall time"}
 LONGEST_LABEL = 32
 MOST_BARS = 30
 MOST_TASKS_IN_FULL = 10  # eight charts for each of more tasks are slow to draw, and bury the results
@@ -52,6 +51,16 @@ STYLE: dict[Any, Any] = {
 }
 
 
+class Entry(NamedTuple):
+    """Of a task's legend."""
+
+    label: str
+    colour: str
+    source: Group | Published
+    has_line: bool = True
+    is_published: bool = False
+
+
 def colour(index: int) -> str:
     return COLOURS[index] if index < len(COLOURS) else GREY
 
@@ -65,65 +74,53 @@ def style() -> Iterator[None]:
         yield
 
 
-def draw_charts(ranking: Ranking, colours: Sequence[str]) -> dict[str, dict[str, str]]:
+def draw_charts(
+    ranking: Ranking, entries: Sequence[Entry], against: Axis, in_full: bool
+) -> dict[str, dict[str, str]]:
     """Charts by section and caption, without those that have nothing to show. Call it under `style()`."""
-    groups = ranking.groups[:MOST_BARS]
-    learning: dict[str, Axes | None] = {}
-    by_return = ranking.metric in (TRAINING, EVALUATION)
-    for metric in (TRAINING, EVALUATION) if by_return else (ranking.metric, TRAINING):
-        if metric == TRAINING or ranking.has_curve(metric):
-            learning |= _learning(groups, colours, metric)
-    sections = {
-        "Learning": learning,
-        "Speed": {
-            "Throughput": _throughput(groups, colours),
+    metrics = EVALUATION if ranking.metric == TRAINING else ranking.metric, TRAINING
+    sections: dict[str, dict[str, Axes | None]] = {"Learning": {}}
+    for metric in metrics if in_full else [ranking.curve_metric]:
+        name = metric if describe(metric) == metric else describe(metric).capitalize()
+        for axis in ("frames" if against == "seconds" else against, "seconds"):
+            if metric == TRAINING or ranking.has_curve(metric):
+                sections["Learning"][f"{name} against {AXES[axis]}"] = curves(entries, metric, axis)
+    if in_full:
+        groups = ranking.groups[:MOST_BARS]
+        sections["Speed"] = {
+            "Throughput": _throughput(groups, [entry.colour for entry in entries]),
             "Where the learner's time went": _seconds(groups, PHASES, rest="perf/seconds"),
-        },
-        "Inside the collector": {
+        }
+        sections["Inside the collector"] = {
             "Bytes copied per run": _bytes_copied(groups),
             "Time in envs and in the policy, summed over workers": _seconds(groups, COLLECTING),
-        },
-    }
+        }
     return {
         section: {caption: svg(axes) for caption, axes in charts.items() if axes}
         for section, charts in sections.items()
     }
 
 
-def draw_main_charts(ranking: Ranking, colours: Sequence[str]) -> dict[str, dict[str, str]]:
-    """As `draw_charts`, with only the curves of one metric."""
-    learning = _learning(ranking.groups, colours, ranking.curve_metric)
-    return {"Learning": {caption: svg(axes) for caption, axes in learning.items() if axes}}
-
-
-def _learning(groups: Sequence[Group], colours: Sequence[str], metric: str) -> dict[str, Axes | None]:
-    name = metric if describe(metric) == metric else describe(metric).capitalize()
-    return {
-        f"{name} against frames": curves(groups, colours, metric, "frames"),
-        f"{name} against wall time": curves(groups, colours, metric, "seconds"),
-    }
-
-
-def curves(
-    groups: Sequence[Group], colours: Sequence[str], metric: str, against: Literal["frames", "seconds"]
-) -> Axes | None:
+def curves(entries: Sequence[Entry], metric: str, against: Axis) -> Axes | None:
     axes = _axes(height=2.9)
     drawn: list[np.ndarray] = []
-    for index, group in enumerate(groups[: len(COLOURS)]):
-        if (curve := learning_curve(group.plotted, metric, against)) is None:
+    for index, entry in enumerate(entries):
+        if not entry.has_line or (curve := entry.source.curve(metric, against)) is None:
             continue
         x, middle, low, high = curve
-        (line,) = axes.plot(x, middle, color=colours[index], linewidth=1.6, marker="o" if len(x) == 1 else "")
-        # Strategies that learn exactly alike share one curve, and dashes let each one's colour show.
-        if twins := sum(np.array_equal(curve, other) for other in drawn):
+        (line,) = axes.plot(x, middle, color=entry.colour, linewidth=1.6, marker="o" if len(x) == 1 else "")
+        line.set(label=printable(entry.label), zorder=15 - index / len(entries))
+        twins = sum(np.array_equal(curve, other) for other in drawn)
+        if entry.is_published:
+            line.set(linestyle=":", marker="o" * (len(x) < 30), markersize=2.5)  # where few were measured
+        elif twins:  # strategies that learn exactly alike share one curve, and dashes let each colour show
             line.set(dashes=(3 / twins, 6 - 3 / twins), zorder=20 + index)
-        else:
-            line.set(zorder=15 - index)
-            axes.fill_between(x, low, high, color=colours[index], alpha=0.09, linewidth=0)
+        if not twins:
+            axes.fill_between(x, low, high, color=entry.colour, alpha=0.09, linewidth=0)
         drawn.append(curve)
     unit = "return" if metric in (TRAINING, EVALUATION) else printable(metric)
-    axes.set(xlabel=against, ylabel=unit, xlim=(0, None))
-    if against == "frames":
+    axes.set(xlabel="seconds" if against == "seconds" else AXES[against], ylabel=unit, xlim=(0, None))
+    if against != "seconds":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid()
     return axes if axes.lines else None

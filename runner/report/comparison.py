@@ -1,14 +1,15 @@
 """Finds what varied between runs, groups the seeds and ranks the groups."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
+import numpy as np
+
+from runner.report.curves import Axis, learning_curve
 from runner.report.metric import Metric
 from runner.report.runs import EVALUATION, TRAINING, StoredRun
 from runner.report.statistics import ConfidenceInterval, estimate
@@ -19,6 +20,10 @@ Item = TypeVar("Item")
 
 # Runs that differ only in these top-level keys repeat one experiment.
 NOT_COMPARED = {"seed", "name", "resume", "logger", "hydra"}
+REASONS = {
+    "unfinished": "Still running, or killed.",
+    "pruned": "Its trial was behind the others of a search.",
+}
 
 
 def label_of(key: str, value: str | None) -> str:
@@ -37,9 +42,17 @@ class Group:
     metric: str  # that ranks them
 
     @property
+    def given_label(self) -> str | None:
+        return next((run.label for run in self.runs if run.label), None)
+
+    @property
     def label(self) -> str:
         parts = [label_of(key, value) for key, value in self.values.items() if value is not None]
-        return " · ".join(parts) or (self.runs[0].name if len(self.runs) == 1 else "defaults")
+        return self.given_label or " · ".join(parts) or ("defaults" if self.runs[1:] else self.runs[0].name)
+
+    @property
+    def pruned(self) -> bool:
+        return any(run.status == "pruned" for run in self.runs)
 
     @property
     def finished(self) -> list[StoredRun]:
@@ -51,11 +64,24 @@ class Group:
 
     @cached_property
     def scores(self) -> list[float]:
-        return [score for run in self.runs if (score := run.score(self.metric)) is not None]
+        """None count once a seed is pruned, as those that were spared are the better ones."""
+        return [x for run in self.runs if (x := run.score(self.metric)) is not None and not self.pruned]
 
     @cached_property
     def score(self) -> ConfidenceInterval | None:
         return estimate(self.scores)
+
+    @property
+    def seeds(self) -> int:
+        return len(self.scores)
+
+    @property
+    def has_interval(self) -> bool:
+        return self.seeds > 1
+
+    @property
+    def env_steps(self) -> float:
+        return max((run.env_steps for run in self.finished or self.runs), default=0)
 
     @cached_property
     def throughput(self) -> ConfidenceInterval | None:
@@ -68,6 +94,47 @@ class Group:
     def mean(self, metric: str) -> float | None:
         """Of a cumulative metric. A run that stopped early counts only if none finished."""
         return _mean(run.last(metric) for run in self.finished or self.plotted)
+
+    def curve(self, metric: str, against: Axis) -> np.ndarray | None:
+        return learning_curve(self.plotted, metric, against)
+
+
+@dataclass(frozen=True, eq=False)
+class Published:
+    """Someone else's method on one of our tasks."""
+
+    name: str
+    metric: str
+    points: np.ndarray  # as a curve, against the simulator's steps
+    action_repeat: int  # ours
+    seeds: int | None
+    version: str  # of their env, if ours is another
+    same_budget: bool  # it ends about where our runs do
+
+    def marked(self, *notes: str) -> str:
+        mark = f" ({', '.join(['published', *filter(None, notes)])})"
+        return self.name + mark * ("(published" not in self.name)  # our curves.csv may have passed it on
+
+    @property
+    def label(self) -> str:
+        return self.marked(self.version)
+
+    @property
+    def score(self) -> ConfidenceInterval:
+        return ConfidenceInterval(*self.points[1:, -1].tolist())
+
+    @property
+    def env_steps(self) -> float:
+        return float(self.points[0, -1])
+
+    @property
+    def has_interval(self) -> bool:
+        return self.seeds > 1 if self.seeds else self.score.low < self.score.high
+
+    def curve(self, metric: str, against: Axis) -> np.ndarray | None:
+        if metric != self.metric or against == "seconds":
+            return None
+        return self.points / [[self.action_repeat if against == "frames" else 1], [1], [1], [1]]
 
 
 @dataclass(frozen=True)
@@ -83,13 +150,20 @@ class Ranking:
     lower_is_better: bool
     # The other settings that differ between the groups: for each key and value, the groups that have it.
     differences: dict[str, dict[str | None, list[Group]]]
+    published: list[Published] = field(default_factory=list)
 
     @property
     def scores(self) -> list[float]:
         return [score for group in self.groups for score in group.scores]
 
+    @property
+    def action_repeat(self) -> int:
+        return self.groups[0].plotted[0].action_repeat  # it is a part of the task
+
     def has_curve(self, metric: str) -> bool:
-        """A final evaluation alone is no curve."""
+        """A final evaluation alone is no curve, unless it has a published one beside it."""
+        if self.published and metric == self.metric:
+            return True
         return any(len(run.metrics.get(metric, ())) > 1 for group in self.groups for run in group.plotted)
 
     @property
@@ -116,6 +190,7 @@ class Comparison:
     problems: list[Problem]
     metric: Metric
     lost_tasks: list[str]  # whose every job failed
+    matches: list[str] = field(default_factory=list)  # sentences on the files of published curves
 
     @property
     def ranked_by(self) -> str:
@@ -222,8 +297,7 @@ def rounded(value: str | None) -> str | None:
 
 
 def _reason(run: StoredRun) -> str:
-    unexplained = "Still running, or killed." if run.status == "unfinished" else "Stopped before its end."
-    return str(run.summary.get("error") or unexplained)
+    return str(run.summary.get("error") or REASONS.get(run.status, "Stopped before its end."))
 
 
 def _is_compared(key: str) -> bool:

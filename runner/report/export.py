@@ -1,7 +1,5 @@
 """Writes a report's figures, tables and numbers as files for a paper."""
 
-from __future__ import annotations
-
 import logging
 import warnings
 from pathlib import Path
@@ -13,6 +11,7 @@ from collectors.runtime.files import replacing, write_whole
 from runner.report import charts
 from runner.report.aggregate import Aggregate
 from runner.report.comparison import Comparison
+from runner.report.curves import Axis
 from runner.report.figures import paper_figures
 from runner.report.latex import latex_tables
 from runner.report.spreadsheets import spreadsheets
@@ -23,16 +22,16 @@ log = logging.getLogger(__name__)
 METADATA: dict[str, dict[str, Any]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
-def export(comparison: Comparison, aggregate: Aggregate, folder: Path) -> list[str]:
+def export(comparison: Comparison, aggregate: Aggregate, against: Axis, folder: Path) -> list[str]:
     """Returns the names of the files."""
     folder.mkdir(parents=True, exist_ok=True)
-    texts = latex_tables(comparison, aggregate) | spreadsheets(comparison, aggregate)
+    texts = latex_tables(comparison, aggregate) | spreadsheets(comparison, aggregate, against)
     for name, text in texts.items():
         # Excel reads a CSV file as UTF-8 only if it starts with a byte order mark.
         write_whole(folder / name, text.encode("utf-8-sig" if name.endswith(".csv") else "utf-8"))
     names = list(texts)
     with charts.style():
-        for stem, axes in paper_figures(comparison, aggregate):
+        for stem, axes in paper_figures(comparison, aggregate, against):
             figure = cast(Figure, axes.figure)
             with warnings.catch_warnings(record=True) as caught:
                 warnings.filterwarnings("always", charts.MISSING_GLYPH)

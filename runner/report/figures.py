@@ -1,7 +1,5 @@
 """The charts that compare methods, each complete enough to stand alone in a paper."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from typing import cast
@@ -13,25 +11,33 @@ from runner.report import charts
 from runner.report.aggregate import Aggregate
 from runner.report.aggregate_tables import score_name
 from runner.report.comparison import Comparison, Ranking
+from runner.report.curves import Axis
 from runner.report.runs import describe
 from runner.report.statistics import ConfidenceInterval
 from runner.report.table import printable
 
 
-def method_colours(aggregate: Aggregate, ranking: Ranking) -> list[str]:
-    """For each of a task's groups. While there are enough colours, a method has the same on every task."""
-    if len(aggregate.methods) > len(charts.COLOURS):
-        return [charts.colour(index) for index in range(len(ranking.groups))]
-    colours = {
-        run.folder: charts.colour(index)
-        for index, method in enumerate(aggregate.methods)
+def legend(comparison: Comparison, aggregate: Aggregate, ranking: Ranking) -> list[charts.Entry]:
+    """A task's groups, then what is published. While there are enough colours, each keeps its own."""
+    methods, colours, entries = aggregate.methods, len(charts.COLOURS), []
+    owners = {
+        run.folder: (index, method.label)
+        for index, method in enumerate(methods)
         if ranking.env in method.groups
         for run in method.groups[ranking.env].runs
     }
-    return [colours.get(group.runs[0].folder, charts.GREY) for group in ranking.groups]
+    for rank, group in enumerate(ranking.groups):
+        index, label = owners.get(group.runs[0].folder, (colours, group.label))
+        colour = charts.colour(rank if len(methods) > colours else index)
+        entries.append(charts.Entry(label, colour, group, has_line=rank < colours))
+    names = list(dict.fromkeys(x.name for task in comparison.rankings for x in task.published))
+    for x in ranking.published:
+        colour = charts.colour((min(len(methods), colours) + names.index(x.name)) % colours)
+        entries.append(charts.Entry(x.label, colour, x, is_published=True))
+    return entries
 
 
-def paper_figures(comparison: Comparison, aggregate: Aggregate) -> Iterator[tuple[str, Axes]]:
+def paper_figures(comparison: Comparison, aggregate: Aggregate, against: Axis) -> Iterator[tuple[str, Axes]]:
     """Each with a name that is safe for a file. Draw them under `charts.style()`."""
     for name, axes in (("aggregate", standings(aggregate)), ("improvement", improvements(aggregate))):
         if axes:
@@ -42,7 +48,7 @@ def paper_figures(comparison: Comparison, aggregate: Aggregate) -> Iterator[tupl
         while stem.lower() in taken:
             stem += "_"
         taken.add(stem.lower())
-        if axes := _learning(aggregate, ranking):
+        if axes := _learning(legend(comparison, aggregate, ranking), ranking, against):
             yield f"curve-{stem}", axes
 
 
@@ -87,22 +93,16 @@ def _intervals(rows: Sequence[tuple[str, ConfidenceInterval, bool, str]], unit: 
     return axes
 
 
-def _learning(aggregate: Aggregate, ranking: Ranking) -> Axes | None:
-    present = [(i, method) for i, method in enumerate(aggregate.methods) if ranking.env in method.groups]
-    if len(aggregate.methods) > len(charts.COLOURS):
-        present = list(enumerate(method for _, method in present[: len(charts.COLOURS)]))
-    groups = [method.groups[ranking.env] for _, method in present]
-    colours = [charts.colour(index) for index, _ in present]
-    if not (axes := charts.curves(groups, colours, ranking.curve_metric, "frames")):
+def _learning(entries: Sequence[charts.Entry], ranking: Ranking, against: Axis) -> Axes | None:
+    if not (axes := charts.curves(entries, ranking.curve_metric, against)):
         return None
-    by_colour = {charts.colour(index): printable(method.label) for index, method in present}
-    labels = [by_colour[str(line.get_color())] for line in axes.lines]
+    labels = [str(line.get_label()) for line in axes.lines]
     columns = max(1, min(len(labels), 70 // (max(map(len, labels)) + 7)))
     figure = cast(Figure, axes.figure)
     # The names go in afterwards, since a legend drops a label that starts with an underscore.
-    legend = figure.legend(axes.lines, ["-"] * len(labels), loc="outside lower center", ncols=columns)
-    legend.set_frame_on(False)
-    for text, label in zip(legend.get_texts(), labels, strict=True):
+    box = figure.legend(axes.lines, ["-"] * len(labels), loc="outside lower center", ncols=columns)
+    box.set_frame_on(False)
+    for text, label in zip(box.get_texts(), labels, strict=True):
         text.set_text(label)
     figure.set_size_inches(max(5.6, 0.8 + 0.07 * max(map(len, labels))), 3.1 + 0.19 * len(labels) / columns)
     axes.set(title=printable(ranking.env), ylabel=printable(describe(ranking.curve_metric)))

@@ -1,14 +1,12 @@
 """The report's tables as `tabular`s for booktabs, to `\\input` into a paper."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence
 
 from runner.report import aggregate_tables, table
 from runner.report.aggregate import Aggregate
-from runner.report.comparison import Comparison
+from runner.report.comparison import Comparison, Group, Published
 from runner.report.statistics import ConfidenceInterval
 from runner.report.table import printable
 
@@ -54,24 +52,25 @@ def latex_tables(comparison: Comparison, aggregate: Aggregate) -> dict[str, str]
 def _scores(comparison: Comparison, aggregate: Aggregate) -> str:
     """Tasks by methods, with whichever there are more of going down the page."""
     methods, sign = aggregate.methods, aggregate.metric.sign
-    rows = [["", *(escape(method.label) for method in methods)]]
-    for task in aggregate.tasks:
-        groups = [method.groups.get(task) for method in methods]
-        cells = _line([(x.score, len(x.scores) > 1) if x else (None, False) for x in groups], sign)
-        for index, group in enumerate(groups):
-            if group and len(group.scores) < len(group.runs):
-                cells[index] += f"$^{{{len(group.scores)}/{len(group.runs)}}}$"
-        rows.append([escape(task), *cells])
+    published = list(dict.fromkeys(x.marked() for ranking in comparison.rankings for x in ranking.published))
+    rows = [["", *map(escape, [method.label for method in methods] + published)]]
+    for ranking in comparison.rankings:
+        theirs = {x.marked(): x for x in ranking.published}
+        results = [*(method.groups.get(ranking.env) for method in methods), *map(theirs.get, published)]
+        cells = _line([(x.score, x.has_interval) if x else (None, False) for x in results], sign)
+        rows.append([escape(ranking.env), *(cell + _mark(x) for cell, x in zip(cells, results, strict=True))])
     notes = [
         *dict.fromkeys(table.what_ranks(ranking) for ranking in comparison.rankings),
         "Brackets: 95% bootstrap interval. Bold: the best estimate, which need not be significantly so.",
         "A superscript gives the runs with a score out of all, where some have none. A dash: no score.",
         *(f"{x.env}: {sentence}" for x in comparison.rankings for sentence in table.stopped_early(x)),
+        *(aggregate_tables.versus_published(comparison, aggregate).notes),
     ]
     if aggregate.standings:
         overall = {x.method: (x.score, x.has_interval) for x in aggregate.standings}
         raw = aggregate.normalization.anchors is None
         cells = _line([overall.get(method, (None, False)) for method in methods], sign if raw else 1)
+        cells += ["--"] * len(published)
         rows.append([f"{'IQM' if raw else 'Normalised IQM'}, {len(aggregate.common_tasks)} tasks", *cells])
         notes += aggregate_tables.standings(aggregate).notes
         notes += [
@@ -79,12 +78,19 @@ def _scores(comparison: Comparison, aggregate: Aggregate) -> str:
             for x in aggregate.standings
             if x.scored < x.runs
         ]
-    turned = len(methods) > max(len(aggregate.tasks), 3)
+    turned = len(methods) + len(published) > max(len(aggregate.tasks), 3)
     if turned:
         rows = [list(column) for column in zip(*rows, strict=True)]
     elif aggregate.standings:
         rows[-1][0] = "\\midrule\n" + rows[-1][0]
     return _tabular(rows, "l" + "r" * (len(rows[0]) - 1), notes)
+
+
+def _mark(result: Group | Published | None) -> str:
+    if isinstance(result, Published):
+        notes = [result.version, "" if result.same_budget else f"at {result.env_steps:,.0f} steps"]
+        return rf" {{\scriptsize({', '.join(filter(None, notes))})}}" * any(notes)
+    return f"$^{{{result.seeds}/{len(result.runs)}}}$" if result and result.seeds < len(result.runs) else ""
 
 
 def _line(estimates: Sequence[tuple[ConfidenceInterval | None, bool]], sign: int) -> list[str]:

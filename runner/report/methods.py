@@ -1,12 +1,11 @@
 """Follows a method from task to task, although presets and per-task tuning change its settings."""
 
-from __future__ import annotations
-
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
-from runner.report.comparison import Comparison, Group, label_of, rounded, settings_of, split
+from collectors.errors import InputError
+from runner.report.comparison import Comparison, Group, compare, label_of, rounded, settings_of, split
 from runner.report.runs import StoredRun
 
 OF_THE_TASK = "<the task's own>"  # in place of a value that nobody typed, and that changes with the task
@@ -44,8 +43,38 @@ def find_methods(comparison: Comparison) -> list[Method]:
             task: Group(own, [runs[i] for i in indices], placed[indices[0]][0].metric)
             for task, indices in split(members, tasks.__getitem__).items()
         }
-        methods.append(Method(" · ".join(label_of(*pair) for pair in own.items()) or "defaults", groups))
+        label = runs[members[0]].label or " · ".join(label_of(*pair) for pair in own.items())
+        methods.append(Method(label or "defaults", groups))
     return methods
+
+
+def renamed(
+    comparison: Comparison, arguments: Sequence[str], published: Collection[str]
+) -> tuple[Comparison, dict[str, str]]:
+    """Applies each `--label OLD=NEW`, and returns the new names of published methods. Ours come first."""
+    methods = {method.label: method for method in find_methods(comparison)}
+    known = {f"{name} (published)": name for name in published} | {x: x for x in (*methods, *published)}
+    ours: dict[str, str] = {}
+    theirs: dict[str, str] = {}
+    for argument in arguments:
+        # Either name may hold an equals sign.
+        old = max((name for name in known if argument.startswith(f"{name}=")), key=len, default="")
+        if not (old and (new := argument[len(old) + 1 :].strip())):
+            options = ", ".join(map(repr, list(dict.fromkeys([*methods, *published]))[:30]))
+            raise InputError(f"--label {argument} is not METHOD=NAME; the methods are {options}")
+        (ours if old in methods else theirs)[known[old]] = new
+    for names, given in ((methods, ours), (published, theirs)):
+        if twice := [
+            x
+            for x, count in Counter(given.get(x, x) for x in names).items()
+            if count > 1 and x in given.values()
+        ]:
+            raise InputError(f"--label would call two methods {twice[0]!r}; give each a name of its own")
+    labels = {
+        x.folder: new for old, new in ours.items() for y in methods[old].groups.values() for x in y.runs
+    }
+    runs = [replace(run, label=labels.get(run.folder)) for run in comparison.runs]
+    return compare(comparison.title, runs, comparison.metric), theirs
 
 
 def _values(key: str, tasks: Sequence[str], runs: Sequence[StoredRun]) -> list[str | None]:

@@ -1,7 +1,5 @@
 """The logged figure that runs are ranked by, and which way is better."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Puts the scores of different tasks on one scale."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The comparison as the sections of a W&B Report."""
 
-from __future__ import annotations
-
 from runner.report import aggregate_tables, table
 from runner.report.aggregate import Aggregate
 from runner.report.comparison import Comparison
@@ -20,7 +18,7 @@ def outline(comparison: Comparison, aggregate: Aggregate) -> list[Section]:
             run_sets[f"{rank}. {group.label}"] = [run.folder for run in group.plotted]
         lines += [f"{key}: {line}" for key, line in table.differences(ranking).items()]
         sections.append(Section(ranking.env, table.how_ranked(ranking), lines, run_sets))
-    for part in aggregate_tables.sections(aggregate):
+    for part in aggregate_tables.sections(comparison, aggregate):
         lines = [", ".join(map(": ".join, zip(part.headings, row, strict=True))) for row in part.rows]
         sections.append(Section(part.title, " ".join(part.notes), lines, {}))
     if comparison.problems:

@@ -1,7 +1,5 @@
 """report.html: one file, with no script, that needs no network."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import jinja2
@@ -10,9 +8,10 @@ from collectors.runtime.files import write_whole
 from runner.report import aggregate_tables, charts, figures, table
 from runner.report.aggregate import Aggregate
 from runner.report.comparison import Comparison
+from runner.report.curves import Axis
 
 
-def write_page(comparison: Comparison, aggregate: Aggregate, path: Path) -> None:
+def write_page(comparison: Comparison, aggregate: Aggregate, against: Axis, path: Path) -> None:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("runner.report", "."),
         autoescape=True,
@@ -20,7 +19,7 @@ def write_page(comparison: Comparison, aggregate: Aggregate, path: Path) -> None
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    sections = aggregate_tables.sections(aggregate)
+    sections = aggregate_tables.sections(comparison, aggregate)
     with charts.style():
         beside = {
             aggregate_tables.STANDINGS: figures.standings,
@@ -32,7 +31,8 @@ def write_page(comparison: Comparison, aggregate: Aggregate, path: Path) -> None
             aggregate=aggregate,
             sections=[(x, charts.svg(axes) if (axes := drawn.get(x.title)) else None) for x in sections],
             charts=charts,
-            method_colours=figures.method_colours,
+            legend=figures.legend,
+            against=against,
             table=table,
         )
     write_whole(path, page)

@@ -1,7 +1,5 @@
 """Reads run folders, whatever state they were left in."""
 
-from __future__ import annotations
-
 import functools
 import json
 import math
@@ -45,6 +43,7 @@ class StoredRun:
     summary: dict[str, Any]
     metrics: dict[str, np.ndarray]  # each [rows, 3]: frames, seconds (NaN if unknown) and the value
     newest: dict[str, tuple[float, Any]]  # each metric's last frames and value, finite or not
+    label: str | None = None  # the user's name for its method
 
     @property
     def name(self) -> str:
@@ -59,6 +58,14 @@ class StoredRun:
     def stopped_early(self) -> bool:
         """By a callback or `eval.target_return`."""
         return self.status == "finished" and (self.last("frames") or 0) < self.settings.get("total_frames", 0)
+
+    @property
+    def action_repeat(self) -> int:
+        return self.settings.get("env.action_repeat", 1)
+
+    @property
+    def env_steps(self) -> float:
+        return (self.last("frames") or 0) * self.action_repeat
 
     @property
     def train_seconds(self) -> float | None:

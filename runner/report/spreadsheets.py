@@ -1,7 +1,5 @@
 """The report's numbers as CSV files, in full precision."""
 
-from __future__ import annotations
-
 import csv
 import io
 import math
@@ -9,20 +7,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.report.aggregate import Aggregate
-from runner.report.comparison import Comparison
-from runner.report.curves import learning_curve
+from runner.report.comparison import Comparison, Group
+from runner.report.curves import Axis
 from runner.report.results import result_rows
 from runner.report.statistics import ConfidenceInterval
 
 Row = dict[str, Any]
 
 
-def spreadsheets(comparison: Comparison, aggregate: Aggregate) -> dict[str, str]:
+def spreadsheets(comparison: Comparison, aggregate: Aggregate, against: Axis) -> dict[str, str]:
     """The text of each file that has rows, by its name."""
     files = {
         "runs.csv": result_rows(comparison.runs),
-        "scores.csv": _scores(aggregate),
-        "curves.csv": _curves(comparison, aggregate),
+        "scores.csv": _scores(comparison, aggregate),
+        "curves.csv": _curves(comparison, aggregate, against),
         "aggregate.csv": [
             {
                 "method": x.method.label,
@@ -43,31 +41,30 @@ def spreadsheets(comparison: Comparison, aggregate: Aggregate) -> dict[str, str]
     return {name: _csv(rows) for name, rows in files.items() if rows}
 
 
-def _scores(aggregate: Aggregate) -> list[Row]:
+def _scores(comparison: Comparison, aggregate: Aggregate) -> list[Row]:
     rows = []
-    for task in aggregate.tasks:
-        zero, one = (aggregate.normalization.anchors or {}).get(task, (None, None))
-        for method in aggregate.methods:
-            if group := method.groups.get(task):
-                row: Row = {"task": task, "method": method.label, "metric": group.metric}
-                row |= {"runs": len(group.runs), "scored": len(group.scores)}
-                row |= _estimate("iqm", group.score, len(group.scores) > 1)
-                rows.append(row | {"counts_as_0": zero, "counts_as_1": one})
+    for ranking in comparison.rankings:
+        zero, one = (aggregate.normalization.anchors or {}).get(ranking.env, (None, None))
+        for label, x in aggregate.results_on(ranking):
+            row: Row = {"task": ranking.env, "method": label, "metric": x.metric}
+            row |= {"runs": len(x.runs) if isinstance(x, Group) else x.seeds, "scored": x.seeds}
+            row |= _estimate("iqm", x.score, x.has_interval)
+            rows.append(row | {"counts_as_0": zero, "counts_as_1": one, "env_steps": x.env_steps})
     return rows
 
 
-def _curves(comparison: Comparison, aggregate: Aggregate) -> list[Row]:
+def _curves(comparison: Comparison, aggregate: Aggregate, against: Axis) -> list[Row]:
     rows = []
     for ranking in comparison.rankings:
-        metric = ranking.curve_metric
-        for method in aggregate.methods:
-            group = method.groups.get(ranking.env)
-            if group and (curve := learning_curve(group.plotted, metric, "frames")) is not None:
-                rows += [
-                    {"task": ranking.env, "method": method.label, "metric": metric, "frames": frames}
-                    | _estimate("iqm", ConfidenceInterval(*point), len(group.plotted) > 1)
-                    for frames, *point in curve.T.tolist()
-                ]
+        metric, timed = ranking.curve_metric, against == "seconds"
+        for label, source in aggregate.results_on(ranking):
+            curve = source.curve(metric, "seconds" if timed else "frames")
+            has_interval = len(source.plotted) > 1 if isinstance(source, Group) else source.has_interval
+            for x, *point in [] if curve is None else curve.T.tolist():
+                row: Row = {"task": ranking.env, "method": label, "metric": metric}
+                row |= {"seconds" if timed else "frames": x}
+                row |= _estimate("iqm", ConfidenceInterval(*point), has_interval)
+                rows.append(row if timed else row | {"env_steps": x * ranking.action_repeat})
     return rows
 
 

@@ -1,7 +1,5 @@
 """The interquartile mean and the probability of improvement, with their bootstrap intervals."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The ranked table, as cells and sentences for the page and the terminal."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from runner.config.saved import is_python_env
@@ -9,27 +7,33 @@ from runner.envs.names import UNIDENTIFIED
 from runner.envs.task import OBJECT
 from runner.report.comparison import Comparison, Group, Ranking, label_of
 from runner.report.runs import EVALUATION, TRAINING, describe
+from runner.report.statistics import ConfidenceInterval
 from runner.tracking.units import UNKNOWN, format_bytes, format_number, format_seconds
 
 
-def names(group: Group) -> list[str]:
-    """A group's value for each key that varied, or its label if none did."""
-    return [value or UNKNOWN for value in group.values.values()] or [group.label]
+def names(ranking: Ranking, group: Group) -> dict[str, str]:
+    """By heading, a group's value for each key that varied. Its label comes first, if it is needed."""
+    cells = {key: value or UNKNOWN for key, value in group.values.items()}
+    if any(other.given_label for other in ranking.groups):
+        return {"method": group.label} | cells
+    return cells or {"run": group.label}
+
+
+def interval(score: ConfidenceInterval | None, known: bool) -> str:
+    return " to ".join(format_number(round(end, 12)) for end in score[1:]) if score and known else UNKNOWN
+
+
+def score(group: Group) -> str:
+    return "pruned" if group.pruned else format_number(group.score and group.score.value)
 
 
 def results(group: Group) -> dict[str, str]:
     """A group's cells by heading."""
-    score, speed = group.score, group.throughput
-    interval = UNKNOWN
-    if score and len(group.scores) > 1:
-        interval = f"{format_number(score.low)} to {format_number(score.high)}"
     return {
-        "seeds": f"{len(group.scores)}/{len(group.runs)}",
-        "return" if group.metric in (EVALUATION, TRAINING) else f"final {group.metric}": format_number(
-            score.value if score else None
-        ),
-        "95% interval": interval,
-        "frames/s": format_number(speed.value if speed else None),
+        "seeds": f"{group.seeds}/{len(group.runs)}",
+        "return" if group.metric in (EVALUATION, TRAINING) else f"final {group.metric}": score(group),
+        "95% interval": interval(group.score, group.has_interval),
+        "frames/s": format_number(group.throughput and group.throughput.value),
         "time": format_seconds(group.train_seconds),
     }
 

@@ -1,7 +1,5 @@
 """Sorts runs by what their return was measured on. Returns are compared only within one task."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 

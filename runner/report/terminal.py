@@ -1,7 +1,5 @@
 """Prints the comparison."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -27,7 +25,7 @@ def print_comparison(comparison: Comparison, aggregate: Aggregate) -> None:
         console.print("\nSettings that differ between tasks", style="bold")
     for key, lines in aggregate.differences.items():
         console.print(f"  {key}: " + "\n    ".join(["", *lines] if lines[1:] else lines), soft_wrap=True)
-    for section in aggregate_tables.sections(aggregate):
+    for section in aggregate_tables.sections(comparison, aggregate):
         console.print(f"\n{section.title}", style="bold")
         if section.rows:
             console.print(_grid(section.headings, section.rows, range(section.names)))
@@ -41,13 +39,13 @@ def print_comparison(comparison: Comparison, aggregate: Aggregate) -> None:
 
 
 def _print_ranking(console: Console, ranking: Ranking) -> None:
-    keys = ranking.keys or ["run"]
     rows = [
-        [str(rank) if group.score else UNKNOWN, *table.names(group), *table.results(group).values()]
+        {"#": str(rank) if group.score else UNKNOWN} | table.names(ranking, group) | table.results(group)
         for rank, group in enumerate(ranking.groups, 1)
     ]
+    names = range(1, len(table.names(ranking, ranking.groups[0])) + 1)
     console.print(f"\n{ranking.env}", style="bold")
-    console.print(_grid(["#", *keys, *table.results(ranking.groups[0])], rows, range(1, len(keys) + 1)))
+    console.print(_grid(list(rows[0]), [list(row.values()) for row in rows], names))
     console.print(table.how_ranked(ranking), style="dim")
     if ranking.differences:
         console.print("\nThese settings differ too:")

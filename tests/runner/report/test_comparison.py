@@ -207,3 +207,12 @@ def test_a_seed_that_is_added_to_those_of_an_older_release_joins_their_group(tmp
     write_run(tmp_path, {"seed": 0, "env.non_finite": "drop"})
     [ranking] = compare("", read_runs(tmp_path)).rankings
     assert sorted(len(group.runs) for group in ranking.groups) == [1, 2]
+
+
+def test_a_pruned_trial_is_marked_and_not_ranked_on_the_seed_that_finished(tmp_path):
+    write_run(tmp_path, {"algo.lr": 1, "seed": 0}, score=500)
+    write_run(tmp_path, {"algo.lr": 1, "seed": 1}, status="pruned")
+    write_run(tmp_path, {"algo.lr": 2, "seed": 0}, score=10)
+    comparison = compared(tmp_path)
+    assert [table.results(group)["return"] for group in comparison.rankings[0].groups] == ["10", "pruned"]
+    assert [(problem.status, problem.names) for problem in comparison.problems] == [("pruned", ["job01"])]
