@@ -6,13 +6,13 @@ import shlex
 import signal
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn
-from hydra.types import HydraContext, RunMode, TaskFunction
+from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
 from collectors.errors import InputError
@@ -52,7 +52,7 @@ def run_sweep(hydra: Hydra, config_name: str, overrides: list[str], config: Dict
 
 
 def _run_study(
-    hydra: Hydra, config_name: str, overrides: list[str], task: TaskFunction, folder: Path
+    hydra: Hydra, config_name: str, overrides: list[str], task: Callable[..., object], folder: Path
 ) -> bool:
     """What `Hydra.multirun` does, which takes sweepers from the `hydra_plugins` package only."""
     import_extra("optuna.storages.journal", "sweep")
