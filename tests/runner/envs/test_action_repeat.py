@@ -82,9 +82,10 @@ def test_another_repeat_is_another_task():
     [
         ("env.backend=native", "into the next episode"),
         ("env.action_mask=legal", "has ruled out"),
+        ("env.backend=pettingzoo env.id=classic/tictactoe-v3", "whose players take turns"),
         ("env.action_repeat=0", "use 1 or more"),
     ],
 )
 def test_a_repeat_that_cannot_work_is_refused(train, override, cause):
-    run = train(*CLOCK, override)
+    run = train(*CLOCK, *override.split())
     assert (run.status, cause in run.err) == (1, True)
