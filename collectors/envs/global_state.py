@@ -50,9 +50,7 @@ def _state_space(env: Any) -> Space:
         raise SetupError(
             f"env.state=true, but {name_of(env)} has no state(); add one, or leave it out"
         ) from None
-    return (
-        spaces.Box(-np.inf, np.inf, shape) if (space := getattr(env, "state_space", None)) is None else space
-    )
+    return getattr(env, "state_space", None) or spaces.Box(-np.inf, np.inf, shape)
 
 
 def beside_state(own: Space, state: Space) -> spaces.Dict:

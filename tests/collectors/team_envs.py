@@ -125,3 +125,23 @@ class Script(AECEnv):
 
     def render(self):
         return np.full((16, 16, 3), 40 * len(self.games[-1]), np.uint8)
+
+
+class Knockout(Script):
+    """a is out after its first move, and only the last move pays, to b. An action also has a Box."""
+
+    def action_space(self, agent):
+        return spaces.Tuple([spaces.Box(-1, 1), spaces.Discrete(3)])
+
+    def step(self, action):
+        if self.terminations[self.agent_selection]:
+            return self._was_dead_step(action)
+        assert self.action_space("a").contains(action)
+        assert action[1] == len(self.games[-1]) % 3
+        self.games[-1].append(action)
+        over = len(self.games[-1]) == 2
+        self.rewards = {x: int(over and x == "b") for x in self.agents}
+        self.terminations = {x: over or x == "a" for x in self.agents}
+        self.infos = {x: {"action_mask": self.legal(x)} for x in self.agents}
+        self.agent_selection = "b"
+        return self._deads_step_first()

@@ -74,6 +74,15 @@ def test_a_game_that_ends_before_the_players_turn_is_no_frame_but_counts_in_a_ma
     assert after["info", OUTCOME].flatten().tolist() == [-1, -1, 1]
 
 
+def test_a_player_that_is_out_early_has_lost_to_whoever_wins_later():
+    kwargs = {"mask": "action_mask"}
+    recipe = EnvRecipe("tests.collectors.team_envs:Knockout", "pettingzoo", kwargs, match=Match())
+    with Collector(recipe, frames_per_batch=3, info_keys=[OUTCOME]) as collector:
+        after = next(collector)["next"]
+    assert after["reward"].flatten().tolist() == [0, 1, 0]
+    assert after["info", OUTCOME].flatten().tolist() == [-1, 1, -1]
+
+
 def test_a_random_opponent_wins_tic_tac_toe_as_often_as_chance_says():
     """Between random players, the first wins 58.5% of games and the second 28.8%."""
     recipe = EnvRecipe("classic/tictactoe-v3", "pettingzoo", match=Match())
