@@ -2,5 +2,6 @@
 algo:
   lr: 1.0e-2
   hidden: [64, 64]
+  activation: silu
 
 total_frames: 5000

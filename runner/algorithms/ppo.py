@@ -70,9 +70,7 @@ class PPO(OnPolicy):
                 taken.append(1 - skip)
                 skip = skip.maximum(self._kl_in(epochs[-1]) > target_kl)
         metrics = mean_of(epochs, taken or None)
-        if adaptive:
-            if self.warmup:  # an actor that is held back says nothing of the rate
-                skip = skip.maximum(self.warmup.factor < 1)
+        if adaptive and not self.warmup:  # an actor that is held back says nothing of the rate
             self._adapt_rate_to(self._kl_in(metrics), target_kl or ADAPTIVE_KL, skip)
         return metrics
 

@@ -16,11 +16,12 @@ class CriticWarmup:
     """For `critic_warmup_frames` the actor stands still. Then its rate rises to the full one.
 
     That is slow at first, as the critic knows little of actions that the actor has not tried. A temperature's
-    rate is the same, or it would run away while the policy's entropy cannot answer it.
+    rate is the same, or it would run away while the policy's entropy cannot answer it. The policy's normaliser
+    stays as it is throughout.
     """
 
     def __init__(self, algorithm: Any) -> None:
-        self._algorithm, self.over = algorithm, False
+        self._algorithm = algorithm
         self.factor = torch.zeros((), device=algorithm.setup.device)
         temperatures = [part.log_alpha for part in vars(algorithm).values() if isinstance(part, Temperature)]
         for descent in algorithm.descents:
@@ -35,8 +36,9 @@ class CriticWarmup:
         learning = max(0, algorithm.setup.total_frames - algorithm.init_random_frames)
         return round(learning * min(AUTO_SHARE, AUTO_STEPS / steps))
 
-    def advance(self, frames: int) -> None:
-        """To the run's frames that have had their updates."""
+    def advance(self, frames: int) -> bool:
+        """To the run's frames that have had their updates. Returns whether the warm-up is over."""
         learned, wait = max(0, frames - self._algorithm.init_random_frames), self.frames
-        self.over = learned >= (1 + RAMP) * wait
-        self.factor.fill_(1.0 if self.over else (max(0.0, learned / wait - 1) / RAMP) ** 3)
+        over = learned >= (1 + RAMP) * wait
+        self.factor.fill_(1.0 if over else (max(0.0, learned / wait - 1) / RAMP) ** 3)
+        return over

@@ -85,8 +85,9 @@ class Learner:
         if schedule := SCHEDULES.get(self.settings.lr_schedule):  # any other is the algorithm's to follow
             for descent in self._scheduled_descents():
                 descent.scale_rate(schedule(so_far))
-        if self.warmup and not self.warmup.over:
-            self.warmup.advance(round(so_far * self.setup.total_frames))
+        if self.warmup and self.warmup.advance(round(so_far * self.setup.total_frames)):
+            self.warmup = None
+            self.update_graphs.forget()
         with self.update_graphs.running():
             yield
         self.own_parts.after_update()
@@ -96,9 +97,7 @@ class Learner:
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        return self.own_parts.state_dict() | (
-            {"warming_up": True} if self.warmup and not self.warmup.over else {}
-        )
+        return self.own_parts.state_dict() | ({"warming_up": True} if self.warmup else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not self.own_parts.load_state_dict(state):

@@ -285,7 +285,8 @@ class OffPolicy(Learner):
 
     def _normalized(self, batch: Transitions) -> Transitions:
         normalizer = self.policy.normalizer
-        normalizer.observe(batch.observation)
+        if not self.warmup:
+            normalizer.observe(batch.observation)
         return Transitions(
             normalizer(batch.observation),
             self.policy.from_env(batch.action),

@@ -109,8 +109,8 @@ class RolloutLearner(Learner):
 
         raw = merge_time(batch["observation"])
         observation, next_observation = normalizer(raw), normalizer(merge_time(after["observation"]))
-        # Only now, so that the batch is learned from as the policy saw it.
-        normalizer.observe(raw, None if mask is None else mask.flatten())
+        if not self.warmup:  # only now, so that the batch is learned from as the policy saw it
+            normalizer.observe(raw, None if mask is None else mask.flatten())
 
         reward = after["reward"].reshape(shape)
         if self.settings.clip_reward:

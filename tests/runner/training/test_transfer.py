@@ -104,11 +104,11 @@ def test_a_mismatch_names_the_tensor_and_both_shapes(name, settings, message):
 
 
 def moved(algorithm, part, frames):
-    """The largest change of a weight under that name, in one batch of 16 frames that ends at `frames`."""
+    """The largest change of a tensor under that name, in one batch of 16 frames that ends at `frames`."""
     before = algorithm.state_dict()["tensors"]
     feed(algorithm, rollout(algorithm), frames)
     after, names = algorithm.state_dict()["tensors"], [x for x in before if x.startswith(part)]
-    return max((after[name] - before[name]).abs().max() for name in names if "normalizer" not in name)
+    return max((after[name] - before[name]).abs().max() for name in names)
 
 
 def test_a_critic_that_does_not_fit_learns_first_and_a_resume_goes_on_with_that(caplog):
@@ -120,8 +120,8 @@ def test_a_critic_that_does_not_fit_learns_first_and_a_resume_goes_on_with_that(
     resumed = small("redq", NORMALIZED | settings)
     resumed.load_state_dict(new.state_dict())
     assert moved(resumed, ("policy", "alpha"), 32) == 0 < moved(resumed, "policy", 48)
-    factors = [feed(resumed, rollout(resumed), frames)["train/actor_lr_factor"] for frames in (64, 80)]
-    assert factors == pytest.approx([8 / 27, 1])
+    assert feed(resumed, rollout(resumed), 64)["train/actor_lr_factor"] == pytest.approx(8 / 27)
+    assert moved(resumed, "policy.normalizer", 80) > 0
     assert "warming_up" not in resumed.state_dict()
 
 
