@@ -34,7 +34,11 @@ SPARSE = (
 )
 PRIVILEGED = "env=cartpole env.wrappers=[{_target_:benchmarks.demonstrations.Positions}]"
 EVALUATIONS = "eval.episodes=32"
-FINE_TUNING = {"sac": "eval.every_frames=640", "ppo": "eval.every_frames=4096"}
+FINE_TUNING = {
+    "sac": "algo=sac eval.every_frames=640",
+    "sac_at_once": "algo=sac eval.every_frames=640 algo.critic_warmup_frames=0 total_frames=3200",
+    "ppo": "algo=ppo eval.every_frames=8192",
+}
 
 Figures = Iterator[tuple[str, float]]
 
@@ -97,14 +101,10 @@ class Seed:
         yield from self.clone("pendulum", "sac")
         clone = self.scratch / "pendulum-clone"
         start = runner.evaluate_policy(clone, overrides=[EVALUATIONS])["eval/return_mean"]
-        for algo, every in FINE_TUNING.items():
-            for name, warmup in ((algo, "null"), (f"{algo}_at_once", 0)):
-                overrides = (
-                    f"algo={algo} env=pendulum {EVALUATIONS} {every} algo.critic_warmup_frames={warmup}"
-                )
-                rows = self.train(name, overrides, f"init_from={clone}").metrics
-                worst = min(row["eval/return_mean"] for row in rows if "eval/return_mean" in row)
-                yield name, 100 * (start - worst) / abs(start)
+        for name, overrides in FINE_TUNING.items():
+            rows = self.train(name, f"env=pendulum {EVALUATIONS} {overrides}", f"init_from={clone}").metrics
+            worst = min(row["eval/return_mean"] for row in rows if "eval/return_mean" in row)
+            yield name, 100 * (start - worst) / abs(start)
 
     def sparse(self) -> Figures:
         env, data = gym.make(CAR), self.scratch / "car-data"
@@ -136,9 +136,8 @@ ROWS = {  # what is measured, and any target that each seed must meet
     "pendulum_clone": ("Its clone's, from 50 episodes", None),
     "pendulum_gap": ("The clone's shortfall, %", ("≤", 5)),
     "sac": ("SAC from that clone: its worst evaluation's shortfall, %", ("≤", 20)),
-    "sac_at_once": ("The same with `algo.critic_warmup_frames=0`", None),
+    "sac_at_once": ("The same in 3,200 frames with `algo.critic_warmup_frames=0`", None),
     "ppo": ("PPO from that clone: its worst evaluation's shortfall, %", ("≤", 20)),
-    "ppo_at_once": ("The same with `algo.critic_warmup_frames=0`", None),
     "shown": ("MountainCarContinuous: SAC's successes with 25 demonstrations, %", ("≥", 90)),
     "alone": ("The same without them", None),
     "teacher": ("CartPole: a teacher's return (PPO)", None),

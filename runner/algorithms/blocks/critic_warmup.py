@@ -2,30 +2,49 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
+from runner.algorithms.blocks.target import Target
 from runner.algorithms.blocks.temperature import Temperature
+from runner.networks.towers import Tower
 
 AUTO_STEPS, AUTO_SHARE = 3000, 0.2  # by default, so many optimiser steps, or at most that share of the run
-RAMP = 3  # in lengths of the wait
+RELEASE = 3  # in lengths of the wait
+
+
+class Anchor(nn.Module):
+    """Penalises actions that differ from those at the start, in proportion to Q, as TD3+BC does."""
+
+    def __init__(self, policy: Any, weight: Tensor) -> None:
+        super().__init__()
+        self.start, self.size, self.weight = Target(policy.actor), policy.scale.size, weight
+        self.actor = policy.actor.forward  # not the module, which is the policy's to save
+
+    def forward(self, metrics: Mapping[str, Tensor], batch: Any) -> Tensor:
+        now, then = (actor(batch.observation)[:, : self.size].tanh() for actor in (self.actor, self.start))
+        return self.weight * metrics["loss/actor"].detach().abs() * (now - then).square().mean()
 
 
 class CriticWarmup:
-    """For `critic_warmup_frames` the actor stands still. Then its rate rises to the full one.
+    """For `critic_warmup_frames` the actor stands still, and over three times as many it is let go.
 
-    That is slow at first, as the critic knows little of actions that the actor has not tried. A temperature's
-    rate is the same, or it would run away while the policy's entropy cannot answer it. The policy's normaliser
-    stays as it is throughout.
+    Its rate rises, slowly at first. So does a temperature's, which would run away while the policy's entropy
+    cannot answer it. An actor that climbs Q would exploit the critic's errors, so it also has an `Anchor`,
+    which fades.
     """
 
     def __init__(self, algorithm: Any) -> None:
-        self._algorithm = algorithm
-        self.factor = torch.zeros((), device=algorithm.setup.device)
+        self._algorithm, policy = algorithm, algorithm.policy
+        self.factor, self._hold = (torch.zeros((), device=algorithm.setup.device) for _ in range(2))
         temperatures = [part.log_alpha for part in vars(algorithm).values() if isinstance(part, Temperature)]
         for descent in algorithm.descents:
-            descent.restrain([*algorithm.policy.parameters(), *temperatures], self.factor)
+            descent.restrain([*policy.parameters(), *temperatures], self.factor)
+        if hasattr(algorithm, "train_actor") and isinstance(getattr(policy, "actor", None), Tower):
+            algorithm.train_actor.penalty = Anchor(policy, self._hold)
 
     @property
     def frames(self) -> int:
@@ -39,6 +58,9 @@ class CriticWarmup:
     def advance(self, frames: int) -> bool:
         """To the run's frames that have had their updates. Returns whether the warm-up is over."""
         learned, wait = max(0, frames - self._algorithm.init_random_frames), self.frames
-        over = learned >= (1 + RAMP) * wait
-        self.factor.fill_(1.0 if over else (max(0.0, learned / wait - 1) / RAMP) ** 3)
-        return over
+        released = min(max(0.0, learned / wait - 1) / RELEASE, 1.0) if wait else 1.0
+        self.factor.fill_(released**3)
+        self._hold.fill_(1 - released)
+        for descent in self._algorithm.descents if released == 1 else ():
+            descent.penalty = None
+        return released == 1

@@ -100,10 +100,10 @@ class Learner:
         return self.own_parts.state_dict() | ({"warming_up": True} if self.warmup else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not self.own_parts.load_state_dict(state):
-            self.update_graphs.forget()
         if state.get("warming_up"):
             self.warm_up_critic()
+        if not self.own_parts.load_state_dict(state):
+            self.update_graphs.forget()
 
     # These are made on first use, when a subclass has finished building.
 
