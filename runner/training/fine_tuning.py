@@ -62,6 +62,8 @@ def initialize(agent: Agent, checkpoints: Checkpoints, share: Share, restarted: 
         _load(agent, state, {key: value for key, value in theirs.items() if ours.get(key, value) != value})
     except InputError as error:
         raise InputError(f"cannot start from init_from={source}: {error}") from None
+    if isinstance(agent.algorithm, Learner) and (warmup := agent.algorithm.warmup) and warmup.frames:
+        log.info("The critic learns alone for %d frames (algo.critic_warmup_frames).", warmup.frames)
     # Enough to start again from, and to load a policy.
     state = {"frames": 0, "evaluation": {}, "algorithm": agent.algorithm.state_dict()}
     checkpoints.save_initial(source, state | agent.envs.state_dict())

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from runner.algorithms.blocks.target import Target
 from runner.algorithms.blocks.temperature import Temperature
+from runner.networks.replay_policies import BoundedPolicy
 from runner.networks.towers import Tower
 
 AUTO_STEPS, AUTO_SHARE = 3000, 0.2  # by default, so many optimiser steps, or at most that share of the run
@@ -24,9 +25,10 @@ class Anchor(nn.Module):
         self.start, self.size, self.weight = Target(policy.actor), policy.scale.size, weight
         self.actor = policy.actor.forward  # not the module, which is the policy's to save
 
-    def forward(self, metrics: Mapping[str, Tensor], batch: Any) -> Tensor:
+    def forward(self, metrics: Mapping[str, Tensor], batch: Any, *_: Any) -> Tensor:
         now, then = (actor(batch.observation)[:, : self.size].tanh() for actor in (self.actor, self.start))
-        return self.weight * metrics["loss/actor"].detach().abs() * (now - then).square().mean()
+        size_of_q = torch.as_tensor(metrics.get("loss/actor", 1.0)).detach().abs()
+        return self.weight * size_of_q * (now - then).square().mean()
 
 
 class CriticWarmup:
@@ -43,7 +45,8 @@ class CriticWarmup:
         temperatures = [part.log_alpha for part in vars(algorithm).values() if isinstance(part, Temperature)]
         for descent in algorithm.descents:
             descent.restrain([*policy.parameters(), *temperatures], self.factor)
-        if hasattr(algorithm, "train_actor") and isinstance(getattr(policy, "actor", None), Tower):
+        is_tower = isinstance(policy, BoundedPolicy) and isinstance(policy.actor, Tower)
+        if is_tower and getattr(algorithm, "train_actor", None) in algorithm.descents:
             algorithm.train_actor.penalty = Anchor(policy, self._hold)
 
     @property

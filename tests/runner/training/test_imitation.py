@@ -22,7 +22,7 @@ from runner.networks.nested import map_tensors
 from runner.training.trainer import Trainer
 from runner.training.transfer import transfer
 from tests.collectors.simulators import Clocks
-from tests.runner.algorithms.building import feed, rollout, small
+from tests.runner.algorithms.building import feed, minibatch, rollout, small
 from tests.runner.counting import Waits
 from tests.runner.masks.envs import MixedDoors
 from tests.runner.tiny_envs import Puzzle
@@ -65,6 +65,23 @@ def test_one_clone_starts_each_algorithm_with_the_same_actions(name):
     if name != "td3":
         log_std = new.policy.distribution.log_std if name == "ppo" else new.policy.gaussian(observation)[1]
         assert log_std.exp().flatten().unique().tolist() == pytest.approx([0.5 if name == "ppo" else 0.3])
+
+
+def test_the_anchor_of_a_resumed_warm_up_penalises_leaving_the_clones_actions():
+    clone, like = small("bc"), {"normalize_observations": True, "critic_warmup_frames": 16, "lr": 0.3}
+    new, resumed = small("td3", like, graphs="check"), small("td3", like, seed=7)
+    transfer(new, clone.state_dict())
+    for frames in (16, 32, 48):
+        feed(new, rollout(new), frames)
+    resumed.load_state_dict(new.state_dict())
+    feed(resumed, rollout(resumed), 64)
+    batch = minibatch(resumed, 5)
+    with set_interaction_type(InteractionType.DETERMINISTIC):  # no normaliser has seen anything
+        distance = (resumed.policy(batch.observation) - clone.policy(batch.observation)[0]).square().mean()
+    assert distance > 1e-3
+    assert_close(resumed.train_actor.penalty({"loss/actor": torch.tensor(-6.0)}, batch), 2 * distance)
+    feed(resumed, rollout(resumed), 80)
+    assert resumed.state_dict()["tensors"].keys() == small("td3", like).state_dict()["tensors"].keys()
 
 
 def test_the_scored_episodes_are_recorded_and_cloned_under_their_masks(train, resume, tmp_path, capfd):
