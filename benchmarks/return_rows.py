@@ -8,7 +8,7 @@ RECALL = (
 )
 SWINGUP = (
     "algo=flashsac env=dmc env.id=cartpole-swingup collector.frames_per_batch=20 eval.episodes=10 "
-    "eval.every_frames=1000 eval.target_return=840"
+    "eval.every_frames=2000 eval.target_return=840"
 )
 SPREAD = "algo=ppo env=simple_spread total_frames=192000 eval.episodes=200 eval.num_envs=20"
 
@@ -107,8 +107,8 @@ RECENT = {
         published="3850 ± 900, with critics 2048 wide",
     ),
     "flashsac_dmc": Row(
-        "FlashSAC with the actor 32 wide and critics 64, cartpole-swingup, two steps a frame",
-        f"{SWINGUP} algo.hidden=[32,32] algo.critic_hidden=[64,64] total_frames=40_000",
+        "FlashSAC with networks 32 wide, cartpole-swingup, two steps a frame",
+        f"{SWINGUP} algo.hidden=[32,32] algo.critic_hidden=[32,32] total_frames=50_000",
         840,
     ),
     "flashsac_dmc_full": Row("FlashSAC, cartpole-swingup", f"{SWINGUP} preset=none env.action_repeat=1", 840),

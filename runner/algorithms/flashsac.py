@@ -61,17 +61,19 @@ class FlashSAC(OffPolicy):
             self.alpha.target_entropy = scale.size * math.log(
                 settings.target_std * math.sqrt(math.tau * math.e)
             )
-        self.scaler = BoundedRewardScaler(settings.gamma, self.setup.num_envs, settings.max_value).to(device)
+        scaler = BoundedRewardScaler(settings.gamma, self.setup.num_envs, settings.max_value)
+        self.scaler = scaler.to(device) if settings.normalize_rewards else None
         actor = [*self.policy.parameters(), self.alpha.log_alpha]
         # No bias is cancelled by a batch norm here, so Adam keeps its usual epsilon.
         self.train_critics = self.descent(self.critic_loss, self.critics.parameters(), epsilon=1e-8)
         self.train_actor = self.descent(self.actor_loss, actor, epsilon=1e-8)
 
     def observe_batch(self, batch: TensorDict) -> None:
-        if self.settings.normalize_rewards:
+        if self.scaler is not None:
             keys = ("next", "reward"), "is_init", ("collector", "traj_ids"), ("collector", "mask")
-            given = (batch.get(key, None) for key in keys)
-            reward, *steps = (x if x is None else self.to_device(x.reshape(batch.shape)) for x in given)
+            found = (batch.get(key, None) for key in keys)
+            given: Any = [x if x is None else self.to_device(x.reshape(batch.shape)) for x in found]
+            reward, *steps = given
             reward = reward.clamp(-1.0, 1.0) if self.settings.clip_reward else reward
             self.scaler.observe(reward * self.settings.reward_scale, *steps)
 
@@ -86,12 +88,13 @@ class FlashSAC(OffPolicy):
         means = self.bins(later)[..., None]
         lower = torch.where(means[0] <= means[1], later[0], later[1])
         soft_values = self.bins.values - self.alpha() * log_prob[:, None]
-        returns = (batch.reward * self.scaler.factor)[:, None] + batch.discount[:, None] * soft_values
+        factor = batch.reward.new_ones(()) if self.scaler is None else self.scaler.factor
+        returns = factor * batch.reward[:, None] + batch.discount[:, None] * soft_values
         target = self.bins.project(lower, returns)
 
         predicted = self.critics(*both)[:, :size].log_softmax(-1)
         loss, q = -batch.mean((target * predicted).sum(-1)), self.bins(predicted.detach().exp())
-        metrics = {"loss/critic": loss, "train/q_mean": q.mean(), "train/reward_factor": self.scaler.factor}
+        metrics = {"loss/critic": loss, "train/q_mean": q.mean(), "train/reward_factor": factor}
         return loss, metrics | {TD_ERROR: q - self.bins(target)}
 
     def actor_loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:

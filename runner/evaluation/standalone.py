@@ -33,9 +33,8 @@ class StandalonePolicy(nn.Module):
         self.policy = evaluated_policy(algorithm)
         self._observations = FlatSpace(agent.acting_space, OBSERVATION)
         self._actions = FlatSpace(setup.action_space, ACTION)
-        act, state = self.policy, algorithm.policy_state or {}
-        if getattr(self.policy, "state_only_explores", False):
-            act, state = self.policy.forward, {}  # given the observation alone
+        stateless = getattr(self.policy, "state_only_explores", False)  # it gets the observation alone
+        act, state = (self.policy.forward, {}) if stateless else (self.policy, algorithm.policy_state or {})
         self._state = {as_key(key): x.cpu() for key, x in state.items()}
         call = wrap(act, False, [*self._observations.fields], [*self._state])
         self._act, self._reads = call.function, call.reads

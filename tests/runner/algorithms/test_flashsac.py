@@ -154,6 +154,7 @@ def test_a_run_resumes_and_its_export_takes_the_observation_alone(train, resume,
     run = train("algo=flashsac", "env=pendulum", "total_frames=128", "graphs=check", *tiny.split())
     assert resume(run, "total_frames=192").status == 0
     assert run.rows[-1]["train/reward_factor"] < 0.1
+    assert resume(run, "total_frames=256", "algo.normalize_rewards=false").status == 1
     assert [*export_policy(run.folder, tmp_path / "policy.pt2")["inputs"]] == ["observation"]
     observation = torch.randn(1, 3)
     exported = torch.export.load(tmp_path / "policy.pt2").module()(observation)
