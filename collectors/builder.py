@@ -1,7 +1,5 @@
 """Puts a collector together: envs first, then the policy, then what the plan says of both."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,13 +31,7 @@ from collectors.runtime.shared_memory import require_memory
 from collectors.weights.delayed import DelayedWeights
 from collectors.weights.interface import WeightPlan, WeightStrategy
 from collectors.workers.messages import BuiltPolicy, RolloutSpec, WorkerInfo, WorkerSpec
-from collectors.workers.schedulers import (
-    AsyncScheduler,
-    PrefetchScheduler,
-    Scheduler,
-    SecondStreamScheduler,
-    SyncScheduler,
-)
+from collectors.workers.schedulers import Scheduler, SecondStreamScheduler
 from collectors.workers.shared_frames import SharedFrames
 from collectors.workers.supervisor import WorkerSupervisor
 
@@ -49,7 +41,7 @@ class Pipeline:
     """What a running collector works with."""
 
     plan: Plan
-    scheduler: Scheduler
+    scheduler: Scheduler | SecondStreamScheduler
     strategy: WeightStrategy
     server: InferenceServer | None
     pool: Pool
@@ -66,13 +58,9 @@ class Builder:
     ) -> None:
         self._options, self._spec, self._supervisor = options, spec, supervisor
         backend = supervisor.backend
+        is_graph_module = isinstance(policy, CudaGraphModule)
         self._planner = planner = Planner(
-            spec,
-            options,
-            backend.size,
-            backend.in_process,
-            backend.maps_slots,
-            isinstance(policy, CudaGraphModule),
+            spec, options, backend.size, backend.in_process, backend.maps_slots, is_graph_module
         )
         self._devices = self._policy_devices()
         storing_device = options.device if options.storing_device is None else options.storing_device
@@ -92,10 +80,8 @@ class Builder:
             self._planner = planner = replace(planner, spec=replace(spec, name="self-play", allowed=allowed))
         self._actors: dict[PlacedPolicy, PolicyActor] = {}
         if first.built:
-            self.placed, tried = (
-                [PlacedPolicy(None, d.built.device) for d in described if d.built],
-                first.built,
-            )
+            self.placed = [PlacedPolicy(None, d.built.device) for d in described if d.built]
+            tried = first.built
         else:
             self.placed, tried = self._place_and_try(policy)
         if options.graphs in ("auto", "on") and any(placed.device.type != "cuda" for placed in self.placed):
@@ -109,9 +95,8 @@ class Builder:
         strategy, layout = self._strategy(policy, tried), self._layout(tried.outputs)
         self.frame_keys, frames = self._frames(layout)
         pool = self._pool(layout, frames)
-        server = self._attach(
-            strategy, layout, pool, frames, [*tried.outputs, *map(successor, self._rules.state)]
-        )
+        outputs = [*tried.outputs, *map(successor, self._rules.state)]
+        server = self._attach(strategy, layout, pool, frames, outputs)
         scheduler = self._scheduler(strategy, pool, server)
         self.pipeline = Pipeline(
             plan, scheduler, strategy, server, pool, layout, bool(tried.weights), tried.unsaved_buffers
@@ -120,9 +105,7 @@ class Builder:
     def _policy_devices(self) -> list[torch.device | None]:
         options, workers = self._options, self._planner.workers
         given = options.device if options.policy_device is None else options.policy_device
-        names = (
-            list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given] * workers
-        )
+        names = given if isinstance(given, Sequence) and not isinstance(given, str) else [given] * workers
         if len(names) != workers:
             raise InputError(f"policy_device lists {len(names)} devices for {workers} workers; give one each")
         return [None if name is None else self._spec.in_worker(name) for name in names]
@@ -130,21 +113,14 @@ class Builder:
     def _open_envs(self, source: EnvSource) -> list[WorkerInfo]:
         options, rules, workers = self._options, self._rules, self._planner.workers
         policy_spec = PolicySpec(
-            rules.state,
-            options.trust_policy,
-            options.exploration,
-            options.compile_policy,
-            options.graphs,
+            rules.state, options.trust_policy, options.exploration, options.compile_policy, options.graphs
         )
         factory = options.policy_factory if self._planner.workers_build else None
-        described = self._supervisor.open(
-            [
-                WorkerSpec(
-                    worker, workers, source, rules, policy_spec, Seeds(options.seed), 0, factory, device
-                )
-                for worker, device in enumerate(self._devices)
-            ]
-        )
+        specs = [
+            WorkerSpec(worker, workers, source, rules, policy_spec, Seeds(options.seed), 0, factory, device)
+            for worker, device in enumerate(self._devices)
+        ]
+        described = self._supervisor.open(specs)
         shapes = [(d.envs, d.policy_spec.observations, d.policy_spec.actions, d.fields) for d in described]
         for worker, shape in enumerate(shapes):
             if shape != shapes[0]:
@@ -180,9 +156,8 @@ class Builder:
         outputs = probe(self._actors[acting], self._envs.observation) if self._actors else {}
         tried = BuiltPolicy(acting.device, outputs, weights_of(acting.policy), unsaved_buffers(acting.policy))
         wanted = [d or self._spec.in_worker(p.device) for d, p in zip(self._devices, placed, strict=True)]
-        return [
-            p if p.device == d else replace(p, device=d) for d, p in zip(wanted, placed, strict=True)
-        ], tried
+        placed = [p if p.device == d else replace(p, device=d) for d, p in zip(wanted, placed, strict=True)]
+        return placed, tried
 
     def _strategy(self, policy: Any, tried: BuiltPolicy) -> WeightStrategy:
         plan, counters, weights = self._plan, self._supervisor.counters, tried.weights
@@ -194,9 +169,8 @@ class Builder:
             strategy = DelayedWeights(strategy, counters)
         if self._options.policy_factory:
             # Every build starts from the same weights: the learner's, if there is one.
-            strategy.publish(
-                weights if policy is None else match_weights(policy, weights, tried.unsaved_buffers), 0
-            )
+            first = weights if policy is None else match_weights(policy, weights, tried.unsaved_buffers)
+            strategy.publish(first, 0)
         return strategy
 
     def _layout(self, outputs: dict[Key, Field]) -> BatchLayout:
@@ -229,7 +203,7 @@ class Builder:
         return layout
 
     def _frames(self, layout: BatchLayout) -> tuple[list[Key], FrameMemory]:
-        """The observations that cross to the storing device only once, and where acting leaves them there."""
+        """The observations that are sent to the storing device only once, and where acting leaves them."""
         device, fields = self.storing_device or CPU, self._envs.policy_spec.observations
         frame_keys = indexable(fields)
         if self._plan.frames == "shared":
@@ -267,7 +241,7 @@ class Builder:
                     outputs=outputs,
                     slots=pool.block if isinstance(pool, SharedPool) else None,
                     rows=slice(worker * count, (worker + 1) * count) if together else slice(0, count),
-                    receiver=strategy.receiver(worker),
+                    receiver=strategy.receivers[worker],
                     policy_device=placed.device,
                     served=server is not None,
                     replay_buffer=self._options.replay_buffer if self._plan.workers_fill_replay else None,
@@ -278,15 +252,15 @@ class Builder:
         )
         return server
 
-    def _scheduler(self, strategy: WeightStrategy, pool: Pool, server: InferenceServer | None) -> Scheduler:
-        if self._plan.backlog:
-            kind = PrefetchScheduler if self._spec.together else AsyncScheduler
-            return kind(self._supervisor, pool, strategy, self._plan.backlog)
-        on_demand = SyncScheduler(self._supervisor, pool, strategy, server)
-        if isinstance(strategy, DelayedWeights):
-            apart = self._envs.follows_streams and self.placed[0].device.type == "cuda"
-            return SecondStreamScheduler(on_demand, strategy, self.placed[0].device if apart else None)
-        return on_demand
+    def _scheduler(
+        self, strategy: WeightStrategy, pool: Pool, server: InferenceServer | None
+    ) -> Scheduler | SecondStreamScheduler:
+        backlog, device = self._plan.backlog, self.placed[0].device
+        scheduler = Scheduler(self._supervisor, pool, strategy, server, backlog, self._spec.together)
+        if not isinstance(strategy, DelayedWeights):
+            return scheduler
+        overlaps = self._envs.follows_streams and device.type == "cuda"
+        return SecondStreamScheduler(scheduler, strategy, device if overlaps else None)
 
 
 def _rollout_settings(options: Options) -> RolloutSettings:

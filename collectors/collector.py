@@ -1,7 +1,5 @@
 """The four collectors. All take the keyword arguments of `collectors.options.Options`."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterator, Mapping
@@ -23,8 +21,9 @@ from collectors.runtime.checks import MAX_WORKERS, require, require_count, requi
 from collectors.runtime.counters import Counters
 from collectors.runtime.seeding import Seeds
 from collectors.workers.backend import LocalBackend, WorkerBackend
+from collectors.workers.messages import WorkerFailure
 from collectors.workers.processes import ProcessBackend
-from collectors.workers.supervisor import WorkerSupervisor, raise_any_failure
+from collectors.workers.supervisor import WorkerSupervisor
 
 STATE_FORMAT = 1
 _TIMEOUT = 300.0
@@ -37,7 +36,7 @@ class BaseCollector:
         policy: The policy that acts in this process; where only workers act, the one that they were given.
         weights: The name of the weight strategy in use.
         num_envs: Envs in all, in which each agent of a PettingZoo env counts as one.
-        agents: The names of a PettingZoo env's agents, in the order of their rows; otherwise empty.
+        agents: The names of a PettingZoo env's agents, in their order in a batch; otherwise empty.
     """
 
     def __init__(
@@ -74,8 +73,7 @@ class BaseCollector:
     @property
     def graphs(self) -> str | None:
         """With `cudagraph_policy`, once the policy has acted: whether it was captured, and if not, why."""
-        server = self._pipeline and self._pipeline.server
-        return server.graphs if server else self._supervisor.graphs
+        return self._supervisor.graphs
 
     def __len__(self) -> int:
         if self.total_frames == -1:
@@ -100,10 +98,9 @@ class BaseCollector:
         if options.update_at_each_batch:
             self.update_policy_weights_()
         pipeline, began = self._running(), monotonic()
+        random_batches = self._batches_for(options.init_random_frames - counters.frames)
         try:
-            worker, slot = pipeline.scheduler.next(
-                self._batches_for(options.init_random_frames - counters.frames), left
-            )
+            worker, slot = pipeline.scheduler.next(random_batches, left)
         except BaseException as error:
             self.shutdown()  # workers are part-way through something that nobody will finish
             if isinstance(error, StopIteration):  # it would end the caller's loop without a word
@@ -184,13 +181,15 @@ class BaseCollector:
     def set_attr(self, name: str, value: Any) -> None:
         """Set an attribute on each live env, or on the wrapper that has it."""
         self._on_envs("set_attr", name, value)
-        self._supervisor.remember_attribute(name, value)
+        self._supervisor.attributes[name] = value
 
     def _on_envs(self, method: str, *args: Any) -> list[Any]:
         with self._talking_to_workers() as pipeline:
             pipeline.scheduler.settle()
             answers = self._supervisor.ask_all("on_envs", method, *args)
-        raise_any_failure(answers)
+        for worker, answer in enumerate(answers):
+            if isinstance(answer, WorkerFailure):
+                raise answer.as_error(worker)
         return answers
 
     def take_env_log(self) -> dict[str, tuple[float, int]]:
@@ -199,7 +198,7 @@ class BaseCollector:
         return self._supervisor.env_log.take()
 
     def _settle(self) -> None:
-        """For an env on a device in this process. A worker's values are read as they leave its device."""
+        """Raises what the checks of a tensor env in this process have found. A worker does so each batch."""
         if isinstance(backend := self._supervisor.backend, LocalBackend):
             backend.worker.settle()
 
@@ -286,9 +285,8 @@ class MultiSyncCollector(BaseCollector):
         **options: Any,
     ) -> None:
         spec = CollectorSpec("MultiSyncCollector", ("shared", "snapshot", "central", "copy"))
-        backend = ProcessBackend(
-            _worker_count(env, num_workers, timeout, max_restarts), timeout, start_method
-        )
+        workers = _worker_count(env, num_workers, timeout, max_restarts)
+        backend = ProcessBackend(workers, timeout, start_method)
         super().__init__(env, policy, Options.of(options), spec, backend, max_restarts)
 
 
@@ -312,9 +310,8 @@ class MultiAsyncCollector(BaseCollector):
         spec = CollectorSpec(
             "MultiAsyncCollector", ("snapshot", "shared", "copy"), max_backlog, together=together
         )
-        backend = ProcessBackend(
-            _worker_count(env, num_workers, timeout, max_restarts), timeout, start_method
-        )
+        workers = _worker_count(env, num_workers, timeout, max_restarts)
+        backend = ProcessBackend(workers, timeout, start_method)
         super().__init__(env, policy, Options.of(options), spec, backend, max_restarts)
 
 
@@ -351,9 +348,8 @@ class RayCollector(BaseCollector):
             together=sync or together,
             in_worker=lambda name: device_in_actor(name, (resources or {}).get("GPU", 0)),
         )
-        backend = RayBackend(
-            _worker_count(env, num_workers, timeout, max_restarts), timeout, address, resources
-        )
+        workers = _worker_count(env, num_workers, timeout, max_restarts)
+        backend = RayBackend(workers, timeout, address, resources)
         super().__init__(env, policy, Options.of(options), spec, backend, max_restarts)
 
 

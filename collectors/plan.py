@@ -1,7 +1,5 @@
 """Every choice that a collector makes, from its arguments and a few facts. Nothing here builds anything."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial

@@ -1,7 +1,5 @@
 """The one stepping loop. Collectors differ only in where it runs and who waits for it."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -90,12 +88,8 @@ class RolloutLoop:
         return self.envs.arrays.zeros(self.envs.count, INT64)
 
     @property
-    def observation(self) -> list[Array]:
-        return self.carry.observation
-
-    @property
     def settled_keys(self) -> list[Key]:
-        """Columns whose rows `steps` writes from arrays that no env can change afterwards."""
+        """Columns that `steps` writes from arrays that no env can change afterwards."""
         observed = self.envs.observations.fields
         flags = keys.IS_INIT, keys.TERMINATED, keys.TRUNCATED
         return [*observed, *map(successor, observed), *self._rules.state, *flags]

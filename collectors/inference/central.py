@@ -1,7 +1,5 @@
 """`central`: workers run the stepping loop, but the learner's process chooses all their actions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from time import monotonic
@@ -38,6 +36,7 @@ class InferenceClient:
 
 class Clients(Protocol):
     counters: Counters
+    graphs: str | None  # whether acting is captured
 
     def wait_for_inputs(self, worker: int) -> bool:
         """False if the worker failed instead, and has been replaced."""
@@ -54,7 +53,6 @@ class InferenceServer:
         size = sum(tensor.nbytes for tensor in weights_of(actors[0].policy).values())
         # Never decided by a timing: the groups fix which env gets which of the policy's random numbers.
         overlaps = (actors[0].device != CPU or size >= _OVERLAP_FROM_BYTES) and not actors[0].rows
-        self.graphs: str | None = None
         self._largest_group = -(-len(actors) // 2) if overlaps else len(actors)
 
     def seed(self, seeds: Seeds) -> None:
@@ -97,7 +95,7 @@ class InferenceServer:
                     for worker in group:
                         clients.release(worker)
         for actor in dict.fromkeys(self._actors):
-            crossed, graphs = actor.report()
-            clients.counters.acting_bytes_copied += crossed
-            self.graphs = graphs or self.graphs
+            copied, graphs = actor.report()
+            clients.counters.acting_bytes_copied += copied
+            clients.graphs = graphs or clients.graphs
         return lost

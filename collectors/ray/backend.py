@@ -1,7 +1,5 @@
 """Workers in Ray actors."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections import deque

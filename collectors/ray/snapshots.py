@@ -1,7 +1,5 @@
 """`snapshot` on Ray: one object in the store per update, which each node fetches once for all its actors."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from dataclasses import dataclass
@@ -69,9 +67,11 @@ def _tensors(stored: dict[str, Any], shapes: dict[str, tuple[torch.Size, torch.d
 
 class ObjectStoreSnapshots:
     def __init__(self, plan: WeightPlan) -> None:
-        self._placed, self._counters = plan.placed, plan.counters
-        self._structure = pack(plan.placed[0].policy)
+        self._counters, structure = plan.counters, pack(plan.placed[0].policy)
         self._shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in plan.weights.items()}
+        self.receivers: list[WeightReceiver] = [
+            _ObjectStoreReceiver(structure, self._shapes, placed.device) for placed in plan.placed
+        ]
         self._put(plan.weights, 0)
 
     def _put(self, weights: Weights, version: int) -> int:
@@ -85,9 +85,6 @@ class ObjectStoreSnapshots:
         stored = {name: tensor.view(-1).view(torch.uint8).numpy() for name, tensor in on_host.items()}
         self._newest = version, ray.put(stored)
         return copied + sum(array.nbytes for array in stored.values())
-
-    def receiver(self, worker: int) -> WeightReceiver:
-        return _ObjectStoreReceiver(self._structure, self._shapes, self._placed[worker].device)
 
     def reference(self) -> tuple[int, Any]:
         return self._newest

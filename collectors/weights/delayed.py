@@ -1,26 +1,21 @@
 """Overlap for a policy that acts in the learner's process: published weights wait until a rollout is over."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 
 from collectors.policy.tensors import Weights, send_weights
 from collectors.runtime.counters import Counters
-from collectors.weights.interface import WeightReceiver, WeightStrategy
+from collectors.weights.interface import WeightStrategy
 
 
 class DelayedWeights:
     """They wait on the learner's own device, so on a GPU `publish` only queues a copy behind the update."""
 
     def __init__(self, strategy: WeightStrategy, counters: Counters) -> None:
-        self._strategy, self._counters = strategy, counters
+        self._strategy, self._counters, self.receivers = strategy, counters, strategy.receivers
         self._waiting: Weights = {}
         self._version: int | None = None  # of the weights that wait, if any do
-
-    def receiver(self, worker: int) -> WeightReceiver:
-        return self._strategy.receiver(worker)
 
     def reference(self) -> Any:
         return self._strategy.reference()

@@ -1,7 +1,5 @@
 """A strategy has two halves: one publishes where the learner is, and one receives where the policy acts."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -35,7 +33,7 @@ class WeightReceiver(Protocol):
 
 
 class WeightStrategy(Protocol):
-    def receiver(self, worker: int) -> WeightReceiver: ...
+    receivers: list[WeightReceiver]  # one for each worker
 
     def reference(self) -> Any:
         """The `weights_ref` for a rollout that is ordered now. None leaves the choice to the receiver."""

@@ -1,7 +1,5 @@
 """`shared`: the policy acts from the learner's own storage, or from the one copy that the copy rule made."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +16,7 @@ from collectors.weights.sharing import SharedInPlace
 @dataclass
 class _SharedReceiver:
     version: SharedBlock
-    weights_move_meanwhile: bool = False
+    changes_in_rollouts: bool = False
     policy: Any = None
     packed: tuple[bytes, SharedInPlace] | None = None
 
@@ -27,7 +25,7 @@ class _SharedReceiver:
         return unpack(self.packed[0], self.packed[1].weights) if self.packed else self.policy
 
     def acquire(self, weights_ref: None) -> Any:
-        return self._version if self.weights_move_meanwhile else int(self._version[0])
+        return self._version if self.changes_in_rollouts else int(self._version[0])
 
     def release(self) -> None:
         """Nothing was reserved."""
@@ -41,11 +39,9 @@ class InProcessWeights:
         self._distinct = list(dict.fromkeys(plan.placed))
         self._block = SharedBlock.allocate(8)
         self._version = self._block.array((1,), np.int64)
-
-    def receiver(self, worker: int) -> WeightReceiver:
-        return _SharedReceiver(
-            self._block, policy=self._plan.placed[worker].policy if self._plan.in_process else None
-        )
+        self.receivers: list[WeightReceiver] = [
+            _SharedReceiver(self._block, policy=p.policy if plan.in_process else None) for p in plan.placed
+        ]
 
     def reference(self) -> None:
         """There is only one set of weights."""
@@ -64,24 +60,21 @@ class SharedWeights(InProcessWeights):
 
     def __init__(self, plan: WeightPlan) -> None:
         super().__init__(plan)
-        structures = {placed: pack(placed.policy) for placed in self._distinct}
-        self._packed = {
-            p: (structure, SharedInPlace(weights_of(p.policy))) for p, structure in structures.items()
-        }
-        for placed in structures:
+        structures = {placed: pack(placed.policy) for placed in self._distinct}  # may refuse, so it is first
+        self._memory = {placed: SharedInPlace(weights_of(placed.policy)) for placed in self._distinct}
+        for placed in self._distinct:
             synchronize(placed.device)
-
-    def receiver(self, worker: int) -> WeightReceiver:
-        return _SharedReceiver(
-            self._block, self._plan.asynchronous, packed=self._packed[self._plan.placed[worker]]
-        )
+        self.receivers = [
+            _SharedReceiver(self._block, plan.asynchronous, packed=(structures[placed], self._memory[placed]))
+            for placed in plan.placed
+        ]
 
     def publish(self, weights: Weights, version: int) -> None:
         # Usually nothing moves. But a buffer that was assigned anew has left the shared storage.
-        for placed, (_, memory) in self._packed.items():
+        for placed, memory in self._memory.items():
             self._plan.counters.weight_bytes_copied += send_weights(weights, memory.weights)
             synchronize(placed.device)
         self._version[0] = version
 
     def published(self) -> Weights:
-        return self._packed[self._plan.placed[0]][1].weights
+        return self._memory[self._distinct[0]].weights

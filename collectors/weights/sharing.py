@@ -1,7 +1,5 @@
 """Weights in memory that other processes can map. Pickling either class here shares, and copies nothing."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`snapshot` and `copy`: the policy acts from published weights, which it takes up between rollouts."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,28 +46,22 @@ class SnapshotWeights:
     """All workers on a device read one store, or with `private` each has a store of its own."""
 
     def __init__(self, plan: WeightPlan, private: bool = False) -> None:
-        self._placed, self._counters, self._private = plan.placed, plan.counters, private
-        self._structures = {placed: pack(placed.policy) for placed in dict.fromkeys(plan.placed)}
-        self._exact, size = plan.exact, _snapshots_needed(plan, private)
-        readers = 1 if private else len(plan.placed)
-        self._readers = readers
+        self._counters, self._exact = plan.counters, plan.exact
+        self._readers = 1 if private else len(plan.placed)
         self._stores: dict[Any, SnapshotStore] = {}
+        self.receivers: list[WeightReceiver] = []
+        structures = {placed: pack(placed.policy) for placed in dict.fromkeys(plan.placed)}
+        size = _snapshots_needed(plan, private)
         for worker, placed in enumerate(plan.placed):
-            if self._key(worker) not in self._stores:
-                store = SnapshotStore(
-                    plan.weights, placed.device, size, readers + 1, for_workers=not plan.in_process
+            key, reader = (worker, 0) if private else (placed.device, worker)
+            if key not in self._stores:
+                store = self._stores[key] = SnapshotStore(
+                    plan.weights, placed.device, size, self._readers + 1, for_workers=not plan.in_process
                 )
                 store.write(plan.weights, 0)
-                self._stores[self._key(worker)] = store
                 if placed.is_copy:
                     point_at(weights_of(placed.policy), store.newest)  # frees the copy rule's own tensors
-
-    def _key(self, worker: int) -> Any:
-        return worker if self._private else self._placed[worker].device
-
-    def receiver(self, worker: int) -> WeightReceiver:
-        structure = self._structures[self._placed[worker]]
-        return _SnapshotReceiver(structure, self._stores[self._key(worker)], 0 if self._private else worker)
+            self.receivers.append(_SnapshotReceiver(structures[placed], self._stores[key], reader))
 
     def reference(self) -> tuple[int, int] | None:
         """If exact, the collector pins the newest snapshot for all workers, as each store's last reader."""
@@ -83,4 +75,4 @@ class SnapshotWeights:
             self._counters.weight_bytes_copied += store.write(weights, version)
 
     def published(self) -> Weights:
-        return self._stores[self._key(0)].newest
+        return next(iter(self._stores.values())).newest

@@ -1,7 +1,5 @@
 """Versioned snapshots of weights, with one writer and many readers, none of whom waits for a rollout."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

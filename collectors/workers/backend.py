@@ -1,7 +1,5 @@
 """How a collector reaches its workers, and the simplest way: one worker, in this process."""
 
-from __future__ import annotations
-
 from typing import Any, Protocol
 
 from collectors.batches.pools import Slot

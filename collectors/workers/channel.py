@@ -1,7 +1,5 @@
 """Messages between a collector and one worker process, with the file descriptors of shared memory."""
 
-from __future__ import annotations
-
 import io
 import pickle
 import socket
@@ -15,7 +13,7 @@ import cloudpickle
 from collectors.runtime.shared_memory import Descriptor
 
 _HEADER = struct.Struct("=QQ")  # bytes, descriptors
-_NUDGE = _HEADER.pack(0, 0)
+_EMPTY = _HEADER.pack(0, 0)
 _STUCK_AFTER = struct.pack("ll", 0, 100_000)  # microseconds; `settimeout` would cost a poll for each call
 _FDS_PER_SEND = 200  # the kernel takes 253 at most
 
@@ -40,9 +38,9 @@ class Channel:
             connection.setsockopt(socket.SOL_SOCKET, option, _STUCK_AFTER)
 
     def send(self, message: Any, plain: bool = False) -> None:
-        """None is a bare nudge. A `plain` message has no function or shared memory, and pickles faster."""
+        """None only wakes the other end. A `plain` message has no function or shared memory: it is faster."""
         if message is None:
-            return self._write(_NUDGE)
+            return self._write(_EMPTY)
         fds: list[int] = []
         if plain:
             payload = pickle.dumps(message)

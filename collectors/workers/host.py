@@ -1,7 +1,5 @@
 """The main function of a worker process."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import signal
@@ -27,7 +25,7 @@ CLAIMS = 1  # the place of `file_locks.claims` in that line, after the heartbeat
 _GRACE_SECONDS = 2
 
 
-class _InnocentWait:
+class _LockWait:
     """A wait for a lock counts as progress: it is the holder that hangs."""
 
     def __init__(self, heartbeat: Any) -> None:
@@ -51,7 +49,7 @@ def host(connection: socket.socket, index: int, environment: dict[str, str]) -> 
         heartbeats: SharedBlock = channel.receive()
         heartbeat: Any = memoryview(heartbeats.memory).cast("d")[index * HEARTBEAT_STRIDE :]
         heartbeat[CLAIMS], file_locks.claims = 0, heartbeat[CLAIMS:]
-        watcher = _InnocentWait(heartbeat)
+        watcher = _LockWait(heartbeat)
         file_locks.WATCHERS.add(watcher)
 
         def wait_for_action() -> None:

@@ -1,7 +1,5 @@
 """Starting worker processes. This module does not import torch, so that the fork server can start first."""
 
-from __future__ import annotations
-
 import multiprocessing
 import sys
 import tempfile
@@ -53,10 +51,8 @@ def launch(start_method: str, target: Callable[..., None], *args: Any) -> BasePr
     _choose_socket_folder()
     if start_method == "forkserver":
         start_worker_server()
-    if multiprocessing.get_start_method(allow_none=True) not in (
-        None,
-        *multiprocessing.get_all_start_methods(),
-    ):
+    default = multiprocessing.get_start_method(allow_none=True)
+    if default and default not in multiprocessing.get_all_start_methods():
         multiprocessing.set_start_method(start_method, force=True)  # joblib's "loky" is unknown to a child
     context: Any = multiprocessing.get_context(start_method)
     process = context.Process(target=target, args=args, daemon=True)

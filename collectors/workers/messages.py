@@ -114,6 +114,6 @@ class WorkerFailure(NamedTuple):
         return cls(None, f"{error!r}\n\n{''.join(traceback.format_exception(error)).rstrip()}")
 
     def as_error(self, worker: int) -> Exception:
-        return (
-            self.kind(self.text) if self.kind else WorkerError(f"worker {worker} raised {self.text}", worker)
-        )
+        if self.kind:
+            return self.kind(self.text)
+        return WorkerError(f"worker {worker} raised {self.text}", worker)

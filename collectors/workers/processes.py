@@ -1,7 +1,5 @@
 """Workers in processes of this machine, watched for answers, deaths and hangs at once."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import select

@@ -1,11 +1,9 @@
 """Who waits for whom: workers fill a batch together or each its own, on demand or ahead of the learner."""
 
-from __future__ import annotations
-
 from collections import deque
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Protocol
+from operator import attrgetter
 
 import torch
 
@@ -20,50 +18,110 @@ from collectors.workers.messages import RolloutRequest
 from collectors.workers.supervisor import WorkerSupervisor
 
 
-class Scheduler(Protocol):
+@dataclass(eq=False, slots=True)
+class _Order:
+    """One batch that has been asked for, and not yet delivered."""
+
+    workers: range
+    request: RolloutRequest
+    slot: Slot
+    unfinished: set[int]  # workers
+    finished_at: float = 0.0
+
+
+class Scheduler:
+    """Asks workers for batches, and delivers them in the order that they are finished.
+
+    Each worker has up to `backlog` batches under way or waiting, and is asked for another as one is taken.
+    With no backlog, workers run only inside `next`. If they fill each batch `together`, the policy's lag is
+    `backlog` at most, for any number of workers.
+    """
+
+    def __init__(
+        self,
+        supervisor: WorkerSupervisor,
+        pool: Pool,
+        strategy: WeightStrategy,
+        server: InferenceServer | None,
+        backlog: int,
+        together: bool,
+    ) -> None:
+        self._supervisor, self._pool, self._strategy, self._server = supervisor, pool, strategy, server
+        self._backlog, self._together = backlog, together
+        self._groups = [supervisor.workers] if together else [range(w, w + 1) for w in supervisor.workers]
+        self._orders: list[_Order] = []
+        self._finished: list[_Order] = []  # those of them that can be delivered
+        self.discard()
+
     def next(self, random_batches: int, batches_left: float) -> tuple[int, Slot]:
         """The first worker that wrote it and a filled slot. The counts include this batch."""
+        self._top_up(random_batches, batches_left)
+        while not self._finished:
+            self._receive()
+        while not self._together and self._receive(wait=False):  # another worker may have finished earlier
+            pass
+        self._finished.sort(key=attrgetter("finished_at"))
+        first = self._finished.pop(0)
+        self._orders.remove(first)
+        self._next_up.append(first.workers)
+        if self._backlog:
+            self._top_up(random_batches - first.request.random, batches_left - 1)
+        return first.workers[0], first.slot
+
+    def _top_up(self, random_batches: int, batches_left: float) -> None:
+        for order in self._orders:
+            random_batches -= order.request.random
+        while self._next_up and len(self._orders) < batches_left:
+            workers, slot = self._next_up.popleft(), self._pool.take()
+            request = RolloutRequest(slot.index, random_batches > 0, self._strategy.reference())
+            self._orders.append(order := _Order(workers, request, slot, set(workers)))
+            self._request(order, order.unfinished)
+            random_batches -= 1
+
+    def _request(self, order: _Order, workers: set[int]) -> None:
+        """A replaced worker writes all its steps again, so nothing half-written is delivered."""
+        server = None if order.request.random else self._server
+        while workers:
+            for worker in workers:
+                self._supervisor.request(worker, order.request, order.slot)
+            # `serve` gives those that were replaced meanwhile.
+            workers = server.serve(self._supervisor, order.slot.arrays, workers) if server else set()
+
+    def _unfinished_by(self, worker: int) -> list[_Order]:
+        return [order for order in self._orders if worker in order.unfinished]
+
+    def _receive(self, wait: bool = True) -> bool:
+        """Deals with one worker's answer or failure. False if there was none."""
+        try:
+            answer = self._supervisor.backend.receive(wait=wait)
+        except WorkerError as error:
+            self._supervisor.replace(error)
+            for order in self._unfinished_by(error.worker):
+                self._request(order, {error.worker})
+            return True
+        if answer is None:
+            return False
+        worker, report = answer
+        self._supervisor.count(report)
+        order = self._unfinished_by(worker)[0]
+        order.unfinished.remove(worker)
+        order.finished_at = max(order.finished_at, report.finished_at)
+        if not order.unfinished:
+            self._finished.append(order)
+        return True
 
     def settle(self) -> None:
         """Wait until no rollout is under way."""
+        while len(self._finished) < len(self._orders):
+            self._receive()
 
     def discard(self) -> None:
         """Settle, and drop what was collected but not delivered."""
-
-
-@dataclass
-class SyncScheduler:
-    supervisor: WorkerSupervisor
-    pool: Pool
-    strategy: WeightStrategy
-    server: InferenceServer | None
-
-    def next(self, random_batches: int, batches_left: float) -> tuple[int, Slot]:
-        supervisor, slot = self.supervisor, self.pool.take()
-        request = RolloutRequest(slot.index, random_batches > 0, self.strategy.reference())
-        todo, server = set(supervisor.workers), None if request.random else self.server
-        while todo:
-            for worker in todo:
-                supervisor.request(worker, request, slot)
-            # A replaced worker writes all its rows again, so nothing half-written is delivered.
-            redo = server.serve(supervisor, slot.arrays, todo) if server else set()
-            todo -= redo
-            while todo:
-                try:
-                    worker, report = supervisor.receive()
-                    supervisor.count(report)
-                except WorkerError as error:
-                    supervisor.replace(error)
-                    worker = error.worker
-                    redo |= todo & {worker}
-                todo.discard(worker)
-            todo = redo
-        return 0, slot
-
-    def settle(self) -> None:
-        """Workers run only inside `next`."""
-
-    discard = settle
+        self.settle()
+        self._finished.clear()
+        while self._orders:
+            self._pool.put_back(self._orders.pop().slot)
+        self._next_up = deque(self._groups * max(self._backlog, 1))  # who is asked for each further batch
 
 
 class SecondStreamScheduler:
@@ -81,6 +139,7 @@ class SecondStreamScheduler:
 
     def next(self, random_batches: int, batches_left: float) -> tuple[int, Slot]:
         if self._delivered is None:
+            self._join_streams()
             self._advance()
         elif self._settled:  # the caller has touched the envs, on its own stream
             self._join_streams()
@@ -89,13 +148,11 @@ class SecondStreamScheduler:
                 worker, slot = self._scheduler.next(random_batches, batches_left)
         finally:
             self._join_streams()
-        self._weights.advance()
-        self._join_streams()
+        self._advance()
         self._delivered, self._settled = slot, False
         return worker, slot
 
     def _advance(self) -> None:
-        self._join_streams()
         self._weights.advance()
         self._join_streams()
 
@@ -110,127 +167,3 @@ class SecondStreamScheduler:
 
     def discard(self) -> None:
         self._delivered = None
-
-
-@dataclass
-class _Order:
-    request: RolloutRequest
-    slot: Slot
-    unfinished: set[int]  # workers
-
-
-class PrefetchScheduler:
-    """All workers fill each batch together, and go on to the next `ahead` while the caller has one.
-
-    A worker that is so far ahead waits, so the policy's lag is `ahead` at most, for any number of workers.
-    """
-
-    def __init__(
-        self, supervisor: WorkerSupervisor, pool: Pool, strategy: WeightStrategy, ahead: int
-    ) -> None:
-        self._supervisor, self._pool, self._strategy, self._ahead = supervisor, pool, strategy, ahead
-        self._orders: deque[_Order] = deque()
-
-    def next(self, random_batches: int, batches_left: float) -> tuple[int, Slot]:
-        self._top_up(random_batches, batches_left)
-        while self._orders[0].unfinished:
-            self._receive()
-        slot = self._orders.popleft().slot
-        self._top_up(random_batches - 1, batches_left - 1)
-        return 0, slot
-
-    def _top_up(self, random_batches: int, batches_left: float) -> None:
-        while len(self._orders) < min(self._ahead, batches_left):
-            slot, workers = self._pool.take(), self._supervisor.workers
-            request = RolloutRequest(
-                slot.index, len(self._orders) < random_batches, self._strategy.reference()
-            )
-            self._orders.append(_Order(request, slot, set(workers)))
-            for worker in workers:
-                self._supervisor.request(worker, request, slot)
-
-    def _owed_by(self, worker: int) -> list[_Order]:
-        return [order for order in self._orders if worker in order.unfinished]
-
-    def _receive(self) -> None:
-        try:
-            worker, report = self._supervisor.receive()
-        except WorkerError as error:
-            self._supervisor.replace(error)
-            for order in self._owed_by(error.worker):
-                self._supervisor.request(error.worker, order.request, order.slot)
-        else:
-            self._supervisor.count(report)
-            self._owed_by(worker)[0].unfinished.remove(worker)
-
-    def settle(self) -> None:
-        while self._orders and self._orders[-1].unfinished:
-            self._receive()
-
-    def discard(self) -> None:
-        self.settle()
-        while self._orders:
-            self._pool.put_back(self._orders.pop().slot)
-
-
-class AsyncScheduler:
-    """Each worker has up to `backlog` batches under way or waiting, and gets a request as one is taken."""
-
-    def __init__(
-        self, supervisor: WorkerSupervisor, pool: Pool, strategy: WeightStrategy, backlog: int
-    ) -> None:
-        self._supervisor, self._pool, self._strategy, self._backlog = supervisor, pool, strategy, backlog
-        self._requested: list[deque[tuple[RolloutRequest, Slot]]] = [deque() for _ in supervisor.workers]
-        self._finished: list[tuple[float, int, RolloutRequest, Slot]] = []
-
-    def next(self, random_batches: int, batches_left: float) -> tuple[int, Slot]:
-        self._top_up(random_batches, batches_left)
-        while self._receive(wait=not self._finished):
-            pass
-        first = min(self._finished, key=lambda entry: entry[0])
-        self._finished.remove(first)
-        _, worker, request, slot = first
-        self._top_up(random_batches - request.random, batches_left - 1)
-        return worker, slot
-
-    def _top_up(self, random_batches: int, batches_left: float) -> None:
-        open_requests = [request for queue in self._requested for request, _ in queue]
-        held = [len(queue) for queue in self._requested]
-        for _, worker, request, _ in self._finished:
-            open_requests.append(request)
-            held[worker] += 1
-        random_batches -= sum(request.random for request in open_requests)
-        while sum(held) < batches_left and min(held) < self._backlog:
-            worker = held.index(min(held))
-            self._request(worker, random_batches > 0, self._pool.take())
-            held[worker] += 1
-            random_batches -= 1
-
-    def _request(self, worker: int, random: bool, slot: Slot) -> None:
-        request = RolloutRequest(slot.index, random, self._strategy.reference())
-        self._requested[worker].append((request, slot))
-        self._supervisor.request(worker, request, slot)
-
-    def _receive(self, wait: bool) -> bool:
-        try:
-            answer = self._supervisor.backend.receive(wait=wait)
-        except WorkerError as error:
-            self._supervisor.replace(error)
-            unfinished, self._requested[error.worker] = self._requested[error.worker], deque()
-            for request, slot in unfinished:
-                self._request(error.worker, request.random, slot)
-            return True
-        if answer is not None:
-            worker, report = answer
-            self._supervisor.count(report)
-            self._finished.append((report.finished_at, worker, *self._requested[worker].popleft()))
-        return answer is not None
-
-    def settle(self) -> None:
-        while any(self._requested):
-            self._receive(wait=True)
-
-    def discard(self) -> None:
-        self.settle()
-        while self._finished:
-            self._pool.put_back(self._finished.pop()[-1])

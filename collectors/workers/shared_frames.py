@@ -1,7 +1,5 @@
 """Device memory in which workers that act on the learner's GPU leave their observations for it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,9 +1,7 @@
 """Sets workers up, and replaces those that fail."""
 
-from __future__ import annotations
-
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,14 +11,7 @@ from collectors.errors import WorkerError
 from collectors.runtime.counters import Counters
 from collectors.runtime.seeding import Seeds
 from collectors.workers.backend import WorkerBackend
-from collectors.workers.messages import (
-    RolloutReport,
-    RolloutRequest,
-    RolloutSpec,
-    WorkerFailure,
-    WorkerInfo,
-    WorkerSpec,
-)
+from collectors.workers.messages import RolloutReport, RolloutRequest, RolloutSpec, WorkerInfo, WorkerSpec
 
 
 class WorkerSupervisor:
@@ -30,8 +21,8 @@ class WorkerSupervisor:
         self.pids: list[int] = []
         self.graphs: str | None = None
         self.env_log = EnvLog()
+        self.attributes: dict[str, Any] = {}  # set on new envs too, so that a curriculum survives a restart
         self._restarts_left = self._max_restarts = max_restarts
-        self._attributes: dict[str, Any] = {}
         self._requests = [0] * backend.size
         self._first_episode = 0
 
@@ -40,17 +31,17 @@ class WorkerSupervisor:
         self._worker_specs, self._seeds = worker_specs, worker_specs[0].seeds
         for worker in self.workers:
             self.backend.start(worker)
-        descriptions = self._ask_each("open", lambda worker: (worker_specs[worker],))
+        descriptions = self._ask_each("open", worker_specs)
         self.pids = [description.pid for description in descriptions]
         return descriptions
 
     def attach(self, rollout_specs: Sequence[RolloutSpec]) -> None:
         self._rollout_specs, self._steps = rollout_specs, rollout_specs[0].layout.steps
-        self._ask_each("attach", lambda worker: (rollout_specs[worker],))
+        self._ask_each("attach", rollout_specs)
 
-    def _ask_each(self, method: str, args: Callable[[int], tuple[Any, ...]]) -> list[Any]:
+    def _ask_each(self, method: str, specs: Sequence[object]) -> list[Any]:
         for worker in self.workers:
-            self.backend.submit(worker, method, *args(worker))
+            self.backend.submit(worker, method, specs[worker])
         answers = dict(self.receive() for _ in self.workers)
         return [answers[worker] for worker in self.workers]
 
@@ -75,10 +66,6 @@ class WorkerSupervisor:
                 self.replace(error)
                 self.backend.submit(error.worker, method, *args)
         return answers
-
-    def remember_attribute(self, name: str, value: Any) -> None:
-        """A replacement gets it too, so that a curriculum survives a restart."""
-        self._attributes[name] = value
 
     def request(self, worker: int, request: RolloutRequest, slot: Slot) -> None:
         self._requests[worker] += 1
@@ -121,7 +108,7 @@ class WorkerSupervisor:
     def reopen_envs(self, seeds: Seeds) -> None:
         self._seeds = seeds
         self.ask_all("restart", self._claim_episodes(), seeds, self._worker_specs[0].source)
-        for name, value in self._attributes.items():
+        for name, value in self.attributes.items():
             self.ask_all("on_envs", "set_attr", name, value)
 
     def replace(self, error: WorkerError) -> None:
@@ -142,7 +129,7 @@ class WorkerSupervisor:
                 worker_spec = replace(self._worker_specs[worker], seeds=seeds, first_episode=first_episode)
                 self.pids[worker] = self._ask(worker, "open", worker_spec).pid
                 self._ask(worker, "attach", self._rollout_specs[worker])
-                for name, value in self._attributes.items():
+                for name, value in self.attributes.items():
                     self._ask(worker, "on_envs", "set_attr", name, value)
                 return
             except WorkerError as again:
@@ -151,9 +138,3 @@ class WorkerSupervisor:
     def close(self) -> None:
         self._rollout_specs = ()  # they hold the shared memory
         self.backend.close()
-
-
-def raise_any_failure(answers: Sequence[Any]) -> None:
-    for worker, answer in enumerate(answers):
-        if isinstance(answer, WorkerFailure):
-            raise answer.as_error(worker)

@@ -1,7 +1,5 @@
 """One share of the envs and whatever acts in them. It is the same in this process, in another, or on Ray."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -56,15 +54,13 @@ class RolloutWorker:
         self._policy_spec = replace(
             worker_spec.policy_spec, observations=envs.observations.fields, actions=envs.actions.fields
         )
-        observation = [torch.as_tensor(leaf).numpy(force=True) for leaf in self._loop.observation]
+        observation = [torch.as_tensor(leaf).numpy(force=True) for leaf in self._loop.carry.observation]
         built = None
         if worker_spec.policy_factory:
             placed = build(worker_spec.policy_factory, worker_spec.policy_device)
             self.policy = placed.policy
-            built = BuiltPolicy(
-                placed.device,
-                probe(PolicyActor(placed.policy, placed.device, self._policy_spec), observation),
-            )
+            outputs = probe(PolicyActor(placed.policy, placed.device, self._policy_spec), observation)
+            built = BuiltPolicy(placed.device, outputs)
             if worker_spec.worker == 0:
                 weights = {name: tensor.detach().cpu() for name, tensor in weights_of(self.policy).items()}
                 built = replace(built, weights=weights, unsaved_buffers=unsaved_buffers(self.policy))
@@ -90,13 +86,8 @@ class RolloutWorker:
     def attach(self, rollout_spec: RolloutSpec) -> None:
         self._rollout_spec, envs = rollout_spec, self._loop.envs
         slots = slots_in(rollout_spec.slots, rollout_spec.layout) if rollout_spec.slots else []
-        self._slots = [
-            {
-                key: array[rollout_spec.rows]
-                for key, array in slot.with_frames(rollout_spec.frames).arrays.items()
-            }
-            for slot in slots
-        ]
+        batches = [slot.with_frames(rollout_spec.frames).arrays for slot in slots]
+        self._slots = [{key: array[rollout_spec.rows] for key, array in batch.items()} for batch in batches]
         self.policy = rollout_spec.receiver.open(self.policy)
         self._actor: Actor | None = None
         self._captured: CapturedRollout | None = None
@@ -119,7 +110,7 @@ class RolloutWorker:
             self._actor.seed(self._seeds.policy(self._worker_spec.worker))
 
     def collect(self, request: RolloutRequest, batch: dict[Key, Array] | None = None) -> RolloutReport:
-        """Fill `batch`, or this worker's rows of the shared slot that the request names."""
+        """Fill `batch`, or this worker's part of the shared slot that the request names."""
         batch = batch or self._slots[request.slot]
         rollout_spec, arrays = self._rollout_spec, self._loop.envs.arrays
         actor = self._random if request.random or self._actor is None else self._actor
@@ -127,7 +118,7 @@ class RolloutWorker:
             self._loop.envs.opponent = None if request.random else self._opponent
         target, staged, copied = batch, False, 0
         if arrays.device is not None and isinstance(next(iter(batch.values())), np.ndarray):
-            staged = arrays.device.type != "cpu"  # then the rollout stays on the device, and crosses once
+            staged = arrays.device.type != "cpu"  # then it is collected there, and copied to the host once
             target = {
                 k: arrays.zeros(a.shape, a.dtype) if staged else torch.from_numpy(a) for k, a in batch.items()
             }
@@ -146,11 +137,11 @@ class RolloutWorker:
         rollout_spec.receiver.release()
         if rollout_spec.replay_buffer is not None:
             rollout_spec.replay_buffer.extend(batch, self._first_env)
-        crossed, graphs = actor.report() if isinstance(actor, PolicyActor) else (0, None)
+        acting_bytes, graphs = actor.report() if isinstance(actor, PolicyActor) else (0, None)
         graphs = str(captured) if captured else graphs
         policy_seconds = 0.0 if rollout_spec.served else policy_seconds
         env_log = self._loop.envs.take_log()
-        return RolloutReport(monotonic(), env_seconds, policy_seconds, copied, crossed, graphs, env_log)
+        return RolloutReport(monotonic(), env_seconds, policy_seconds, copied, acting_bytes, graphs, env_log)
 
     def settle(self) -> None:
         """Raises what the checks of a device's values have found, for which it waits."""

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from collectors.capture import replay
 from collectors.collector import BaseCollector
 from collectors.policy.staging import StagedStep
-from collectors.workers.schedulers import SyncScheduler
+from collectors.workers.schedulers import Scheduler
 from runner.algorithms.blocks import OffPolicy, OnPolicy
 from runner.algorithms.blocks.descent import Descent
 from runner.cli.main import main
@@ -109,7 +109,7 @@ def no_update(algorithm, batch, clock):
 @mock.patch.object(OffPolicy, "update", no_update)
 def acting_per_batch(overrides):
     """What a batch's acting asks of the device. `overrides` must run for three batches or more."""
-    counts = launches_in([(SyncScheduler, "next")], overrides, "check")
+    counts = launches_in([(Scheduler, "next")], overrides, "check")
     counting, staged, take = WaitsOfActing(), StagedStep.__call__, BaseCollector.__next__
 
     def queued(step):
