@@ -1,11 +1,9 @@
 """`compile_policy` and `cudagraph_policy`: an actor whose steps go through an executor."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -36,7 +34,7 @@ class CapturedActor(PolicyActor):
         self.env_layers: Mapping[str, object] = {}  # once a graph holds the env too
         self._gpu_state: AbstractContextManager[Any] = nullcontext()
 
-    def prepare(self, outputs: list[Key], arrays: Arrays) -> PolicyActor:
+    def prepare(self, outputs: list[Key], arrays: Arrays) -> Self:
         super().prepare(outputs, arrays)
         asked, graphs = self.policy_spec.compile_policy, self.policy_spec.graphs
         forced = bool(why_not_capturable(modules_of(self.policy, "policy")))

@@ -1,7 +1,5 @@
 """The back end for a GPU, where a replay is one launch of a CUDA graph."""
 
-from __future__ import annotations
-
 import gc
 import weakref
 from collections.abc import Iterator
@@ -11,7 +9,7 @@ import torch
 
 from collectors.capture.replay import Backend, CaptureError, Replay, Trial
 
-POOLED_STREAMS = 32  # torch deals out so many of each priority, in turn
+POOLED_STREAMS = 32  # torch has this many of each priority, and hands them out in turn
 _holders = weakref.WeakValueDictionary[torch.cuda.Stream, object]()
 
 

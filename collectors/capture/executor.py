@@ -71,19 +71,20 @@ class Executor:
         require_one_of("compile", compile, COMPILE_MODES)
         self.name, self.device, self.mode, self.workload = name, device, graphs, workload
         self.strict, self._warn = graphs in ("on", "check"), warn
-        self._find_owners, self._owners, self._trusted = owners, owners(), trusted
+        self._find_owners, self._trusted = owners, trusted
         self.functions: dict[Hashable, Captured] = {}
-        self.state = self._first_state = self.read_state()
         self._is_stale = True
         self.phase: Hashable = None
         self.under_way: Captured | None = None  # the function that is being captured, or tried
         self.eager_because: str | None = None
         chosen = eager_because or self._choose(compile, priority)
         self.backend = Backend() if isinstance(chosen, str) else chosen
+        self._owners = {} if isinstance(chosen, str) else owners()
         if cause := chosen if isinstance(chosen, str) else why_not_capturable(self._owners, trusted):
             self.run_eagerly(cause)
         elif cause := self.backend.problem():
             self.fail(cause)
+        self.state = self._first_state = {} if self.eager_because else self.read_state()
 
     def _choose(self, compile: str, priority: int) -> Backend | str:
         """The back end, or why there is none."""

@@ -1,7 +1,5 @@
 """A graph reads its inputs at fixed addresses, so each call's are copied there."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`compile` on a GPU: the work is traced whole, backward pass included, and torch's compiler fuses it."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The life of one graph: a warm-up, two dry runs, the capture with its proof, and then replays."""
 
-from __future__ import annotations
-
 from typing import Any, Protocol
 
 import torch
@@ -14,7 +12,7 @@ from collectors.capture.replay import Backend, Replay, Trial, Work
 EAGER_CALLS = 3
 PROOFS = 3  # rounding can tip a comparison, such as a ReLU's, but hardly so often in a row
 SHORT_LIFE, SHORT_LIVES = 256, 3  # work is given up once so many graphs in a row were outdated so soon
-MANY_DOUBTS = 32
+MANY_CHANGES = 32  # of Python state, each of which costs a dry run
 LONGEST_UNCHECKED = 8192  # calls between dry runs, at which they cost under 1%
 
 
@@ -41,7 +39,7 @@ class Graph:
     def __init__(self, owner: Owner) -> None:
         self.replay: Replay | None = None
         self._owner, self._state = owner, owner.state
-        self._calls, self._next_check, self._doubts = 0, 8, 0
+        self._calls, self._next_check, self._changes = 0, 8, 0
         self._born, self._short_lives, self._failed_proofs = 0, 0, 0
         self._recording: Recording | None = None
         self._outputs: Any = None
@@ -65,13 +63,13 @@ class Graph:
         return first_change(before, self._state)
 
     def _dry_run(self, work: Work, change: str | None) -> Any:
-        """The first may still set things up. Later ones find Python values that `python_state` cannot see."""
+        """A recorded eager call. Comparing them finds changing Python values that `python_state` misses."""
         owner, recorder = self._owner, Recorder(self._owner.device, self._owner.is_too_large)
         if self._calls == self._next_check:
             self._next_check += min(self._calls * (owner.backend.recheck - 1), LONGEST_UNCHECKED)
         before = owner.read_state()
         outputs = recorder.run(work)
-        if owner.is_too_large(len(recorder.recording.calls)) or self._calls == 1:
+        if owner.is_too_large(len(recorder.recording.calls)) or self._calls == 1:  # the first may set up
             return outputs
         fault, difference = recorder.fault, None
         if self._recording:
@@ -84,8 +82,8 @@ class Graph:
             owner.split(f"it puts new tensors in {changed}; write them in place instead")
         elif changed:
             fault = fault or f"it changes {changed} in Python; write a tensor in place instead"
-        self._doubts += bool(change)
-        if self._doubts > max(MANY_DOUBTS, self._calls // 8):
+        self._changes += bool(change)
+        if self._changes > max(MANY_CHANGES, self._calls // 8):
             owner.split(f"{change} changes so often that checking a graph would cost more than it saves")
         if fault:
             owner.fail(fault)

@@ -1,7 +1,5 @@
 """A replay proves itself: from one snapshot of its tensors and random state, it must give eager results."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -107,6 +105,5 @@ def _agree(ours: Tensor, eager: Tensor, before: Tensor, tolerance: float, floor:
     if not torch.equal(ours.isfinite(), eager.isfinite()):
         return False
     ours, eager, before = (x.float().nan_to_num(0.0, 0.0, 0.0) for x in (ours, eager, before))
-    return bool(
-        (ours - eager).norm() <= tolerance * (eager - before).norm() + ROUNDING * eager.norm() + floor
-    )
+    allowed = tolerance * (eager - before).norm() + ROUNDING * eager.norm() + floor
+    return bool((ours - eager).norm() <= allowed)

@@ -1,7 +1,5 @@
 """The Python objects that own some work: whether a graph may stand in for them, and when they change."""
 
-from __future__ import annotations
-
 import dis
 import functools
 import sys
@@ -22,21 +20,7 @@ State = dict[tuple[str, str], Any]
 MAX_DEPTH, MAX_ITEMS = 4, 64
 _LIBRARIES = ("builtins", "collectors.", "gymnasium.", "logging", "numpy", "tensordict.", "torch")
 HELD_TENSORS = "[...]"  # after an attribute's name, for the tensors inside it
-_PURE = {
-    "abs",
-    "bool",
-    "enumerate",
-    "float",
-    "int",
-    "len",
-    "list",
-    "max",
-    "min",
-    "range",
-    "sum",
-    "tuple",
-    "zip",
-}
+_PURE = {f.__name__ for f in (abs, bool, enumerate, float, int, len, list, max, min, range, sum, tuple, zip)}
 _IMPURE = {"IMPORT_NAME", "STORE_ATTR", "STORE_GLOBAL"}
 # Torch has no public way to list hooks.
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -148,19 +132,11 @@ def _described(value: Any, held: list[int], depth: int = 0) -> Any:
         return _described(value.param_groups, held)
     kind: Any = type(value)
     if isinstance(value, torch.Generator) or (is_dataclass(value) and kind.__dataclass_params__.frozen):
-        return _Same(value)
+        return id(value), value  # compared by identity, and held so that its id is not reused
     opaque = kind.__module__.startswith(_LIBRARIES) or _is_vouched_for(kind) or isinstance(value, nn.Module)
     inside = _constants_of(value) if kind is FunctionType else None if opaque else _attributes(value)
     described = _described(inside, held, depth) if inside else None
     return _Callable(value, described) if callable(value) else described
-
-
-class _Same:
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
 
 
 def _hooks(part: Any) -> list[Any]:
@@ -198,6 +174,5 @@ def _globals_in(code: CodeType) -> list[str] | None:
     steps = list(dis.get_instructions(code))
     if None in inner or any(step.opname in _IMPURE for step in steps):
         return None
-    return [step.argval for step in steps if step.opname == "LOAD_GLOBAL"] + [
-        x for one in inner for x in one or ()
-    ]
+    own = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
+    return own + [name for names in inner for name in names or ()]

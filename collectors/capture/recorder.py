@@ -124,7 +124,7 @@ class Recorder(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Or torch would import its compiler, which takes a second, to keep it away from here."""
+        """Otherwise torch imports its compiler, which takes a second, only to disable it here."""
         return False
 
     def note(self, what: str) -> None:
@@ -198,8 +198,8 @@ class Recorder(TorchDispatchMode):
             self.recording.generators.add(value)
         return self._view(value, is_argument=True) if isinstance(value, Tensor) else value
 
-    def _was_made(self, tensor: Tensor) -> bool:
-        return self._buffers[tensor.untyped_storage()] not in self.recording.inputs
+    def _is_input(self, tensor: Tensor) -> bool:
+        return self._buffers[tensor.untyped_storage()] in self.recording.inputs
 
     def _is_queued_transfer(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         """A graph can hold a copy to or from pinned memory that outlives it, if the host does not wait."""
@@ -210,21 +210,17 @@ class Recorder(TorchDispatchMode):
         else:
             return False
         on_host = [tensor for tensor in ends if tensor.is_cpu]
-        return bool(
-            queued and len(on_host) == 1 and not self._was_made(on_host[0]) and on_host[0].is_pinned()
-        )
+        return bool(queued and len(on_host) == 1 and self._is_input(on_host[0]) and on_host[0].is_pinned())
 
     def _involves_another_device(self, operation: Any, given: list[Tensor], results: list[Tensor]) -> bool:
-        """A host scalar that the work makes from constants is one; any other would be worked out once."""
+        """A host scalar that the work makes from constants is allowed. A graph would freeze any other."""
         kind = self._device.type
-        if any(x.device.type != kind and (x.dim() or not self._was_made(x)) for x in given):
+        if any(x.device.type != kind and (x.dim() or self._is_input(x)) for x in given):
             return True
         if not results or any(result.device.type == kind for result in results):
             return False
-        varies = torch.Tag.nondeterministic_seeded in operation.tags or any(
-            x.device.type == kind for x in given
-        )
-        return varies or any(result.dim() for result in results)
+        is_random = torch.Tag.nondeterministic_seeded in operation.tags
+        return is_random or any(x.device.type == kind for x in given) or any(x.dim() for x in results)
 
 
 def _not_compiled() -> AbstractContextManager[Any]:

@@ -1,7 +1,5 @@
 """What a back end is, and the plainest one: the recorded operations, called one after another."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """The stepping loop as graphs, for an env whose tensors are on the policy's device."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from time import monotonic
 from typing import Any

@@ -1,7 +1,5 @@
 """What pays, judged from the size of the work and never from a clock, so that a seed gives the same run."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 # In seconds, on one core. They need only be about right.

@@ -8,7 +8,8 @@ import torch
 
 from collectors.capture.executor import Executor
 from collectors.capture.native.backend import Compiled
-from collectors.capture.python_state import modules_of
+from collectors.capture.python_state import modules_of, why_not_capturable
+from collectors.capture.replay import CaptureError
 from collectors.capture.workload import Workload
 from collectors.runtime.cores import usable_cores
 from collectors.runtime.threads import threads_that_sleep
@@ -58,16 +59,13 @@ def acting_options(
     captured = mode == "check" or (mode != "off" and all(device.type == "cuda" for device in devices))
     if not captured and not _gains_from_compiling(agent, devices):
         return options, None
-    executor = Executor(
-        "the policy",
-        devices[0],
-        mode if captured else "auto",
-        "off" if captured else "default",
-        owners=lambda: modules_of(policy, "policy"),
-        warn=log.warning,
-    )
-    if executor.eager_because:
-        return options, str(executor)
+    cause = why_not_capturable(modules_of(policy, "policy"))
+    if cause and captured and mode == "on":
+        raise CaptureError(f"graphs=on, but the policy cannot be captured: {cause}; or use graphs=auto")
+    if not (cause or captured) and (cause := Compiled().problem()):
+        log.warning("the policy goes on eagerly, as it cannot be captured: %s", cause)
+    if cause:
+        return options, f"eager ({cause})"
     return options | ({"cudagraph_policy": mode} if captured else {"compile_policy": True}), None
 
 
