@@ -1,7 +1,5 @@
 """The few array operations that differ between numpy envs and envs that keep tensors on a device."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,6 +1,4 @@
-"""Observations that stay on the policy's device once acting has sent them, so that they cross only once."""
-
-from __future__ import annotations
+"""Observations that stay on the policy's device once acting has sent them, to be transferred only once."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -29,10 +27,8 @@ def no_frames(slot: int) -> dict[Key, Tensor]:
 
 
 def new_frames(layout: BatchLayout, keys: Sequence[Key], device: torch.device) -> dict[Key, Tensor]:
-    shape, fields = (layout.envs, layout.steps), layout.fields
-    return {
-        resident(key): torch.empty(
-            shape + fields[key].shape, dtype=torch_dtype(fields[key].dtype), device=device
-        )
-        for key in keys
-    }
+    size, frames = (layout.envs, layout.steps), {}
+    for key in keys:
+        shape, dtype = layout.fields[key]
+        frames[resident(key)] = torch.empty(size + shape, dtype=torch_dtype(dtype), device=device)
+    return frames

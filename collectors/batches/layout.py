@@ -1,7 +1,5 @@
 """The keys of a batch, and where each lies in a flat piece of memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple

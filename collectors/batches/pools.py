@@ -1,12 +1,10 @@
 """Memory for batches. A batch is a view of a slot, and the slot is reused only when its last view is dead."""
 
-from __future__ import annotations
-
 import mmap
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -28,7 +26,7 @@ class Slot:
     arrays: dict[Key, Array]  # the layout's, and any `resident` frames
     has_frames: bool = False
 
-    def with_frames(self, frames: FrameMemory) -> Slot:
+    def with_frames(self, frames: FrameMemory) -> Self:
         """Called as a slot is taken, so that one that is never used holds no device memory."""
         if not self.has_frames:
             self.arrays.update(frames(self.index))

@@ -1,7 +1,5 @@
 """Moves finished batches to the storing device."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +18,7 @@ _MAX_PINNED_SLOTS = 64
 
 
 class Transfer:
-    """For a GPU, slots are pinned where they lie, so a batch crosses once with no staging copy.
+    """For a GPU, slots are pinned in place, so a batch is transferred with no staging copy.
 
     `frames` are observations worth more care: acting may have left them on the device, and their successors
     are put together there.

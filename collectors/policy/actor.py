@@ -1,11 +1,9 @@
 """Actors choose each step's action, and record it with the policy's other outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -44,7 +42,7 @@ class PolicyActor:
     def __init__(
         self, policy: Any, device: torch.device, policy_spec: PolicySpec, rows: int | None = None
     ) -> None:
-        """With `rows`, the policy is always given that many, however few envs are asking."""
+        """With `rows`, the policy's inputs are padded to that batch size, however few envs are asking."""
         self.policy, self.device, self.policy_spec, self.rows = policy, device, policy_spec, rows
         self.trusted = is_trusted(policy, policy_spec.trust_policy)
         self.call = wrap(policy, self.trusted, list(policy_spec.observations), list(policy_spec.state))
@@ -59,7 +57,7 @@ class PolicyActor:
         self._steps: dict[int, tuple[StagedStep, Callable[[], Any]]] = {}  # by the number of envs
         self._bytes_copied = 0
 
-    def prepare(self, outputs: list[Key], arrays: Arrays) -> PolicyActor:
+    def prepare(self, outputs: list[Key], arrays: Arrays) -> Self:
         """Get ready to record `outputs`, which are those besides the action."""
         self._recorded, self._arrays = outputs, arrays
         self.is_staged = is_staged(arrays.device, self.device, self.policy_spec.graphs)
@@ -78,7 +76,7 @@ class PolicyActor:
         return None
 
     def report(self) -> tuple[int, str | None]:
-        """The bytes that have crossed devices since the last report, and `graphs`."""
+        """The bytes transferred between devices since the last report, and `graphs`."""
         copied, self._bytes_copied = self._bytes_copied, 0
         return copied, self.graphs
 
@@ -137,7 +135,7 @@ class PolicyActor:
         return act
 
     def _bind_direct(self, columns: Columns) -> Act:
-        function, device, from_tensor = self._function, self.device, self._arrays.from_tensor
+        function, device, from_tensor = self._checking, self.device, self._arrays.from_tensor
         on_host = self._arrays.device is None and device == CPU
         send: Any = torch.from_numpy if on_host else lambda array: torch.as_tensor(array).to(device)
         observation_keys = list(self.policy_spec.observations)
@@ -155,9 +153,6 @@ class PolicyActor:
             for key, column in reads:
                 inputs[key] = torch.as_tensor(column[t]).to(device, copy=True)
             outputs = function(inputs)
-            if not self._checked:
-                check_outputs(outputs, self.policy_spec.actions, len(observation[0]))
-                self._checked = True
             for key, column in writes:
                 value = outputs[key]
                 if type(value) is np.ndarray or not isinstance(value, torch.Tensor):

@@ -1,7 +1,5 @@
 """Every kind of policy as one kind of function: from a flat dict of tensors to a flat dict of tensors."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

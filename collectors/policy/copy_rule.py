@@ -1,7 +1,5 @@
 """When a policy is copied: only when a device is asked for, and some of its tensors are elsewhere."""
 
-from __future__ import annotations
-
 import copy
 import enum
 import warnings

@@ -1,7 +1,5 @@
 """Under an action mask: random actions that are legal, and the check that every action is."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A policy that moves for the other players of turn-based games."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any, Self

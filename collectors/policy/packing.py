@@ -1,7 +1,5 @@
 """A policy's structure without its weights, so that a worker can build it on memory that it shares."""
 
-from __future__ import annotations
-
 import io
 import pickle
 from collections.abc import Mapping

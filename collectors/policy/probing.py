@@ -1,7 +1,5 @@
 """One trial call, which tells whether a policy fits the envs and what else it outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -46,7 +44,9 @@ def probe(actor: PolicyActor, observation: list[np.ndarray]) -> dict[Key, Field]
     extra = {key: value for key, value in outputs.items() if key not in taken}
     for key, value in extra.items():
         if not isinstance(value, torch.Tensor) or value.shape[:1] != (count,):
-            raise PolicyError(f"the policy's output {'/'.join(key)!r} must be a tensor with one row per env")
+            raise PolicyError(
+                f"the policy's output {'/'.join(key)!r} must be a tensor with one entry per env"
+            )
     return {key: field_of(value, 1) for key, value in extra.items()}
 
 

@@ -1,7 +1,5 @@
 """Random actions, for `policy=None` and for warm-up."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property

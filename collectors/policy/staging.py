@@ -1,7 +1,5 @@
 """One acting step for envs on the host and a policy on a device, as work that a graph can hold whole."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 
 import torch

@@ -1,7 +1,5 @@
 """A policy's weights: its parameters and its buffers."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -59,7 +57,7 @@ def _same_memory(a: Tensor, b: Tensor) -> bool:
 def send_weights(source: Mapping[str, Tensor], target: Mapping[str, Tensor]) -> int:
     """Make `target` equal `source`, and return the bytes that had to move.
 
-    Tensors that change device cross as one flat transfer per dtype, which costs far less than one each.
+    Tensors that change device go in one flat transfer per dtype, which costs far less than one each.
     """
     routes: dict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for name, into in target.items():
@@ -67,17 +65,17 @@ def send_weights(source: Mapping[str, Tensor], target: Mapping[str, Tensor]) -> 
         if not _same_memory(tensor, into):
             routes[tensor.device, into.device, tensor.dtype].append((tensor, into))
     with torch.no_grad():
-        crossed, leaving = {}, [route for route in routes if route[0] != route[1]]
+        arrived, leaving = {}, [route for route in routes if route[0] != route[1]]
         last_from = {route[0]: route for route in leaving if route[1].type == "cpu"}
         for route in leaving:
             # Transfers to the host arrive in order, so it need wait only for a device's last.
             queued = last_from.get(route[0], route) != route and route[1].type == "cpu"
             flat = torch.cat([tensor.reshape(-1) for tensor, _ in routes[route]])
-            crossed[route] = flat.to(route[1], non_blocking=queued)
+            arrived[route] = flat.to(route[1], non_blocking=queued)
         for route, pairs in routes.items():
             tensors: Sequence[Tensor] = [tensor for tensor, _ in pairs]
-            if route in crossed:
-                tensors = crossed[route].split([tensor.numel() for tensor in tensors])
+            if route in arrived:
+                tensors = arrived[route].split([tensor.numel() for tensor in tensors])
             for tensor, (_, into) in zip(tensors, pairs, strict=True):
                 into.copy_(tensor.reshape(into.shape))
     return sum(into.nbytes for pairs in routes.values() for _, into in pairs)

@@ -1,7 +1,5 @@
 """A saved buffer: one zip of .npy arrays, oldest entry first, whatever the layout in memory."""
 
-from __future__ import annotations
-
 import json
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -35,9 +33,8 @@ def writing(folder: Path) -> Iterator[zipfile.ZipFile]:
 def write_manifest(archive: zipfile.ZipFile, manifest: Mapping[str, Any]) -> None:
     """Comes last, since it lists the members."""
     members = sorted([*archive.namelist(), _MANIFEST])
-    archive.writestr(
-        _MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest, "members": members})
-    )
+    content = {"format_version": FORMAT_VERSION, **manifest, "members": members}
+    archive.writestr(_MANIFEST, json.dumps(content))
 
 
 def write_entries(archive: zipfile.ZipFile, storage: Storage, sampler: Mapping[str, np.ndarray]) -> None:
@@ -127,6 +124,10 @@ class Saved:
 
     def __len__(self) -> int:
         return self._count
+
+    def require_frame_stack(self, frame_stack: int) -> None:
+        if self.layout and (saved := self.layout.frame_stack) != frame_stack:
+            raise InputError(f"{self.path} was saved with frame_stack={saved}, not {frame_stack}; use that")
 
     @contextmanager
     def _reading(self) -> Iterator[zipfile.ZipFile]:

@@ -1,4 +1,4 @@
-"""The replay buffer's public face: checks arguments, and joins storage, sampler and archive."""
+"""The replay buffer, which checks arguments, and joins storage, sampler and archive."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from collectors.batches.layout import INFO, Key, nest
+from collectors.batches.layout import INFO, Key, as_key, nest
 from collectors.errors import InputError, InputTypeError
 from collectors.replay import archive
 from collectors.replay.layout import FlatBatch, ReplayLayout, to_arrays, to_numpy
@@ -75,7 +75,7 @@ class ReplayBuffer:
         self.gamma = require_fraction("gamma", gamma)
         self.frame_stack = _count("frame_stack", frame_stack)
         self.clip_reward = bool(clip_reward)
-        self.extra_keys = [(key,) if isinstance(key, str) else tuple(key) for key in extra_keys]
+        self.extra_keys = list(map(as_key, extra_keys))
         self.folder = None if folder is None else Path(folder).expanduser()
         self._rng = np.random.default_rng(seed)
         self._storage: Storage | None = None
@@ -139,7 +139,7 @@ class ReplayBuffer:
         return self._storage
 
     def extend(self, batch: TensorDictBase | FlatBatch, first_env: int = 0) -> None:
-        """Add the unmasked steps of an `[envs, time]` batch, whose rows are the envs from `first_env` on."""
+        """Add the unmasked steps of an `[envs, time]` batch, whose envs are numbered from `first_env`."""
         if first_env < 0:
             raise InputError(f"first_env={first_env} must be 0 or more")
         storage = self._storage
@@ -159,9 +159,8 @@ class ReplayBuffer:
             raise InputError(_EMPTY)
         if (count := math.prod(shape)) > _SURELY_FITS:
             frame_bytes = sum(frame.nbytes for frame in storage.layout.frames)
-            require_memory(
-                count * (2 * frame_bytes + 24), f"a sample of {count:,}", "use a smaller batch_size"
-            )
+            nbytes = count * (2 * frame_bytes + 24)
+            require_memory(nbytes, f"a sample of {count:,}", "use a smaller batch_size")
         chooser = self._chooser or self._make_chooser()
         with storage:
             oldest, head = storage.live()
@@ -241,7 +240,7 @@ class ReplayBuffer:
         yield self
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str], *, on_disk: bool = False) -> ReplayBuffer:
+    def load(cls, folder: str | os.PathLike[str], *, on_disk: bool = False) -> Self:
         """A new buffer with a save's settings and contents; `on_disk` maps it on the disk of the save."""
         saved = archive.Saved(Path(folder).expanduser())
         buffer = cls(**saved.manifest["settings"], folder=folder if on_disk else None)
@@ -253,12 +252,8 @@ class ReplayBuffer:
         self._adopt(archive.Saved(Path(folder).expanduser()))
 
     def _adopt(self, saved: archive.Saved) -> None:
+        saved.require_frame_stack(self.frame_stack)
         if saved.layout is not None:
-            if saved.layout.frame_stack != self.frame_stack:
-                raise InputError(
-                    f"{saved.path} was saved with frame_stack={saved.layout.frame_stack}, "
-                    f"not {self.frame_stack}; use the same"
-                )
             self._storage_for(saved.layout, 1, str(saved.path))
         if (storage := self._storage) is not None:
             with storage:

@@ -1,7 +1,5 @@
 """Finds a later step of an entry's episode, in a time that does not depend on the episode's length."""
 
-from __future__ import annotations
-
 from array import array
 
 import numpy as np

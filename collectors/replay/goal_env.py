@@ -20,7 +20,7 @@ _SPOT_CHECK_EVERY = 64  # steps of a batch
 
 @dataclass(frozen=True)
 class GoalSteps:
-    """The arguments of `compute_reward`, with a row for each step."""
+    """The arguments of `compute_reward`, for many steps."""
 
     achieved: np.ndarray
     desired: np.ndarray

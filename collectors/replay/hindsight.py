@@ -1,7 +1,5 @@
 """Hindsight experience replay (Andrychowicz et al., 2017), with goals chosen at each sample."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,9 +22,8 @@ STRATEGIES = ("future", "final")
 ACHIEVED_GOAL, DESIRED_GOAL = (*OBSERVATION, ACHIEVED), (*OBSERVATION, DESIRED)
 RELABELLED, ORIGINAL_GOAL = ("relabelled",), ("original_goal",)
 _CHECKED_STEPS = 1024
-_MAX_DISAGREEMENT = (
-    0.05  # not 0, as a step may add a penalty, and rounding may move a goal across a threshold
-)
+# Not 0, as a step may add a penalty, and rounding may move a goal across a threshold.
+_MAX_DISAGREEMENT = 0.05
 _REMEDY = (
     "remove any wrapper that changes rewards or goals (algo.reward_scale scales both), and list what "
     "compute_reward reads from info in env.info_keys"

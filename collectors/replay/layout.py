@@ -1,11 +1,9 @@
 """Which entries of a batch are kept, with their shapes and dtypes."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -38,7 +36,7 @@ class ReplayLayout:
     frame_stack: int
 
     @classmethod
-    def of(cls, arrays: FlatBatch, frame_stack: int = 1, extra_keys: Sequence[Key] = ()) -> ReplayLayout:
+    def of(cls, arrays: FlatBatch, frame_stack: int = 1, extra_keys: Sequence[Key] = ()) -> Self:
         """The layout of `[envs, time, ...]` arrays."""
 
         def under(prefix: Key) -> dict[Key, Field]:
@@ -83,16 +81,16 @@ class ReplayLayout:
         return f"{described(fields)} with frame_stack={self.frame_stack}"
 
     def to_json(self) -> dict[str, Any]:
-        saved: dict[str, Any] = {"observations": [], "columns": [], "frame_stack": self.frame_stack}
+        saved: dict[str, Any] = {"frame_stack": self.frame_stack}
         for name in ("observations", "columns"):
-            for key, (shape, dtype) in getattr(self, name).items():
-                saved[name].append(
-                    {"key": key, "shape": shape, "dtype": dtype.name, "stacked": key in self.stacked}
-                )
+            saved[name] = [
+                {"key": key, "shape": shape, "dtype": dtype.name, "stacked": key in self.stacked}
+                for key, (shape, dtype) in getattr(self, name).items()
+            ]
         return saved
 
     @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> ReplayLayout:
+    def from_json(cls, saved: Mapping[str, Any]) -> Self:
         observations, columns = (
             {tuple(one["key"]): Field(tuple(one["shape"]), np.dtype(one["dtype"])) for one in saved[name]}
             for name in ("observations", "columns")

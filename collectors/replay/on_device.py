@@ -1,7 +1,5 @@
 """Replay for an env whose tensors are on a device: a plain `[time, envs]` ring there."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -64,7 +62,7 @@ class DeviceReplay(ReplayBuffer):
         require_count("n_step", self.n_step, most=MAX_N_STEP)
         self._layout: ReplayLayout | None = None
         self._ring: dict[Key, Tensor] = {}
-        self._written = 0  # rows, in all
+        self._written = 0  # time steps, in all
         self._goes_on: Tensor | None = None  # the envs whose newest step ended no episode
         self._masked = False
 
@@ -204,7 +202,7 @@ class DeviceReplay(ReplayBuffer):
             self._take_over(host._storage)
 
     def _take_over(self, storage: Storage) -> None:
-        """Its newest entries that make whole rows. Each keeps its link, whichever env it came from."""
+        """Its newest entries, in a multiple of `num_envs`. Each keeps its link, whichever env it is from."""
         oldest, head = storage.live()
         rows = np.arange(oldest + (head - oldest) % self.num_envs, head).reshape(-1, self.num_envs)
         row_bytes = self.num_envs * sum(field.nbytes for _, field in storage.layout.inputs)

@@ -1,7 +1,5 @@
 """Ways of choosing among the live positions, `oldest` to `head`. Their state is the learner's own."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 
@@ -29,7 +27,7 @@ class Uniform:
 
 
 class WithoutReplacement(Uniform):
-    """Each pass deals out, once each, the entries that were there when it began and still are."""
+    """Each pass draws, once each, the entries that were there when it began and still are."""
 
     def __init__(self, rng: np.random.Generator) -> None:
         super().__init__(rng)
@@ -114,10 +112,9 @@ class Prioritized(Uniform):
 
     def export(self, oldest: int, head: int) -> dict[str, np.ndarray]:
         self._catch_up(oldest, head)
+        masses = self._tree.masses
         return {
-            "masses": np.concatenate(
-                [self._tree.masses[:0], *(self._tree.masses[s] for s in spans(oldest, head, self._capacity))]
-            ),
+            "masses": np.concatenate([masses[:0], *(masses[s] for s in spans(oldest, head, self._capacity))]),
             "largest_mass": np.array([self._largest]),
             "alpha": np.array([self._alpha], np.float64),
         }

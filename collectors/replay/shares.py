@@ -1,14 +1,11 @@
 """Redistributes the entries of saved buffers among another number of buffers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from collectors.batches.layout import IS_INIT, TRAJ_IDS
-from collectors.errors import InputError
 from collectors.replay.archive import Saved
 from collectors.replay.buffer import ReplayBuffer
 from collectors.replay.storage import Storage
@@ -26,11 +23,7 @@ def restore_share(
         saved = Saved(folder)
         if not (saved.layout and len(saved)):
             continue
-        if saved.layout.frame_stack != buffer.frame_stack:
-            raise InputError(
-                f"{saved.path} was saved with frame_stack={saved.layout.frame_stack}, "
-                f"not {buffer.frame_stack}; use the same"
-            )
+        saved.require_frame_stack(buffer.frame_stack)
         storage = Storage.allocate(saved.layout, len(saved), 1, scratch)
         saved.fill(storage)
         runs = _runs(storage)

@@ -1,7 +1,5 @@
 """Flattens a batch into steps, and finds the runs in which one step leads to the next."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +18,7 @@ class FlatSteps:
     columns: list[np.ndarray]
     traj_ids: np.ndarray
     ends: np.ndarray  # the last step of each run
-    # One per row of the batch: its first and last step, and whether a run must stop before and after them.
+    # One per env of the batch: its first and last step, and whether a run must stop before and after them.
     firsts: slice | np.ndarray
     lasts: slice | np.ndarray
     starts_anew: np.ndarray
@@ -50,11 +48,8 @@ def split(arrays: FlatBatch, layout: ReplayLayout, keep: int | None = None) -> F
     if count == 0:
         return None
     is_init = arrays[IS_INIT].ravel() if IS_INIT in arrays else np.zeros(count, bool)
-    traj_ids = (
-        arrays[TRAJ_IDS].ravel().astype(np.int64, copy=False)
-        if TRAJ_IDS in arrays
-        else np.zeros(count, np.int64)
-    )
+    traj_ids = arrays[TRAJ_IDS].ravel() if TRAJ_IDS in arrays else np.zeros(count, np.int64)
+    traj_ids = traj_ids.astype(np.int64, copy=False)
     if len(is_init) != count or len(traj_ids) != count:
         raise InputError(f"is_init and collector.traj_ids must have one value for each of {list(lead)} steps")
     done: np.ndarray = arrays[TERMINATED].ravel() | arrays[TRUNCATED].ravel()
@@ -66,7 +61,7 @@ def split(arrays: FlatBatch, layout: ReplayLayout, keep: int | None = None) -> F
         kept = (np.flatnonzero(arrays[MASK]) if MASK in arrays else np.arange(count))[-(keep or count) :]
         if len(kept) == 0:
             return None
-        # A row whose edge is dropped gets some other step's index, which the flags then rule out.
+        # An env whose first or last step is dropped gets another step's index, which the flags rule out.
         edges = np.arange(count)[firsts], np.arange(count)[lasts]
         firsts, lasts = (kept.searchsorted(edge).clip(max=len(kept) - 1) for edge in edges)
         starts_anew, stops = starts_anew | (kept[firsts] != edges[0]), stops | (kept[lasts] != edges[1])

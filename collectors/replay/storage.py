@@ -8,21 +8,19 @@ point only to newer data, so overwriting the oldest entries breaks none. Tails a
 spent on only as many as were ever needed at once.
 """
 
-from __future__ import annotations
-
 import mmap
 import os
 import shutil
-import tempfile
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from collectors.batches.layout import REWARD, TERMINATED, TRUNCATED, Key
 from collectors.errors import InputError
-from collectors.replay.layout import REWARD, TERMINATED, TRUNCATED, Key, ReplayLayout
+from collectors.replay.layout import ReplayLayout
 from collectors.replay.steps import FlatSteps
 from collectors.runtime.shared_memory import SharedBlock, format_bytes, require_memory
 
@@ -32,12 +30,12 @@ HEAD, OLDEST, WRITING, FREE_TAILS, MADE_TAILS = range(5)
 
 @dataclass(slots=True)
 class _LastSteps:
-    """How the rows of a write ended, which the next write to those envs may go on from."""
+    """How each env's steps in a write ended, which the next write to those envs may go on from."""
 
     head: int  # the position of the write's first step
     slots: np.ndarray
     stops: np.ndarray
-    expected: list[bytes]  # the rows' tails, episodes and last successors
+    expected: list[bytes]  # the envs' tails, episodes and last successors
 
 
 class Storage:
@@ -58,7 +56,7 @@ class Storage:
         self._left: dict[int, _LastSteps] = {}  # by first env; only what this process wrote
 
     @classmethod
-    def allocate(cls, layout: ReplayLayout, capacity: int, num_envs: int, folder: Path | None) -> Storage:
+    def allocate(cls, layout: ReplayLayout, capacity: int, num_envs: int, folder: Path | None) -> Self:
         regions, span = _plan(layout, capacity)
         frame_bytes = sum(frame.nbytes for frame in layout.frames)
         dense = regions[-len(layout.observations)][2]  # the frames come last
@@ -73,9 +71,7 @@ class Storage:
                 f"{what} would take {format_bytes(nbytes)}, and the disk of {folder} has "
                 f"{format_bytes(free)} free; lower its capacity, or name a folder on another disk"
             )
-        with tempfile.TemporaryFile(dir=folder) as file:
-            file.truncate(span)
-            storage = cls(layout, capacity, SharedBlock(os.dup(file.fileno())), on_disk=True)
+        storage = cls(layout, capacity, SharedBlock.allocate(span, folder), on_disk=True)
         storage._claim(0, dense)
         storage._claim_nodes(0, capacity)
         return storage

@@ -1,7 +1,5 @@
 """Draws slots in proportion to their masses, a whole minibatch per numpy call."""
 
-from __future__ import annotations
-
 import numpy as np
 
 # A level costs a few numpy calls whatever its width, so the tree is wide, and its top is a plain list.

@@ -1,7 +1,5 @@
 """How one seed becomes the random streams of envs and policies."""
 
-from __future__ import annotations
-
 import random
 from dataclasses import dataclass
 

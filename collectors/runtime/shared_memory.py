@@ -1,7 +1,5 @@
 """Memory that several processes map, and the limit on how much of it may be asked for."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import tempfile
@@ -9,7 +7,7 @@ import weakref
 from multiprocessing.reduction import DupFd
 from operator import methodcaller
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -31,8 +29,8 @@ class SharedBlock:
         self.memory = mmap.mmap(fd, 0)
 
     @classmethod
-    def allocate(cls, nbytes: int, folder: Path | None = None) -> SharedBlock:
-        """A new block in memory, or on the disk that holds `folder`."""
+    def allocate(cls, nbytes: int, folder: Path | None = None) -> Self:
+        """A new block in memory, or a sparse one on the disk that holds `folder`."""
         nbytes = max(nbytes, 1)
         if folder is None and hasattr(os, "memfd_create"):
             fd = os.memfd_create("onecopy")
@@ -40,7 +38,7 @@ class SharedBlock:
             return cls(fd)
         with tempfile.TemporaryFile(dir=folder) as file:
             file.truncate(nbytes)
-            if hasattr(os, "posix_fallocate"):
+            if folder is None and hasattr(os, "posix_fallocate"):
                 # A full disk is then an OSError now, not a bus error at some later write.
                 os.posix_fallocate(file.fileno(), 0, nbytes)
             return cls(os.dup(file.fileno()))

@@ -1,4 +1,4 @@
-"""Standard output and error that outlive whoever was reading them."""
+"""Standard output and error that raise nothing once their reader has gone."""
 
 import contextlib
 import io

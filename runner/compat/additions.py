@@ -1,7 +1,5 @@
 """Trains and saves what a subclass adds to an algorithm: layers, parameters, optimisers and schedulers."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 from collections.abc import Iterator, Mapping
@@ -144,9 +142,8 @@ class Additions(Parts):
 
 def _on_devices_of(optimizer: Optimizer | LRScheduler, state: dict[str, Any]) -> dict[str, Any]:
     """Torch moves the moments to the parameters' device, but not a rate that is a tensor."""
-    for mine, saved in zip(
-        getattr(optimizer, "param_groups", ()), state.get("param_groups", ()), strict=False
-    ):
+    groups = getattr(optimizer, "param_groups", ())  # a scheduler has none
+    for mine, saved in zip(groups, state.get("param_groups", ()), strict=False):
         if isinstance(mine["lr"], Tensor):
             saved["lr"] = mine["lr"].fill_(saved["lr"]).clone()
     return state

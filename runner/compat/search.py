@@ -1,7 +1,5 @@
 """Finds the parts that a subclass keeps inside containers and helper objects."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A nested config under the names that the command line uses."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -47,10 +47,8 @@ class Launch:
             yield f"Preset: {config.choices.get('preset') or 'none, so the algorithm has its own defaults'}"
         if self.of_clone:
             yield f"As in the clone: {', '.join(f'algo.{name}={x}' for name, x in self.of_clone.items())}"
-        if (
-            self.config["collector"]["num_workers"] == AUTO
-            and (collector := config.collector).kind != "single"
-        ):
+        collector = config.collector
+        if self.config["collector"]["num_workers"] == AUTO and collector.kind != "single":
             yield (
                 f"Workers: {collector.num_workers}, for {usable_cores()} usable cores, "
                 f"{collector.total_envs} envs and batches of {collector.frames_per_batch} frames"
@@ -111,10 +109,8 @@ class Launch:
 def _own_config_store() -> Iterator[None]:
     """Hydra would merge a caller's stored `config`, or any option, into our file of that name."""
     store = ConfigStore.instance()
-    theirs, store.repo = (
-        store.repo,
-        {name: x for name, x in store.repo.items() if name.startswith(("hydra", "_"))},
-    )
+    theirs = store.repo
+    store.repo = {name: x for name, x in theirs.items() if name.startswith(("hydra", "_"))}
     try:
         yield
     finally:

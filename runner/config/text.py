@@ -14,9 +14,8 @@ def load_yaml(text: str | bytes) -> Any:
 
 @cache
 def _libyaml_loader() -> Any:
-    rules = {
-        name: getattr(get_yaml_loader(), name) for name in ("yaml_implicit_resolvers", "yaml_constructors")
-    }
+    theirs = get_yaml_loader()
+    rules = {name: getattr(theirs, name) for name in ("yaml_implicit_resolvers", "yaml_constructors")}
     return type("Loader", (yaml.CSafeLoader,), rules)
 
 

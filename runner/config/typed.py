@@ -128,10 +128,8 @@ def _scalar(kind: type, value: Any, key: str) -> Any:
 
 
 def _union(members: tuple[Any, ...], value: Any, key: str) -> Any:
-    switched_off = (
-        isinstance(value, Mapping) and value.get("_target_", "") is None and ImportTarget in members
-    )
-    if NoneType in members and (value is None or switched_off):
+    switched_off = isinstance(value, Mapping) and value.get("_target_", "") is None
+    if NoneType in members and (value is None or (switched_off and ImportTarget in members)):
         return None
     errors = []
     for member in members:

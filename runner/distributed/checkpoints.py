@@ -21,9 +21,7 @@ def checkpoints_of(share: Share, run: Path, keep: int) -> Checkpoints:
 
 
 def resume_randomness(share: Share, seed: int, state: Mapping[str, Any]) -> None:
-    if (
-        share.learners.rank
-    ):  # its networks were built from the run's seed, and from here on its noise is its own
+    if share.learners.rank:  # its networks were built from the run's seed, but its noise must be its own
         random_state.seed_all(share.seed(seed + state.get("frames", 0)))
     elif state:
         random_state.restore(state["random"])

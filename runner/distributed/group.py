@@ -1,7 +1,5 @@
 """The learners that torchrun has started, on torch.distributed."""
 
-from __future__ import annotations
-
 import os
 import sys
 import traceback

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from collectors.errors import InputError
+from collectors.runtime.checks import divide
 from runner.config import saved
 from runner.config.schema import Config, check_config
 from runner.learners import Learners
@@ -37,7 +38,9 @@ def config_of_rank(plain: dict[str, Any], learners: Learners) -> Config:
     shared = {"algo.minibatch_size": mine["algo"].get("minibatch_size")}
     if not whole.offline:  # offline, a frame is an update, and every rank takes part in each
         shared |= {f"collector.{n}": getattr(whole.collector, n) for n in ("num_envs", "frames_per_batch")}
-    shares = {key: _share(key, size, count) for key, size in shared.items() if _is_count(size)}
+    shares = {
+        key: divide(key, int(size), "learners", count) for key, size in shared.items() if _is_count(size)
+    }
     for key, share in shares.items():
         node, name = key.split(".")
         mine[node][name] = share
@@ -50,14 +53,6 @@ def config_of_rank(plain: dict[str, Any], learners: Learners) -> Config:
 def _is_count(value: Any) -> bool:
     """Anything else is for the algorithm to refuse."""
     return type(value) in (int, float) and value >= 1 and value % 1 == 0
-
-
-def _share(key: str, size: Any, count: int) -> int:
-    share, rest = divmod(int(size), count)
-    if rest:
-        choices = " or ".join(str(n * count) for n in (share, share + 1) if n)
-        raise InputError(f"{key}={int(size)} cannot be shared evenly among {count} learners; use {choices}")
-    return share
 
 
 def folder_of_first(own: Path, learners: Learners) -> Path:

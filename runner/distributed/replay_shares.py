@@ -38,7 +38,7 @@ class ReplayShares:
         self._handed_in = True
 
     def save(self, folder: Path) -> None:
-        """A share that was not handed in is taken from the last checkpoint, as older steps still teach."""
+        """A share that a rank has not written is taken from the last checkpoint: old steps beat none."""
         self._replay.save(folder)
         before = [path / REPLAY for path in self._checkpoints.newest_first()[:1]]
         for name in self._others:

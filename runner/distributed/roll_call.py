@@ -1,4 +1,4 @@
-"""Says which rank is to blame when an exchange fails, which torch.distributed does not."""
+"""Says which rank has caused an exchange to fail, which torch.distributed does not."""
 
 import json
 import logging
@@ -77,7 +77,7 @@ class RollCall:
                 self._closing.wait(SECONDS_PER_BEAT)
             self._post()
         except DistError:
-            pass  # `blame` finds that this rank no longer hears even itself
+            pass  # `blame` then finds that even this rank's own heartbeat has stopped
 
     def _post(self) -> None:
         self.mine.beats += 1

@@ -12,7 +12,7 @@ PER_RANK = ("frames", "policy_version", "wait_seconds")  # the collector's other
 class RunTotals:
     def __init__(self, share: Share) -> None:
         self._learners, self.frames = share.learners, share.whole_of
-        self._others: list[dict[str, float]] = []  # the other learners' counters, as of the last row
+        self._others: list[dict[str, float]] = []  # the other learners' counters, at the last log entry
 
     def metrics(self, totals: Totals, counters: dict[str, float]) -> Totals:
         """The whole run's, from this process's."""

@@ -1,6 +1,5 @@
 """What an env or a callback that was given as a Python object is known by, in every process alike."""
 
-import dataclasses
 import dis
 import functools
 import hashlib
@@ -10,6 +9,7 @@ import re
 import time
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from enum import Enum
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, SimpleNamespace
@@ -51,18 +51,15 @@ def name_of_env(env: object, env_name: str | None = None) -> str:
 def name_of_callback(callback: object) -> str:
     """`Bonus(scale=0.1)`: its numbers and text, and the other plain arguments that it has kept."""
     arguments, parts = inspect.signature(type(callback).__init__).parameters, []
-    fields = getattr(callback, "__dict__", {})
-    for name in _shared_by_seeds(fields):
-        if _is_the_time(value := fields[name]) and name.lstrip("_") not in arguments:
+    attributes = getattr(callback, "__dict__", {})
+    for name in _shared_by_seeds(attributes):
+        if _is_the_time(value := attributes[name]) and name.lstrip("_") not in arguments:
             continue
-        is_plain = (
-            isinstance(value, PLAIN) or dataclasses.is_dataclass(value) or hasattr(type(value), "__array__")
-        )
+        is_plain = isinstance(value, PLAIN) or is_dataclass(value) or hasattr(type(value), "__array__")
+        is_setting = isinstance(value, str) or (is_plain and name.lstrip("_") in arguments)
         if isinstance(value, int | float | np.number):
             parts.append(f"{name}={value}")
-        elif (isinstance(value, str) or (is_plain and name.lstrip("_") in arguments)) and not OUTPUT.search(
-            name
-        ):
+        elif is_setting and not OUTPUT.search(name):
             parts.append(f"{name}=#{digest(value)}")
     return f"{type(callback).__name__}({', '.join(parts)})"
 
@@ -110,8 +107,8 @@ def _outline(value: Any, callers: tuple[FunctionType, ...]) -> Any:
         return [inner(part) for part in value]
     if isinstance(value, set | frozenset):
         return sorted(repr(inner(part)) for part in value)
-    if dataclasses.is_dataclass(value):
-        return inner([type(value), {x.name: getattr(value, x.name) for x in dataclasses.fields(value)}])
+    if is_dataclass(value):
+        return inner([type(value), {x.name: getattr(value, x.name) for x in fields(value)}])
     if isinstance(value, Namespace | SimpleNamespace):
         return inner(vars(value))
     if hasattr(type(value), "__array__"):  # a tensor's pickle has its address in it

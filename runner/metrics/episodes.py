@@ -22,7 +22,7 @@ def _library(array: Array) -> Any:
 
 
 def by_agent(column: torch.Tensor, agents: Sequence[str], to_host: bool = False) -> Array:
-    """A batch's `[rows, time]` or `[rows, time, 1]` entry as `[envs, agents, time]`; numpy on the host."""
+    """A batch's `[envs * agents, time(, 1)]` entry as `[envs, agents, time]`; numpy on the host."""
     array = column.numpy(force=True) if to_host or column.is_cpu else column
     return array.reshape(-1, len(agents) or 1, array.shape[1])
 

@@ -1,4 +1,4 @@
-"""What training's batches have shown since the last row. A device sums its own, and is read once a row."""
+"""The metrics of training's batches since the last log entry. A device sums its own until then."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -135,7 +135,7 @@ class ExperienceMetrics:
         return totals
 
     def means(self, totals: Totals) -> dict[str, float]:
-        """The metrics of a row."""
+        """The metrics of a log entry."""
         row = {name: total / count for name, (total, count) in totals.items()}
         self._had_success |= bool(row.pop(f"train/{FLAGGED}", False))
         if DROPPED in row:

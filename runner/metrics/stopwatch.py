@@ -23,7 +23,7 @@ class Stopwatch:
         self.now = perf_counter()  # as of the last lap
 
     def lap(self, phase: str) -> float:
-        """Books the time since the last lap to `phase`."""
+        """Adds the time since the last lap to `phase`."""
         before, self.now = self.now, perf_counter()
         self.seconds[phase] += self.now - before
         return self.now - before

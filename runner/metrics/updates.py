@@ -1,4 +1,4 @@
-"""The algorithm's metrics since the last row. Those on a device stay there until a row needs them."""
+"""The algorithm's metrics since the last log entry. Those on a device stay there until the next."""
 
 import math
 from collections import defaultdict

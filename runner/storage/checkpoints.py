@@ -92,7 +92,7 @@ class Checkpoints:
         return None
 
     def set_aside_after(self, frames: int) -> None:
-        """Newer checkpoints than the one resumed from are damaged, and must not crowd out good ones."""
+        """Newer checkpoints than the one resumed from are damaged, and must not count towards `keep`."""
         for path in self.newest_first():
             if int(path.name.removeprefix("frames-")) > frames:
                 aside = path.with_name(f"damaged-{path.name}")

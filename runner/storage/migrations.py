@@ -3,8 +3,6 @@
 They go by the live module and not by names alone, as a user's own module may have tensors of the same names.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

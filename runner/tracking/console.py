@@ -1,7 +1,5 @@
 """What a run shows on standard output: its progress, and a closing summary."""
 
-from __future__ import annotations
-
 import html
 import logging
 import multiprocessing

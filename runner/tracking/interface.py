@@ -1,7 +1,5 @@
 """All that the training loop knows about a logger."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +15,7 @@ class RunInfo:
     total_frames: int
     start_frames: int = 0  # the checkpoint's frames when the run resumes
     request_stop: Callable[[], None] | None = None  # has the run save and stop; any thread may call it
-    logged_frames: int | None = None  # of the last row before that checkpoint; None: `start_frames`
+    logged_frames: int | None = None  # of that checkpoint's last log entry; None: `start_frames`
     unwritten_rows: Sequence[str] = ()  # lines of metrics.jsonl that only that checkpoint has
 
 

@@ -1,8 +1,7 @@
 """A run's loggers as one, in which none can end the run or silence another."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class Loggers:
-    """The first shows progress, and also hears of it between rows. One that fails still gets the next row."""
+    """The first also shows progress between log entries. One that fails still gets the next entry."""
 
     def __init__(self, loggers: Sequence[Logger]) -> None:
         self._loggers = loggers
@@ -25,28 +24,22 @@ class Loggers:
         return [row for each in self._loggers if isinstance(each, MetricsFile) for row in each.unwritten_rows]
 
     def show_progress(self, row: Mapping[str, float]) -> None:
-        for logger in self._loggers[:1]:
-            with self._guard(logger):
-                logger.log(row)
+        self._tell(self._loggers[:1], "log", row)
 
     def log(self, row: Mapping[str, float | Path]) -> None:
-        for logger in self._loggers:
-            with self._guard(logger):
-                logger.log(row)
+        self._tell(self._loggers, "log", row)
 
     def close(self, summary: Mapping[str, Any]) -> None:
         self._warned_of.clear()
-        for logger in reversed(self._loggers):
-            with self._guard(logger):
-                logger.close(summary)
+        self._tell(reversed(self._loggers), "close", summary)
 
-    @contextmanager
-    def _guard(self, logger: Logger) -> Iterator[None]:
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            if id(logger) not in self._warned_of:
-                self._warned_of.add(id(logger))
-                cause = error if isinstance(error, OSError) else repr(error)
-                log.warning("The logger %s failed, which stops nothing: %s", type(logger).__name__, cause)
-                log.warning("Its traceback:", exc_info=error, extra=FILE_ONLY)
+    def _tell(self, loggers: Iterable[Logger], method: str, content: Mapping[str, Any]) -> None:
+        for logger in loggers:
+            try:
+                getattr(logger, method)(content)
+            except (Exception, SystemExit) as error:
+                if id(logger) not in self._warned_of:
+                    self._warned_of.add(id(logger))
+                    cause = error if isinstance(error, OSError) else repr(error)
+                    log.warning("The logger %s failed, which stops nothing: %s", type(logger).__name__, cause)
+                    log.warning("Its traceback:", exc_info=error, extra=FILE_ONLY)

@@ -1,7 +1,5 @@
 """A run's metrics.jsonl: one JSON object per line, each with `frames`."""
 
-from __future__ import annotations
-
 import json
 import math
 import os
@@ -16,7 +14,7 @@ from runner.tracking.interface import RunInfo
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The rows that a run has written so far, without any line that a crash tore."""
+    """The log entries that a run has written so far, without any line that a crash left incomplete."""
     path = folder / METRICS
     if not path.exists():
         return []
@@ -32,7 +30,7 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 
 
 def rows_before_resume(run: RunInfo) -> list[dict[str, Any]]:
-    """The rows that the checkpoint accounts for. The run is about to produce the later ones again."""
+    """The log entries up to the checkpoint. The run is about to produce the later ones again."""
     last = run.start_frames if run.logged_frames is None else run.logged_frames
     rows = [row for row in read_metrics(run.folder) if row["frames"] <= last] if last else []
     written = rows[-1]["frames"] if rows else 0
@@ -40,7 +38,7 @@ def rows_before_resume(run: RunInfo) -> list[dict[str, Any]]:
 
 
 class MetricsFile:
-    """Appends each row at once, so that a killed run loses none. NaN and infinity are written as null.
+    """Appends each log entry at once, so that a killed run loses none. NaN and infinity are written as null.
 
     What a full disk refuses is kept in `unwritten_rows`, for checkpoints, and written when there is room.
     """

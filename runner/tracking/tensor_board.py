@@ -1,7 +1,5 @@
 """Writes a run's config, metrics, videos and summary as TensorBoard's events."""
 
-from __future__ import annotations
-
 import io
 import json
 import logging

@@ -1,7 +1,5 @@
 """Quantities as people read them, for the console and the report. An unknown one is a dash."""
 
-from __future__ import annotations
-
 import math
 
 UNKNOWN = "-"

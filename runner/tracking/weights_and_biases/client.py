@@ -1,7 +1,5 @@
 """The W&B client, set up so that it never prompts, waits without end or calls anything but its server."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

@@ -1,11 +1,10 @@
 """The file in a run's folder that says which W&B runs hold its history."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 from collectors.runtime.files import write_whole
 
@@ -23,7 +22,7 @@ class Link:
     format_version: int = 1
 
     @classmethod
-    def read(cls, folder: Path) -> Link | None:
+    def read(cls, folder: Path) -> Self | None:
         """None if the run never used W&B, or a crash damaged the file."""
         try:
             stored = json.loads((folder / FILE_NAME).read_bytes())

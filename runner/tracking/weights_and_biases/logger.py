@@ -226,7 +226,7 @@ def _short_enough(group: str) -> str:
 
 
 def _log_row(remote: Run, row: Mapping[str, Any]) -> None:
-    # Rows with the same step merge, so an evaluation does not double the frames of the row before it.
+    # Entries with the same step merge, so an evaluation does not repeat the frames of the entry before it.
     remote.log({name: _as_media(value) for name, value in row.items()}, step=int(row["frames"]))
 
 

@@ -1,7 +1,5 @@
 """Publishes a comparison of runs as a W&B Report."""
 
-from __future__ import annotations
-
 import logging
 import re
 import shlex
@@ -57,11 +55,8 @@ def publish_report(title: str, sections: Sequence[Section]) -> str:
         entity = first.entity or wandb.Api().default_entity
         blocks: list[Any] = []
         for section in sections:
-            blocks += [
-                wr.H2(section.heading),
-                wr.P(section.text),
-                wr.OrderedList(list(section.numbered_lines)),
-            ]
+            lines = wr.OrderedList(list(section.numbered_lines))
+            blocks += [wr.H2(section.heading), wr.P(section.text), lines]
             run_sets = [
                 _run_set(name, members, first)
                 for name, runs in section.run_sets.items()

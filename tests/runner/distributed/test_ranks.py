@@ -195,7 +195,7 @@ def test_a_killed_rank_is_named_and_the_run_resumes(ranks, tmp_path):
 @pytest.mark.parametrize(
     ("scenario", "message"),
     [
-        ("uneven", "collector.num_envs=3 cannot be shared evenly among 2 learners; use 2 or 4"),
+        ("uneven", "collector.num_envs=3 is not a multiple of learners=2; use 2 or 4"),
         ("record", "2 learners cannot record into one dataset"),
         ("two_commands", "seed=1 (the run has 0)"),
         ("drift", "Drifting's memory.typical differs between ranks 0 and 1"),
