@@ -17,6 +17,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 import runner
 from benchmarks.page import ROOT, record, store
@@ -176,6 +177,7 @@ def main() -> int:
         return 0
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {', '.join(sorted(unknown))}; use any of {', '.join(PARTS)}")
+    torch.set_num_threads(1)
     results = {}
     for part in arguments.parts:
         with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
