@@ -63,8 +63,8 @@ PUBLISHED = {
 SUITES = {
     # The standard suites
     "sac_dmc": Row(
-        "SAC (128-128), DeepMind Control cartpole-swingup, 100k simulator steps",
-        "algo=sac env=dmc env.id=cartpole-swingup total_frames=50000 algo.hidden=[128,128] eval.episodes=20",
+        "SAC, DeepMind Control cartpole-swingup, 100k simulator steps",
+        "algo=sac env=dmc env.id=cartpole-swingup total_frames=50000 eval.episodes=20",
         840,
         published="860",
     ),

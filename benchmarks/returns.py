@@ -3,6 +3,7 @@
     python -m benchmarks.returns                  # each algorithm on a small task, three seeds
     python -m benchmarks.returns published        # long runs, versus published returns
     python -m benchmarks.returns sac cql --seeds 0
+    python -m benchmarks.returns td7_hopper --seeds 1 2 --add   # beside the seeds that are stored
     python -m benchmarks.returns --tables         # from the stored returns to the docs
 
 Each row is stored as soon as its seeds are done.
@@ -43,7 +44,20 @@ def train(name: str, seed: int, scratch: Path, extra: list[str]) -> dict[str, fl
     }
 
 
-def summarise(row: Row, seeds: list[int], runs: list[dict[str, float]], extra: list[str]) -> dict[str, Any]:
+def stored_runs(name: str, extra: list[str]) -> dict[int, dict[str, float]]:
+    """What is stored of a row's seeds. Each gets the row's median frames and times."""
+    row, stored = ROWS[name], json.loads(STORE.read_text()).get(name)
+    if stored is None:
+        return {}
+    if stored["overrides"] != [*row.overrides.split(), *extra]:
+        raise SystemExit(f"{name} is stored with {' '.join(stored['overrides'])}; run it without --add")
+    pairs = zip(stored["seeds"], stored["returns"], strict=True)
+    return {seed: stored | {row.metric: value} for seed, value in pairs}
+
+
+def summarise(row: Row, by_seed: dict[int, dict[str, float]], extra: list[str]) -> dict[str, Any]:
+    seeds = sorted(by_seed)
+    runs = [by_seed[seed] for seed in seeds]
     returns = [run[row.metric] for run in runs]
     median, target = statistics.median(returns), row.target
     if isinstance(target, str):
@@ -90,6 +104,7 @@ def main() -> int:
     parser.add_argument(
         "--override", action="append", default=[], help="for each run, e.g. total_frames=100000"
     )
+    parser.add_argument("--add", action="store_true", help="keep a row's other stored seeds")
     parser.add_argument("--print-only", action="store_true", help="store nothing")
     parser.add_argument("--tables", action="store_true", help="train nothing, and write the docs' tables")
     arguments = parser.parse_args()
@@ -101,6 +116,7 @@ def main() -> int:
         parser.error(f"there is no row {', '.join(sorted(unknown))}; use any of {', '.join([*SETS, *ROWS])}")
     chosen |= {"sac"} if any(ROWS[name].offline for name in chosen) else set()
     names, seeds, results = [name for name in ROWS if name in chosen], arguments.seeds, {}
+    kept = {name: stored_runs(name, arguments.override) if arguments.add else {} for name in names}
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.jobs) as pool:
         jobs = {}
@@ -115,8 +131,8 @@ def main() -> int:
                 jobs[name, seed] = pool.submit(job, name, seed)
         try:
             for name in names:
-                runs = [jobs[name, seed].result() for seed in seeds]
-                results[name] = summarise(ROWS[name], seeds, runs, arguments.override)
+                runs = kept[name] | {seed: jobs[name, seed].result() for seed in seeds}
+                results[name] = summarise(ROWS[name], runs, arguments.override)
                 if not arguments.print_only:
                     store(STORE, name, results[name])
                 print(table({name: results[name]}).splitlines()[-1], file=sys.stderr, flush=True)
