@@ -48,8 +48,8 @@ class TD7(OffPolicy):
         sizes = scale.size, settings.embedding_size
         self.embeddings = Embeddings(replace(plan, actor_hidden=None), *sizes).to(device)
         # The actor and the critics use embeddings that stand still, and their targets the ones before.
-        self.fixed: Any = Target(self.embeddings)
-        self.fixed_target: Any = Target(self.fixed.copy)
+        self.fixed = Target(self.embeddings)
+        self.fixed_target = Target(self.fixed.copy)
         actor = EmbeddingActor(replace(plan, activation=settings.actor_activation), *sizes)
         self.policy = EmbeddingPolicy(
             plan,

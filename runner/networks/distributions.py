@@ -267,4 +267,6 @@ def build_distribution(space: gym.Space, initial_std: float, tanh_mean: bool = F
         return MultiCategorical(space)
     if isinstance(space, gym.spaces.MultiBinary):
         return Bernoulli(space)
-    return (Gaussian if isinstance(space, gym.spaces.Box) else Joint)(space, initial_std, tanh_mean)
+    if isinstance(space, gym.spaces.Box):
+        return Gaussian(space, initial_std, tanh_mean)
+    return Joint(space, initial_std, tanh_mean)

@@ -81,12 +81,8 @@ def read_source(key: str, source: Path) -> tuple[Path, dict[str, Any], dict[str,
             raise InputError(f"{key}={source} has saved no checkpoint; name a run that has")
         path, state = newest
     kept = "algorithm", "wrapper_", "spaces", "simulator", "frames", "evaluation"
-    folder = run_folder_of(source)
-    return (
-        path,
-        {name: x for name, x in state.items() if name.startswith(kept)},
-        folder and saved.read_config(folder),
-    )
+    config = saved.read_config(folder) if (folder := run_folder_of(source)) else None
+    return path, {name: x for name, x in state.items() if name.startswith(kept)}, config
 
 
 def _load(agent: Agent, state: dict[str, Any], differing: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import gymnasium as gym
 import torch
@@ -152,7 +152,7 @@ class OffPolicy(Learner):
     `learn` is captured if the class says `capturable = True`.
     """
 
-    unread_by_graphs = ("_frames_learned", "_updates_taken")
+    unread_by_graphs: ClassVar[tuple[str, ...]] = ("_frames_learned", "_updates_taken")
     demonstrations: ReplayBuffer | None = None  # of `dataset=`, for an algorithm that also collects
 
     def __init__(self, setup: Setup, settings: Any) -> None:

@@ -15,7 +15,7 @@ class Target(nn.Module):
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        self.copy = copy.deepcopy(network).requires_grad_(False)
+        self.copy: Any = copy.deepcopy(network).requires_grad_(False)
         self.weights = list(self.copy.parameters()), list(network.parameters())
         self.statistics = list(zip(self.copy.buffers(), network.buffers(), strict=True))
 

@@ -43,10 +43,10 @@ def test_the_preset_follows_the_task(compose, own, overrides, minibatch):
     [
         ("algo=ppo", 16),
         ("algo=ppo collector.frames_per_batch=1000", 10),
-        ("algo=sac", 8),
+        ("algo=sac collector.preferred_envs=8", 8),
         ("algo=sac collector.num_envs=32", 32),
         ("algo=sac collector=multisync collector.num_workers=16", 16),
-        ("algo=td3 collector=multisync collector.num_workers=3 collector.frames_per_batch=96", 6),
+        ("algo=ppo collector=multisync collector.num_workers=3 collector.frames_per_batch=96", 12),
         ("algo=td3 collector=multiasync collector.num_workers=3", 3),
     ],
 )
