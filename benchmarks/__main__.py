@@ -37,7 +37,7 @@ def measure(name: str, record: bool) -> None:
     module, results = importlib.import_module(f"benchmarks.{name}"), []
     own_head = getattr(module, "HEAD", None)  # then it gives the rows of a table of its own, and no ratios
     for result in module.run():
-        print(result if own_head else page.row(result), flush=True)
+        print(result if own_head else page.row(result) + page.verdict(result), flush=True)
         results.append(result)
     if record and own_head:
         page.record(name, [own_head, *results])

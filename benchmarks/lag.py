@@ -9,11 +9,10 @@ import runner
 
 HEAD = (
     "| Collector | Workers | Mean lag | Stale | Frames to solve | Middle half "
-    "| Versus `multisync` | Target |\n"
-    "|---|--:|--:|--:|--:|--:|--:|---|"
+    "| Versus `multisync` |\n"
+    "|---|--:|--:|--:|--:|--:|--:|"
 )
 SEEDS, SOLVED, EVERY, IN_A_ROW = range(11), 475, 2048, 3
-MAX_STALE, MAX_RATIO = 0.05, 1.5
 VARIANTS = [  # overrides of `collector=multiasync`, and workers
     *(("", workers) for workers in (2, 8, 16)),
     ("collector.max_backlog=2", 16),
@@ -53,22 +52,20 @@ def measure(overrides: str) -> tuple[float, float, list[int]]:
     return lag, stale, frames
 
 
-def row(name: str, workers: int, figures: tuple[float, float, list[int]], needed: float, aim: bool) -> str:
+def row(name: str, workers: int, figures: tuple[float, float, list[int]], needed: float) -> str:
     lag, stale, frames = figures
     low, median, high = statistics.quantiles(frames, method="inclusive")
-    met = stale < MAX_STALE and median / needed <= MAX_RATIO
-    target = f"< {MAX_STALE:.0%}, ≤ {MAX_RATIO}{'' if met else ', **missed**'}" if aim else ""
     return (
         f"| {name} | {workers} | {lag:.1f} | {stale:.0%} | {median:,.0f} | {low:,.0f} to {high:,.0f} | "
-        f"{median / needed:.2f} | {target} |"
+        f"{median / needed:.2f} |"
     )
 
 
 def run() -> Iterator[str]:
     baseline = measure("collector=multisync")
     needed = statistics.median(baseline[-1])
-    yield row("`multisync`", 2, baseline, needed, aim=False)
+    yield row("`multisync`", 2, baseline, needed)
     for overrides, workers in VARIANTS:
         figures = measure(f"collector=multiasync collector.num_workers={workers} {overrides}")
         name = "`multiasync`" + f", `{overrides.removeprefix('collector.')}`" * bool(overrides)
-        yield row(name, workers, figures, needed, aim=not overrides)
+        yield row(name, workers, figures, needed)

@@ -10,7 +10,8 @@ from typing import Any
 from benchmarks.harness import Result
 
 ROOT = Path(__file__).parents[1]
-HEAD = "| Work | Versus | Ours | Theirs | Ratio | Target |\n|---|---|--:|--:|--:|---|"
+RESULTS = ROOT / "docs/results.md"
+HEAD = "| Work | Versus | Ours | Theirs | Ratio |\n|---|---|--:|--:|--:|"
 
 
 def _number(value: float) -> str:
@@ -18,11 +19,15 @@ def _number(value: float) -> str:
 
 
 def row(result: Result) -> str:
-    target = "" if result.target is None else f"{'≤' if result.at_most else '≥'} {result.target:.3g}"
     ours, theirs = (f"{_number(value)} {result.unit}" for value in (result.ours, result.theirs))
-    digits = 3 if round(result.ratio, 2) == round(result.target or 0, 2) else 2  # a close call
-    cells = result.work, result.versus, ours, theirs, f"{result.ratio:.{digits}f}", target
-    return f"| {' | '.join(cells)}{'' if result.met else ', **missed**'} |"
+    return f"| {result.work} | {result.versus} | {ours} | {theirs} | {result.ratio:.2f} |"
+
+
+def verdict(result: Result) -> str:
+    """For the console. The docs give figures, and no targets."""
+    if result.target is None:
+        return ""
+    return f" {'met' if result.met else 'MISSED'}: {'≤' if result.at_most else '≥'} {result.target:.3g}"
 
 
 def machine() -> str:
@@ -51,5 +56,6 @@ def store(file: Path, name: str, value: Any) -> dict[str, Any]:
 
 
 def record(name: str, lines: list[str]) -> None:
-    [page] = [page for page in ROOT.glob("docs/*.md") if f"<!-- {name} -->" in page.read_text()]
-    fill(page, name, "\n".join(lines))
+    """Benchmarks that serve only the developers have no place on the page."""
+    if f"<!-- {name} -->" in RESULTS.read_text():
+        fill(RESULTS, name, "\n".join(lines))

@@ -28,41 +28,39 @@ _SMALLEST_FRAME_BYTES = 32
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """docs/collectors.md says what each one means."""
-
-    frames_per_batch: int
-    total_frames: int = -1
-    num_envs: int | None = None
-    seed: int | None = None
-    weights: str = "auto"
-    policy_factory: Callable[[], Any] | None = None
-    trust_policy: bool | None = None
-    policy_state: Mapping[Any, torch.Tensor] | None = None
-    device: DeviceLike | None = None
-    policy_device: DeviceLike | Sequence[DeviceLike] | None = None
-    env_device: DeviceLike | None = None
-    storing_device: DeviceLike | None = None
-    replay_buffer: ReplayBuffer | None = None
-    info_keys: Sequence[str] | Mapping[str, Any] = ()
-    record_success: bool | Literal["every_step"] = False
-    non_finite: str = "error"
-    init_random_frames: int = 0
-    max_frames_per_traj: int | None = None
-    reset_at_each_iter: bool = False
-    exploration_type: str | InteractionType = "random"
-    postproc: Callable[[TensorDict], TensorDict] | None = None
-    observer: Callable[[TensorDict], object] | None = None
-    update_at_each_batch: bool = False
-    overlap: bool = False
-    compile_policy: bool | Mapping[str, Any] = False
-    cudagraph_policy: bool | str = False
+    frames_per_batch: int  # it must be a multiple of the envs in a batch
+    total_frames: int = -1  # rounded up to whole batches; -1 is endless
+    num_envs: int | None = None  # in all; by default one for each worker
+    seed: int | None = None  # of the envs and the policy's sampling; your random state is untouched
+    weights: str = "auto"  # how weights reach the workers
+    policy_factory: Callable[[], Any] | None = None  # builds an unpicklable policy where it runs
+    trust_policy: bool | None = None  # call the policy with a TensorDict, as it is
+    policy_state: Mapping[Any, torch.Tensor] | None = None  # a recurrent policy's first state
+    device: DeviceLike | None = None  # the default of the next three
+    policy_device: DeviceLike | Sequence[DeviceLike] | None = None  # or a list, one for each worker
+    env_device: DeviceLike | None = None  # checks where a tensor env is, and does not move it
+    storing_device: DeviceLike | None = None  # where batches are delivered
+    replay_buffer: ReplayBuffer | None = None  # it gets every batch, before postproc
+    info_keys: Sequence[str] | Mapping[str, Any] = ()  # names, or each with its value when missing
+    record_success: bool | Literal["every_step"] = False  # record is_success at episodes' ends
+    non_finite: str = "error"  # error, drop or warn
+    init_random_frames: int = 0  # act at random for this long, in whole batches
+    max_frames_per_traj: int | None = None  # truncate episodes
+    reset_at_each_iter: bool = False  # each batch starts new episodes
+    exploration_type: str | InteractionType = "random"  # tensordict's interaction type
+    postproc: Callable[[TensorDict], TensorDict] | None = None  # applied to each batch
+    observer: Callable[[TensorDict], object] | None = None  # sees each batch before it is transferred
+    update_at_each_batch: bool = False  # publish the weights before each batch
+    overlap: bool = False  # collect the next batch while you train
+    compile_policy: bool | Mapping[str, Any] = False  # true, or torch.compile's arguments
+    cudagraph_policy: bool | str = False  # true, or a mode of graphs
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Options:
         known = [field.name for field in fields(cls)]
         if unknown := [name for name in keywords if name not in known]:
             close = difflib.get_close_matches(unknown[0], known, n=1, cutoff=0.8)
-            remedy = f"did you mean {close[0]}?" if close else "docs/collectors.md lists its arguments"
+            remedy = f"did you mean {close[0]}?" if close else "docs/reference.md lists its arguments"
             raise InputTypeError(f"this collector has no argument {unknown[0]}; {remedy}")
         return cls(**keywords)
 

@@ -10,9 +10,9 @@ defaults:
   - experiment: null
   - application
 
-name: null  # null: made from what varies in a sweep, or from the algorithm, env and seed
-seed: 0
-total_frames: 100000
+name: null  # null: from what varies in a sweep, or from the algorithm, env and seed
+seed: 0  # of the networks, the envs and evaluation
+total_frames: 100000  # the agent's steps in all envs; offline, updates
 device: auto  # the learner's: auto, or any torch device
 policy_device: null  # where the policy acts: a device, or a list with one per worker
 threads: null  # the learner's; null: one, or for wide networks the cores that the run has to itself
@@ -22,8 +22,8 @@ precision: float32  # or tf32 or bfloat16
 resume: null  # a run folder to resume
 init_from: null  # a run folder or a checkpoint, whose networks and normalisers start this new run
 record: null  # a folder to write the collected transitions to
-dataset: null  # for offline algorithms: a recorded folder, or a local Minari dataset
-callbacks: []  # each is {_target_: my_module.MyCallback, its_argument: value}
+dataset: null  # a recorded folder, or a local Minari dataset
+callbacks: []  # each is `{_target_: my_module.MyCallback, its_argument: value}`
 learner_timeout: 600  # under torchrun: seconds that a learner may keep the others waiting
 log_every_frames: null  # null: a hundredth of the run, and at most 20,000
 
@@ -31,14 +31,14 @@ collector:
   num_workers: 2  # or auto, for the cores that this process may use; the single collector has none
   num_envs: null  # in all; null: by preferred_envs
   preferred_envs: 1  # the most envs, up to this, that fit the workers and the batch; at least one per worker
-  frames_per_batch: 2048
-  max_frames_per_traj: null
-  reset_at_each_iter: false
+  frames_per_batch: 2048  # between two updates, from all envs
+  max_frames_per_traj: null  # a time limit for episodes
+  reset_at_each_iter: false  # each batch starts new episodes
   overlap: false  # synchronous collection: collect the next batch during the update, from the weights before it
-  compile_policy: false
+  compile_policy: false  # true: torch.compile the acting policy
   cudagraph_policy: false  # true: capture acting even if the policy's class has not opted in
   timeout: null  # seconds that a worker may go without progress; null: the collector's default
-  max_restarts: 0
+  max_restarts: 0  # failed workers to replace
   start_method: null  # forkserver or spawn; null: the collector's default
   max_backlog: 1  # asynchronous collection: batches that a worker may be ahead of the learner
   batch_from: auto  # asynchronous collection: all_workers, one_worker, or auto (all for on-policy algorithms)
@@ -47,18 +47,18 @@ collector:
   resources: {}  # Ray: what each actor reserves
 
 env:
-  backend: separate  # separate, sync, async, native, envpool, ale, jax, rsl_rl, pettingzoo or module:Class
+  backend: separate  # how envs are made and stepped, or module:Class
   suite: null  # dmc, minatar, minigrid or popgym: `id` is then the short name of one of its tasks
   autoreset: same_step  # for the sync and async backends: same_step, next_step or disabled
-  kwargs: {}
-  wrappers: []  # each is {_target_: a.Wrapper, its_argument: value}
+  kwargs: {}  # arguments of the env
+  wrappers: []  # each is `{_target_: a.Wrapper, its_argument: value}`
   action_repeat: 1  # the env's steps for which each action is held; together they are one frame
-  action_bound: null  # for unbounded actions, which SAC and TD3 cannot take: they end at this and its negative
-  action_mask: null  # what marks the legal actions: an entry of the observation, else of `info`, else a method of the env
+  action_bound: null  # for unbounded actions, which SAC and TD3 cannot take: their limit
+  action_mask: null  # what marks the legal actions: an entry of the observation or of `info`, or a method
   state: false  # PettingZoo: the critic also sees the env's state(), and the actor does not
   non_finite: error  # a NaN or infinite observation or reward: error, drop (leave the step out) or warn (use it)
   stagger: false  # rsl_rl: training's first episodes start at random ages, so that time-outs are spread out
-  grid: auto  # what arrays of [height, width] hold: picture, codes or auto (by dtype and bounds); null: uint8 is a picture, the rest numbers
+  grid: auto  # what 2D arrays hold: picture, codes or auto; null: uint8 is a picture, the rest numbers
   image_stacks: true  # a uint8 [frames, height, width, channels] observation goes to a CNN; false: to an MLP
   info_keys: []  # entries of `info` to record; their means are logged
 
@@ -70,10 +70,10 @@ eval:
   deterministic: true  # false: sample actions, as in training
   target_return: null  # the run finishes at the first evaluation that reaches it
   opponent: random  # who plays the other side of a turn-based game: random, or a run folder
-  env:  # laid over `env` for evaluation
-    id: null
-    kwargs: {}
-    wrappers: null
+  env:  # overrides `env` for evaluation
+    id: null  # another env to be scored on
+    kwargs: {}  # these override env.kwargs
+    wrappers: null  # null: those of training
 
 checkpoint:
   every_frames: null  # null: about once a minute, less often where saving is slow; 0: only at the end

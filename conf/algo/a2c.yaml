@@ -4,7 +4,7 @@ algo:
   lr: 7.0e-4
   actor_lr: null
   critic_lr: null
-  critic_warmup_frames: null  # after init_from with a new critic: how long the actor waits; null: by the run's size
+  critic_warmup_frames: null
   lr_schedule: constant
   optimizer: rmsprop
   betas: null
@@ -27,12 +27,12 @@ algo:
   norm: null
   activation: tanh
   initial_std: 1.0
-  tanh_mean: false  # true: a tanh keeps the mean of bounded actions inside the bounds, as in a clone
+  tanh_mean: false
   recurrent: null
   recurrent_size: 64
   actor_observations: null
   critic_observations: null
-  encoder: auto  # for pictures and grids: auto, mlp or cnn
+  encoder: auto
   network:
     _target_: null
 

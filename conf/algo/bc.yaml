@@ -17,7 +17,7 @@ algo:
   initial_std: 0.3  # of continuous actions, in half-widths of their range; it is not learned
   tanh_mean: true  # a tanh keeps the mean of bounded actions inside the bounds, so that SAC and TD3 can take it over
   actor_observations: null
-  encoder: auto  # for pictures and grids: auto, mlp or cnn
+  encoder: auto
   network:
     _target_: null
   replay:

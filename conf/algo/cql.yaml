@@ -5,7 +5,7 @@ algo:
   lr: 3.0e-4
   actor_lr: null
   critic_lr: null
-  critic_warmup_frames: null  # after init_from with a new critic: how long the actor waits; null: by the run's size
+  critic_warmup_frames: null
   lr_schedule: constant
   betas: null
   weight_decay: 0.0
@@ -14,8 +14,8 @@ algo:
   n_step: 1
   tau: 0.005
   minibatch_size: 256
-  conservative_weight: 5.0
-  sampled_actions: 10
+  conservative_weight: 5.0  # of the penalty on unseen actions
+  sampled_actions: 10  # for that penalty, of each kind
   initial_alpha: 1.0
   learn_alpha: true
   target_entropy: null
@@ -30,7 +30,7 @@ algo:
   activation: relu
   actor_observations: null
   critic_observations: null
-  encoder: auto  # for pictures and grids: auto, mlp or cnn
+  encoder: auto
   network:
     _target_: null
   replay:

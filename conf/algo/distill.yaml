@@ -20,7 +20,7 @@ algo:
   recurrent: null
   recurrent_size: 64
   actor_observations: null
-  encoder: auto  # for pictures and grids: auto, mlp or cnn
+  encoder: auto
   network:
     _target_: null
 

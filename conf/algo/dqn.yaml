@@ -12,13 +12,13 @@ algo:
   minibatch_size: 64
   init_random_frames: 1024
   updates_per_frame: 0.25
-  dataset_fraction: 0.5  # with dataset=: the share of each minibatch that is demonstrations
-  double: true
-  dueling: false
-  target_update_interval: 256
-  epsilon_start: 1.0
-  epsilon_end: 0.05
-  epsilon_frames: 20_000
+  dataset_fraction: 0.5
+  double: true  # the online network chooses the target's action
+  dueling: false  # separate heads for value and advantage
+  target_update_interval: 256  # updates between two copies to the target networks
+  epsilon_start: 1.0  # the exploration rate at first
+  epsilon_end: 0.05  # and at last
+  epsilon_frames: 20_000  # the frames over which it falls
   normalize_observations: false
   reward_scale: 1.0
   clip_reward: false
@@ -26,7 +26,7 @@ algo:
   residual: false
   norm: null
   activation: relu
-  encoder: auto  # for pictures and grids: auto, mlp or cnn
+  encoder: auto
   network:
     _target_: null
   replay:
@@ -36,9 +36,9 @@ algo:
     beta: 0.4
     frame_stack: 1
     on_disk: false
-    on_device: true  # for an env whose tensors are on the learner's device
-    hindsight: null  # for a goal env: future or final
-    hindsight_fraction: 0.8  # of the samples, which get a goal that their episode achieved
+    on_device: true
+    hindsight: null
+    hindsight_fraction: 0.8
 
 total_frames: 200_000
 collector:

@@ -4,7 +4,7 @@ algo:
   lr: 3.0e-4
   actor_lr: null
   critic_lr: null
-  critic_warmup_frames: null  # after init_from with a new critic: how long the actor waits; null: by the run's size
+  critic_warmup_frames: null
   lr_schedule: cosine_to_half
   betas: null
   weight_decay: 0.0
@@ -15,7 +15,7 @@ algo:
   minibatch_size: 512
   init_random_frames: 10_000
   updates_per_frame: 1.0
-  dataset_fraction: 0.5  # with dataset=: the share of each minibatch that is demonstrations
+  dataset_fraction: 0.5
   policy_delay: 2
   initial_alpha: 0.01
   learn_alpha: true
@@ -37,7 +37,7 @@ algo:
   activation: relu
   actor_observations: null
   critic_observations: null
-  encoder: auto  # for pictures and grids: auto, mlp or cnn
+  encoder: auto
   network:
     _target_: null
   replay:
@@ -47,9 +47,9 @@ algo:
     beta: 0.4
     frame_stack: 1
     on_disk: false
-    on_device: true  # for an env whose tensors are on the learner's device
-    hindsight: null  # for a goal env: future or final
-    hindsight_fraction: 0.8  # of the samples, which get a goal that their episode achieved
+    on_device: true
+    hindsight: null
+    hindsight_fraction: 0.8
 
 total_frames: 1_000_000
 collector:

@@ -5,7 +5,7 @@ algo:
   lr: 3.0e-4
   actor_lr: null
   critic_lr: null
-  critic_warmup_frames: null  # after init_from with a new critic: how long the actor waits; null: by the run's size
+  critic_warmup_frames: null
   lr_schedule: constant
   betas: null
   weight_decay: 0.0
@@ -14,9 +14,9 @@ algo:
   n_step: 1
   tau: 0.005
   minibatch_size: 256
-  expectile: 0.7
-  inverse_temperature: 3.0
-  max_weight: 100.0
+  expectile: 0.7  # of the value's regression
+  inverse_temperature: 3.0  # of the advantage's weights
+  max_weight: 100.0  # the limit of those weights
   normalize_observations: true
   reward_scale: 1.0
   clip_reward: false
@@ -28,7 +28,7 @@ algo:
   activation: relu
   actor_observations: null
   critic_observations: null
-  encoder: auto  # for pictures and grids: auto, mlp or cnn
+  encoder: auto
   network:
     _target_: null
   replay:

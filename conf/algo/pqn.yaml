@@ -21,7 +21,7 @@ algo:
   residual: false
   norm: layer
   activation: relu
-  encoder: auto  # for pictures and grids: auto, mlp or cnn
+  encoder: auto
   network:
     _target_: null
 

@@ -4,7 +4,7 @@ algo:
   lr: 3.0e-4
   actor_lr: null
   critic_lr: null
-  critic_warmup_frames: null  # after init_from with a new critic: how long the actor waits; null: by the run's size
+  critic_warmup_frames: null
   lr_schedule: constant
   betas: null
   weight_decay: 0.0
@@ -15,11 +15,11 @@ algo:
   minibatch_size: 256
   init_random_frames: 5000
   updates_per_frame: 1.0
-  dataset_fraction: 0.5  # with dataset=: the share of each minibatch that is demonstrations
-  exploration_noise: 0.1
-  target_noise: 0.2
-  target_noise_clip: 0.5
-  policy_delay: 2
+  dataset_fraction: 0.5
+  exploration_noise: 0.1  # the standard deviation, where -1 to 1 spans the bounds
+  target_noise: 0.2  # the same for the target's action
+  target_noise_clip: 0.5  # the limit of that noise
+  policy_delay: 2  # updates of the critics for each of the actor
   normalize_observations: false
   reward_scale: 1.0
   clip_reward: false
@@ -31,7 +31,7 @@ algo:
   activation: relu
   actor_observations: null
   critic_observations: null
-  encoder: auto  # for pictures and grids: auto, mlp or cnn
+  encoder: auto
   network:
     _target_: null
   replay:
@@ -41,9 +41,9 @@ algo:
     beta: 0.4
     frame_stack: 1
     on_disk: false
-    on_device: true  # for an env whose tensors are on the learner's device
-    hindsight: null  # for a goal env: future or final
-    hindsight_fraction: 0.8  # of the samples, which get a goal that their episode achieved
+    on_device: true
+    hindsight: null
+    hindsight_fraction: 0.8
 
 total_frames: 1_000_000
 collector:

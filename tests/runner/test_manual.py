@@ -45,7 +45,7 @@ def test_the_readme_lists_every_page():
     assert listed == {path.name for path in ROOT.glob("docs/*.md")}
 
 
-@pytest.mark.parametrize("page", ["diagnostics.md", "from-stable-baselines3.md"])
+@pytest.mark.parametrize("page", ["diagnostics.md", "switching.md", "algorithms.md", "demonstrations.md"])
 def test_every_key_on_the_page_exists(page):
     def dotted(node, prefix=""):
         for name, value in node.items():
@@ -85,7 +85,7 @@ def test_every_metric_of_the_diagnostics_page_is_logged(train):
 def test_the_command_for_sb3s_ppo_has_its_defaults(command):
     from stable_baselines3 import PPO
 
-    [(_, line)] = BLOCK.findall(text_of("from-stable-baselines3.md"))
+    _, line = BLOCK.findall(text_of("switching.md"))[0]
     config = yaml.safe_load(command(*shlex.split(line.replace("\\\n", ""))[3:], "--cfg", "job").out)
     algo, collector, theirs = (
         config["algo"],

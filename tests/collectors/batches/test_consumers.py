@@ -57,11 +57,11 @@ def test_split_trajectories_pads_each_episode(env):
     assert torch.equal(split["collector", "mask"], split["observation"][..., 0] > 0)
 
 
-@pytest.mark.parametrize("page", ["collectors.md", "copies.md", "from-torchrl.md"])
+@pytest.mark.parametrize("page", ["collectors.md", "switching.md"])
 @pytest.mark.slow
 def test_the_examples_in_the_docs_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert any("assert" in block for block in blocks)
-    scope = {"__name__": "__main__"}
+    scope = {"__name__": "__main__", "value": lambda observation: observation[:, :1]}
     for block in blocks:
         exec(block, scope)
