@@ -4,6 +4,8 @@ With FIRST LAST FILE after those, it runs only until that window of its frames h
 """
 
 import importlib
+import json
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 import yaml
-from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback, StopTrainingOnRewardThreshold
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import configure
@@ -81,20 +83,32 @@ def main(package: str, folder: Path, config: dict[str, Any], window: Window | No
         env = VecNormalize(env, norm_reward=algo.get("normalize_rewards", False), gamma=algo["gamma"])
         scored = VecNormalize(scored, training=False, norm_reward=False)
     settings = arguments(name, config, count, env.action_space)
-    settings |= {"policy_kwargs": networks(package, name, algo), "device": "cpu", "seed": config["seed"]}
+    noise = {"log_std_init": math.log(algo["initial_std"])} if name == "PPO" else {}
+    settings |= {
+        "policy_kwargs": networks(package, name, algo) | noise,
+        "device": "cpu",
+        "seed": config["seed"],
+    }
     model = getattr(importlib.import_module(package), name)("MlpPolicy", env, **settings)
     model.set_logger(configure(str(folder), ["csv"]))
     if window:
         model.learn(frames, Timing(window, config["collector"]["frames_per_batch"]))
         return
-    every = max(frames // 10, 10_000)
+    every, target = (
+        config["eval"]["every_frames"] or max(frames // 10, 10_000),
+        config["eval"]["target_return"],
+    )
+    stop = None if target is None else StopTrainingOnRewardThreshold(target)
     scoring = EvalCallback(
-        scored, None, None, episodes, every // count, best_model_save_path=str(folder), verbose=0
+        scored, stop, None, episodes, every // count, best_model_save_path=str(folder), verbose=0
     )
     model.learn(frames, scoring)
-    if frames % every:
-        evaluate_policy(model, scored, episodes)
+    score = scoring.last_mean_reward
+    if frames % every and (target is None or score < target):
+        score, _ = evaluate_policy(model, scored, episodes)
     model.save(folder / "last")
+    summary = {"frames": model.num_timesteps, "eval/return_mean": float(score)}
+    (folder / "summary.json").write_text(json.dumps(summary))
 
 
 if __name__ == "__main__":
