@@ -29,7 +29,7 @@ def shortened(args):
     args = [re.sub(r"^seed=(0,1,2|range.*)", "seed=0,1", arg) for arg in args]
     args += ["hydra.sweeper.n_trials=2"] * ("hydra/sweeper=optuna" in args)
     args += ["logger=none"] * (not any(arg.startswith("logger") for arg in args))
-    return [*args, f"total_frames={typed[0] // 100 if typed else 1}", *SHORT]
+    return [*args, f"total_frames={typed[0] // 20 if typed else 1}", *SHORT]
 
 
 @pytest.mark.slow

@@ -54,7 +54,7 @@ def test_every_key_on_the_page_exists(page):
 
     files = [ROOT / "conf/config.yaml", *ROOT.glob("conf/algo/*.yaml")]
     keys = {key for path in files for key in dotted(yaml.safe_load(path.read_text()))}
-    named = set(re.findall(r"\b(?:algo|collector|eval)\.[\w.]*\w", text_of(page)))
+    named = set(re.findall(r"\b(?:algo|collector|eval)\.[\w.]*\w(?![\w(])", text_of(page)))
     assert named
     assert named <= keys
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,7 +13,8 @@ from runner.networks.replay_policies import BoundedPolicy
 from runner.networks.towers import Tower
 
 AUTO_STEPS, AUTO_SHARE = 3000, 0.2  # by default, so many optimiser steps, or at most that share of the run
-RELEASE = 3  # in lengths of the wait
+RELEASE, FADE = 3, 12  # of the rate and of the anchor, in lengths of the wait
+LAST_HOLD = 1e-3  # of the anchor's first weight
 
 
 class Anchor(nn.Module):
@@ -25,9 +25,10 @@ class Anchor(nn.Module):
         self.start, self.size, self.weight = Target(policy.actor), policy.scale.size, weight
         self.actor = policy.actor.forward  # not the module, which is the policy's to save
 
-    def forward(self, metrics: Mapping[str, Tensor], batch: Any, *_: Any) -> Tensor:
+    def forward(self, batch: Any, *_: Any) -> Tensor:
         now, then = (actor(batch.observation)[:, : self.size].tanh() for actor in (self.actor, self.start))
-        size_of_q = torch.as_tensor(metrics.get("loss/actor", 1.0)).detach().abs()
+        # Not from the critic, whose mean passes through 0 just as it begins to overestimate.
+        size_of_q = batch.reward.abs().mean() / (1 - batch.discount.mean()).clamp(min=1e-3)
         return self.weight * size_of_q * (now - then).square().mean()
 
 
@@ -36,7 +37,7 @@ class CriticWarmup:
 
     Its rate rises, slowly at first. So does a temperature's, which would run away while the policy's entropy
     cannot answer it. An actor that climbs Q would exploit the critic's errors, so it also has an `Anchor`,
-    which fades.
+    which fades by a constant factor: a weight that fell in a line would hold fast and then snap.
     """
 
     def __init__(self, algorithm: Any) -> None:
@@ -61,9 +62,10 @@ class CriticWarmup:
     def advance(self, frames: int) -> bool:
         """To the run's frames that have had their updates. Returns whether the warm-up is over."""
         learned, wait = max(0, frames - self._algorithm.init_random_frames), self.frames
-        released = min(max(0.0, learned / wait - 1) / RELEASE, 1.0) if wait else 1.0
+        since = max(0.0, learned / wait - 1) if wait else FADE
+        released, faded = min(since / RELEASE, 1.0), min(since / FADE, 1.0)
         self.factor.fill_(released**3)
-        self._hold.fill_(1 - released)
-        for descent in self._algorithm.descents if released == 1 else ():
+        self._hold.fill_(LAST_HOLD**faded)
+        for descent in self._algorithm.descents if faded == 1 else ():
             descent.penalty = None
-        return released == 1
+        return faded == 1

@@ -59,7 +59,7 @@ class Descent(nn.Module):
         self._other_rates: dict[str, float] = {}  # as multiples of `rate`
         self._multiples: dict[int, float] = {}  # the same, by the `id` of a parameter
         self._restraints: dict[int, Tensor] = {}  # further factors, likewise
-        self.penalty: nn.Module | None = None  # gives a further term, from the metrics and inputs of `loss`
+        self.penalty: nn.Module | None = None  # gives a further term, from the inputs of `loss`
         self.rate_factor: Any = 1.0
         self.rate = torch.full((), lr, device=setup.device)
         self.device_type, self.autocast = setup.device.type, setup.precision == "bfloat16"
@@ -224,7 +224,7 @@ def compute_loss(descent: Descent, inputs: Sequence[Any]) -> tuple[Tensor, Metri
         else nullcontext()
     ):
         loss, metrics = descent.loss(*inputs)
-        return loss if descent.penalty is None else loss + descent.penalty(metrics, *inputs), metrics
+        return loss if descent.penalty is None else loss + descent.penalty(*inputs), metrics
 
 
 def backward(descent: Descent, loss: Tensor, others: Sequence[Tensor] = ()) -> None:

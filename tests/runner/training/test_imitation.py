@@ -79,8 +79,11 @@ def test_the_anchor_of_a_resumed_warm_up_penalises_leaving_the_clones_actions():
     with set_interaction_type(InteractionType.DETERMINISTIC):  # no normaliser has seen anything
         distance = (resumed.policy(batch.observation) - clone.policy(batch.observation)[0]).square().mean()
     assert distance > 1e-3
-    assert_close(resumed.train_actor.penalty({"loss/actor": torch.tensor(-6.0)}, batch), 2 * distance)
-    feed(resumed, rollout(resumed), 80)
+    # Rewards of -3 for 10 steps, and a sixth of the way through a fade to a thousandth
+    batch = batch._replace(reward=torch.full((5,), -3.0), discount=torch.full((5,), 0.9))
+    assert_close(resumed.train_actor.penalty(batch), 30 * 0.001 ** (1 / 6) * distance)
+    for frames in (13 * 16, 14 * 16):
+        feed(resumed, rollout(resumed), frames)
     assert resumed.state_dict()["tensors"].keys() == small("td3", like).state_dict()["tensors"].keys()
 
 
