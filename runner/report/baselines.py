@@ -5,6 +5,7 @@ import io
 import itertools
 import math
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ def read_baselines(path: Path) -> list[Baseline]:
     form, reader, title_lines = _table(path)
     x = next(name for name in ("env_step", "env_steps", "frames") if name in (reader.fieldnames or ()))
     baselines: dict[tuple[str, ...], Baseline] = {}
+    spellings: dict[tuple[str, str], str] = {}
     for cells in reader:
         where = f"line {title_lines + reader.line_num} of {path}"
         if "".join(cells.pop(None, ())).strip():
@@ -44,9 +46,16 @@ def read_baselines(path: Path) -> list[Baseline]:
             continue
         if empty := [name for name in (*form[:4], x) if not row[name]]:
             raise InputError(f"{where} has no {empty[0]}; fill it in on every line, or remove the line")
-        seed, measured = (row["seed"], ["value"]) if form is BY_SEED else (None, ["iqm", "low", "high"])
+        for name in form[:3]:  # or one curve would silently become two
+            folded = unicodedata.normalize("NFKC", row[name]).casefold().rstrip(".")
+            if (first := spellings.setdefault((name, folded), row[name])) != row[name]:
+                raise InputError(f"{where} has the {name} {row[name]!a}, after {first!a}; spell it one way")
+        seed = row["seed"].removesuffix(".0") if form is BY_SEED else None
+        measured = ["value"] if form is BY_SEED else ["iqm", "low", "high"]
         step, *values = (_number(where, name, row[name]) for name in (x, *measured))
-        if math.isfinite(step + values[0]):  # or nothing was measured
+        if not math.isfinite(step):
+            raise InputError(f"{where} has {row[x]!r} as its {x}; give a number of steps")
+        if math.isfinite(values[0]):  # or nothing was measured
             values = [end if math.isfinite(end) else values[0] for end in values]  # one seed has no interval
             method, task, metric = key = tuple(row[name] for name in form[:3])
             baselines.setdefault(key, Baseline(method, task, METRICS.get(metric, metric), x == "frames"))
