@@ -21,6 +21,7 @@ ON_ANY_MACHINE = [
     "env_checks",
     "replay",
     "training",
+    "long_training",
     "steady",
     "threads",
     "launches",

@@ -13,7 +13,6 @@ SHORT = {
     "PPO, CartPole, 100k frames": ("total_frames=100000", 3),
     "DQN, CartPole, 50k frames": ("algo=dqn", 3),
 }
-LONG = "PPO, HalfCheetah, 1M frames", "env=halfcheetah preset=none collector.num_envs=4"
 
 
 def cold(command: list[str]) -> float:
@@ -48,5 +47,3 @@ def run() -> Iterator[Result]:
         yield speedup(work, times, "warm", SB3, 2.2)
         yield speedup(work, times, "warm", "SBX")
         yield from (speedup(work, times, cache, "compile=off", 1) for cache in ("warm", "cold"))
-    times = times_of(LONG[1], 1, also_warm=False)
-    yield from (speedup(LONG[0], times, "cold", peer, target) for peer, target in ((SB3, 4), ("SBX", 2.7)))

@@ -138,6 +138,7 @@ def test_actions_reach_a_float64_bound_and_never_pass_it(deployed, file):
     assert actions.max() == pytest.approx(0.7)
 
 
+@pytest.mark.slow
 def test_a_masked_policy_takes_its_mask_and_chooses_only_legal_actions(deployed):
     steps, _ = pickle.loads((deployed[0] / "masked.inputs").read_bytes())
     _, actions = pickle.loads((deployed[0] / "masked.pt2.actions").read_bytes())

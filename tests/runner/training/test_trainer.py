@@ -119,7 +119,7 @@ def test_each_batch_is_collected_with_the_latest_weights(train):
         "collector=single",
         "collector=multiasync",
         "env.backend=sync env.autoreset=next_step",
-        "env.backend=async",
+        pytest.param("env.backend=async", marks=pytest.mark.slow),
     ],
 )
 def test_returns_are_right_across_batches(train, args):
