@@ -47,8 +47,9 @@ class CriticWarmup:
         for descent in algorithm.descents:
             descent.restrain([*policy.parameters(), *temperatures], self.factor)
         is_tower = isinstance(policy, BoundedPolicy) and isinstance(policy.actor, Tower)
+        self._fade = RELEASE
         if is_tower and getattr(algorithm, "train_actor", None) in algorithm.descents:
-            algorithm.train_actor.penalty = Anchor(policy, self._hold)
+            algorithm.train_actor.penalty, self._fade = Anchor(policy, self._hold), FADE
 
     @property
     def frames(self) -> int:
@@ -63,7 +64,7 @@ class CriticWarmup:
         """To the run's frames that have had their updates. Returns whether the warm-up is over."""
         learned, wait = max(0, frames - self._algorithm.init_random_frames), self.frames
         since = max(0.0, learned / wait - 1) if wait else FADE
-        released, faded = min(since / RELEASE, 1.0), min(since / FADE, 1.0)
+        released, faded = min(since / RELEASE, 1.0), min(since / self._fade, 1.0)
         self.factor.fill_(released**3)
         self._hold.fill_(LAST_HOLD**faded)
         for descent in self._algorithm.descents if faded == 1 else ():

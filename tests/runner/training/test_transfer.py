@@ -121,7 +121,8 @@ def test_a_critic_that_does_not_fit_learns_first_and_a_resume_goes_on_with_that(
     resumed.load_state_dict(new.state_dict())
     assert moved(resumed, ("policy", "alpha"), 32) == 0 < moved(resumed, "policy", 48)
     assert feed(resumed, rollout(resumed), 64)["train/actor_lr_factor"] == pytest.approx(8 / 27)
-    assert moved(resumed, "policy.normalizer", 80) > 0
+    assert moved(resumed, "policy.normalizer", 13 * 16) == 0  # while the anchor lasts
+    assert moved(resumed, "policy.normalizer", 14 * 16) > 0
     assert "warming_up" not in resumed.state_dict()
 
 
@@ -131,6 +132,9 @@ def test_ppos_actor_waits_for_a_new_critic_and_its_adaptive_rate_does_not_climb_
     new = started(trained("ppo"), "ppo", settings, graphs=graphs)
     assert [moved(new, "policy", frames) > 0 for frames in range(16, 112, 16)] == [False] * 5 + [True]
     assert new.descend.rate == pytest.approx(0.001)
+    for frames in (4 * 64, 5 * 64):  # it has no anchor to wait for
+        feed(new, rollout(new), frames)
+    assert "warming_up" not in new.state_dict()
 
 
 def test_an_actor_that_comes_with_its_critic_learns_at_once():
