@@ -23,6 +23,7 @@ import yaml
 
 from benchmarks.commands import PEERS, config_file, seconds
 from benchmarks.page import ROOT, machine, record, store
+from benchmarks.training import cold
 
 STORE = ROOT / "benchmarks/results/time_to_return.json"
 TASKS = {"halfcheetah": "HalfCheetah", "hopper": "Hopper", "pendulum": "Pendulum"}
@@ -51,8 +52,7 @@ def race(task: str, contestant: str, seed: int, extra: list[str]) -> dict[str, A
     with tempfile.TemporaryDirectory() as folder, config_file(overrides) as file:
         before = sum(os.times()[2:4])
         if contestant == "ours":
-            command = ["runner", *overrides, f"hydra.run.dir={folder}"]
-            wall = seconds(command, TORCHINDUCTOR_CACHE_DIR="FOLDER.cache")
+            wall = cold(["runner", *overrides, f"hydra.run.dir={folder}"])
         else:
             wall = seconds(["benchmarks.peer_script", "sbx", folder, file], PEERS)
         cpu, summary = sum(os.times()[2:4]) - before, json.loads(Path(folder, "summary.json").read_text())

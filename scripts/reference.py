@@ -12,7 +12,7 @@ CONF, PAGE = ROOT / "conf", ROOT / "docs/reference.md"
 METRICS = ROOT / "runner/metrics/names.yaml"
 FIRST = ("ppo", "sac", "dqn", "td3")
 KEY = re.compile(r"( *)(\w+):(?: ([^#]+?))?(?:  # (.*))?")
-ARGUMENT = re.compile(r"    (\w+): [^=#]+?(?: = (.+?))?(?:  # (.*))?")
+ARGUMENT = re.compile(r"    (\w+): [^#]+?(?:  # (.*))?")
 
 
 def keys_in(file: Path) -> Iterator[tuple[str, str, str]]:
@@ -48,13 +48,13 @@ def keys() -> str:
 
 def algorithm_keys() -> str:
     """The first comment on a key serves every algorithm that has it. The others' are for their readers."""
-    files = sorted(sorted(CONF.glob("algo/*.yaml")), key=lambda file: [*FIRST, file.stem].index(file.stem))
+    names = dict.fromkeys([*FIRST, *sorted(file.stem for file in CONF.glob("algo/*.yaml"))])
     users: dict[str, list[str]] = {}
     meanings: dict[str, str] = {}
-    for file in files:
-        for key, _, comment in keys_in(file):
+    for name in names:
+        for key, _, comment in keys_in(CONF / f"algo/{name}.yaml"):
             if key.startswith("algo."):
-                users.setdefault(key, []).append(file.stem)
+                users.setdefault(key, []).append(name)
                 meanings[key] = meanings.get(key) or comment
 
     def row(key: str) -> tuple[str, str]:
@@ -67,7 +67,7 @@ def algorithm_keys() -> str:
 def arguments() -> str:
     source = (ROOT / "collectors/options.py").read_text().split("class Options:")[1].split("@classmethod")[0]
     found = [match.groups() for line in source.splitlines() if (match := ARGUMENT.fullmatch(line))]
-    return table("Argument | Meaning", ((f"`{name}`", comment) for name, _, comment in found))
+    return table("Argument | Meaning", ((f"`{name}`", comment) for name, comment in found))
 
 
 def metrics() -> str:
