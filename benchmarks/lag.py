@@ -13,6 +13,7 @@ HEAD = (
     "|---|--:|--:|--:|--:|--:|--:|"
 )
 SEEDS, SOLVED, EVERY, IN_A_ROW = range(11), 475, 2048, 3
+MAX_STALE, MAX_RATIO = 0.05, 1.5
 VARIANTS = [  # overrides of `collector=multiasync`, and workers
     *(("", workers) for workers in (2, 8, 16)),
     ("collector.max_backlog=2", 16),
@@ -69,3 +70,6 @@ def run() -> Iterator[str]:
         figures = measure(f"collector=multiasync collector.num_workers={workers} {overrides}")
         name = "`multiasync`" + f", `{overrides.removeprefix('collector.')}`" * bool(overrides)
         yield row(name, workers, figures, needed)
+        if not overrides:
+            met = figures[1] < MAX_STALE and statistics.median(figures[2]) / needed <= MAX_RATIO
+            print(f"{'met' if met else 'MISSED'}: stale < {MAX_STALE:.0%}, ratio ≤ {MAX_RATIO}")

@@ -16,7 +16,7 @@ HEAD = (
     "| Seed | Return | rsl_rl's | Wall time | rsl_rl's | Ratio | CPU time | rsl_rl's | Ratio |\n"
     "|--:|--:|--:|--:|--:|--:|--:|--:|--:|"
 )
-TASK, SEEDS, EPISODES = "Mjlab-Cartpole-Balance", (1, 2, 3), 16
+TASK, SEEDS, EPISODES, SOLVED = "Mjlab-Cartpole-Balance", (1, 2, 3), 16, 49
 PRESET = yaml.safe_load((Path(__file__).parents[1] / "conf/preset/ppo_mjlab.yaml").read_text())
 ENVS, BATCH = PRESET["collector"]["num_envs"], PRESET["collector"]["frames_per_batch"]
 
@@ -88,6 +88,8 @@ def side_by_side(seed: int) -> list[dict[str, Any]]:
 
 def row(seed: int, mine: dict[str, float], theirs: dict[str, float]) -> str:
     times = [f"{mine[k]:.0f} s | {theirs[k]:.0f} s | {mine[k] / theirs[k]:.2f}" for k in ("wall", "cpu")]
+    met = mine["return"] >= SOLVED and mine["wall"] <= theirs["wall"]
+    print(f"seed {seed} {'met' if met else 'MISSED'}: return ≥ {SOLVED}, ratio of wall times ≤ 1")
     return f"| {seed} | {mine['return']:.2f} | {theirs['return']:.2f} | {' | '.join(times)} |"
 
 
