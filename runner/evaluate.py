@@ -36,16 +36,9 @@ def _evaluate(args: argparse.Namespace) -> int:
     read_config(args.run_dir)  # a wrong folder is refused before torch is imported
     if args.video and sys.platform == "linux" and "DISPLAY" not in os.environ:
         os.environ.setdefault("MUJOCO_GL", "egl")  # read when MuJoCo is imported
-    import torch
-
-    from runner.algorithms.blocks.capture import has_large_images
     from runner.evaluation.loading import load_run
 
-    run = load_run(args.run_dir, args.checkpoint, args.device, None, args.overrides)
-    with contextlib.closing(run), contextlib.ExitStack() as resources:
-        if not has_large_images(run.setup):  # on busy cores, a second thread makes small networks crawl
-            resources.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)
+    with load_run(args.run_dir, args.checkpoint, args.device, None, args.overrides).scoring() as run:
         return _report(run, args)
 
 

@@ -4,9 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
@@ -26,6 +26,7 @@ from collectors.policy.calling import wrap
 from collectors.policy.opponent import Opponent
 from collectors.runtime.checks import require_count
 from runner.agent import Agent, build_agent, check_learner
+from runner.algorithms.blocks.capture import has_large_images
 from runner.algorithms.interface import evaluated_policy
 from runner.config.evaluation_overrides import overridden
 from runner.config.saved import read_config
@@ -49,6 +50,15 @@ class TrainedRun(Agent):
 
     def close(self) -> None:
         self.envs.close()
+
+    @contextlib.contextmanager
+    def scoring(self) -> Iterator[Self]:
+        """Closes the run afterwards. On busy cores, a second thread would make small networks crawl."""
+        with contextlib.closing(self), contextlib.ExitStack() as resources:
+            if not has_large_images(self.setup):
+                resources.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(1)
+            yield self
 
     def evaluator(self, episodes: int | None, seed: int | None) -> Evaluator:
         """By default, with the run's own settings."""
@@ -259,7 +269,7 @@ def evaluate_policy(
     overrides: Sequence[str] = (),
 ) -> dict[str, float]:
     """The `eval/*` metrics of a run's policy, as `python -m runner.evaluate` scores it."""
-    with contextlib.closing(load_run(run_dir, checkpoint, device, env, overrides)) as run:
+    with load_run(run_dir, checkpoint, device, env, overrides).scoring() as run:
         scores = run.evaluator(episodes, seed).scores(run.algorithm)
     assert scores is not None
     return evaluation_metrics(scores, run.has_success, run.envs.evaluation.agents)

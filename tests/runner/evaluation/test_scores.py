@@ -16,6 +16,7 @@ from runner.evaluation.playing import STUCK_STEPS
 from runner.storage.checkpoints import read_state
 from tests.runner.evaluation.envs import Reading, named
 from tests.runner.runs import DIAL, TINY_PPO
+from tests.runner.user_code import Ladder
 
 IDLE = (*DIAL, "algo.peak=0")  # its action stays 0
 WORKERS = ("collector=multisync", "collector.num_workers=1")
@@ -158,6 +159,21 @@ def test_the_best_score_is_of_the_present_task(train, resume):
         read_state(run.folder / "checkpoints/former-best-000000000200.pt")["evaluation"]["eval/return_mean"]
         == 300
     )
+
+
+def test_small_networks_are_scored_on_one_thread_and_the_caller_gets_its_own_back(train):
+    class PaysItsThreads(Ladder):
+        def step(self, action):
+            self.pay = torch.get_num_threads()
+            return super().step(action)
+
+    run = train(*IDLE)
+    torch.set_num_threads(8)
+    try:
+        score = evaluate_policy(run.folder, env=lambda: PaysItsThreads(length=1))["eval/return_mean"]
+        assert (score, torch.get_num_threads()) == (1, 8)
+    finally:
+        torch.set_num_threads(1)
 
 
 def test_eval_env_is_laid_over_env_and_an_override_over_both(train, capfd):
