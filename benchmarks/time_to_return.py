@@ -31,7 +31,7 @@ CONTESTANTS = {"ours": "Ours", "sbx_sac": "SBX's SAC", "sbx_ppo": "SBX's PPO"}
 # A peer has our preset for its algorithm and the task. Our experiment's target and episodes are also its own.
 # These are the frames at which it gives up, and those between evaluations, which cost it no more than us.
 PEER_FRAMES = {
-    "sbx_sac": {"halfcheetah": (1_000_000, 10_000), "hopper": (1_000_000, 10_000), "pendulum": (20_000, 512)},
+    "sbx_sac": {"halfcheetah": (1_000_000, 10_000), "hopper": (1_000_000, 5000), "pendulum": (20_000, 512)},
     "sbx_ppo": {
         "halfcheetah": (5_000_000, 100_000),
         "hopper": (2_000_000, 25_000),
