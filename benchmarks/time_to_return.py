@@ -6,6 +6,8 @@
 
 Runs go one at a time, and each is stored as it ends. They need an idle machine. The time is that of the whole
 command, which ends at that evaluation: imports, compiling with an empty cache, evaluations and saving count.
+SBX's SAC can take hours, and a run that is stopped stores nothing. With `--override total_frames=N`, it gives
+up there and is stored as a lower bound.
 """
 
 import argparse

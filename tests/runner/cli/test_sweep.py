@@ -120,3 +120,12 @@ def test_each_experiment_runs(train, experiment, narrowed, jobs):
 def test_the_fastest_cartpole_experiment_solves_it_on_the_median_seed(train):
     runs = [train("experiment=fastest_cartpole", f"seed={seed}", folder=f"run{seed}") for seed in range(3)]
     assert sorted(run.summary["eval/return_mean"] for run in runs)[1] >= 475
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "target"), [("halfcheetah", 9535), ("hopper", 2400), ("pendulum", -200)])
+def test_the_experiments_that_race_to_a_return_take_updates_towards_it(train, task, target):
+    short = "algo.init_random_frames=240", "total_frames=256", "eval.episodes=1", "eval.max_steps=5"
+    run = train(f"experiment=fastest_{task}", *short)
+    assert (run.summary["status"], run.config["eval"]["target_return"]) == ("finished", target)
+    assert run.column("loss/critic")[-1] > 0
