@@ -8,7 +8,12 @@ _WIDTH = 1 << _BITS
 _TOP = 4096
 # `_RUNNING @ row` gives the row's running sums, several times quicker than `cumsum`.
 _RUNNING = np.tril(np.ones((_WIDTH, _WIDTH)))
-_ONES = np.ones(_WIDTH)
+# Numpy shares a larger product among threads, which then spin for a while on cores that the learner needs.
+_DRAWS_AT_ONCE = 512
+
+
+def _totals(rows: np.ndarray) -> np.ndarray:
+    return np.einsum("ij->i", rows)  # twice as quick as `sum`
 
 
 class SumTree:
@@ -33,7 +38,7 @@ class SumTree:
         self._note(slots[self.masses.take(slots).argmin()], slots[slots.argmax()] + 1)
         for rows, above in zip(self._rows, self._levels[1:], strict=True):
             slots = slots >> _BITS
-            above[slots] = rows.take(slots, 0) @ _ONES
+            above[slots] = _totals(rows.take(slots, 0))
 
     def fill(self, start: int, stop: int, masses: float | np.ndarray) -> None:
         """Give a range of slots one mass, which may be 0, or a positive one each."""
@@ -41,7 +46,7 @@ class SumTree:
         self._note(start + int(masses.argmin()) if isinstance(masses, np.ndarray) else stop - 1, stop)
         for rows, above in zip(self._rows, self._levels[1:], strict=True):
             start, stop = start >> _BITS, ((stop - 1) >> _BITS) + 1
-            above[start:stop] = rows[start:stop] @ _ONES
+            above[start:stop] = _totals(rows[start:stop])
 
     def _note(self, lightest: int, stop: int) -> None:
         self._top_is_stale = True
@@ -68,9 +73,15 @@ class SumTree:
         order = fractions[0].argsort()  # searching in order is quicker by more than the sort costs
         nodes = np.empty(count, np.int64)
         nodes[order] = top.searchsorted(fractions[0].take(order) * top[-1], side="right")
+        for start in range(0, count, _DRAWS_AT_ONCE):
+            part = slice(start, start + _DRAWS_AT_ONCE)
+            self._descend(nodes[part], fractions[:, part])
+        return nodes
+
+    def _descend(self, nodes: np.ndarray, fractions: np.ndarray) -> None:
+        """Turns nodes of the top into slots below them, in place."""
         for level in range(len(self._rows), 0, -1):
             running = _RUNNING @ self._rows[level - 1].take(nodes, 0).T
             passed = running[:-1] <= fractions[level] * running[-1]
             nodes <<= _BITS
             nodes += np.add.reduce(passed.view(np.uint8), axis=0, dtype=np.uint8)
-        return nodes

@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -93,6 +98,27 @@ def test_the_tree_agrees_with_a_plain_array(size):
     drawn = tree.draw(50_000, rng)
     for bins in (np.arange(size) % 16, np.arange(size) // 16 % 16, np.arange(size) * 4 // size):
         assert_drawn_in_proportion(bins[drawn], np.bincount(bins, plain))
+
+
+LARGE_DRAWS = """
+import time
+import numpy as np
+from collectors.replay.sum_tree import SumTree
+
+tree, rng = SumTree(1_000_000), np.random.default_rng(0)
+whole, own = time.process_time(), time.thread_time()
+for _ in range(5):
+    tree.fill(0, 1_000_000, 1.0)
+    tree.set(tree.draw(65_536, rng), np.full(65_536, 2.0))
+print((time.thread_time() - own) / (time.process_time() - whole))
+"""
+
+
+@pytest.mark.slow
+def test_the_tree_wakes_none_of_numpys_threads():
+    env, root = os.environ | {"OPENBLAS_NUM_THREADS": "2"}, Path(__file__).parents[3]
+    own_share = subprocess.check_output([sys.executable, "-c", LARGE_DRAWS], cwd=root, env=env)
+    assert float(own_share) > 0.95
 
 
 @pytest.mark.parametrize(
