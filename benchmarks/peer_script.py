@@ -58,6 +58,7 @@ def arguments(name: str, config: dict[str, Any], envs: int, actions: gym.Space) 
         "train_freq": batch // envs,
         "gradient_steps": round(batch * algo["updates_per_frame"]),
         "n_steps": algo["n_step"],
+        "tau": algo["tau"],
     }
     if name == "DQN":
         return common | {
@@ -68,7 +69,7 @@ def arguments(name: str, config: dict[str, Any], envs: int, actions: gym.Space) 
     if name == "TD3":
         zeros = np.zeros(actions.shape)
         return common | {"action_noise": NormalActionNoise(zeros, zeros + algo["exploration_noise"])}
-    return common
+    return common | {"ent_coef": f"auto_{algo['initial_alpha']}"}
 
 
 def main(package: str, folder: Path, config: dict[str, Any], window: Window | None) -> None:

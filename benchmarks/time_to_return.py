@@ -30,10 +30,11 @@ from benchmarks.training import cold
 STORE = ROOT / "benchmarks/results/time_to_return.json"
 TASKS = {"halfcheetah": "HalfCheetah", "hopper": "Hopper", "pendulum": "Pendulum"}
 CONTESTANTS = {"ours": "Ours", "sbx_sac": "SBX's SAC", "sbx_ppo": "SBX's PPO"}
-# A peer has our preset for its algorithm and the task. Our experiment's target and episodes are also its own.
-# These are the frames at which it gives up, and those between evaluations, which cost it no more than us.
+# A peer with the algorithm of our experiment has all of its settings. Any other has our preset for its own,
+# and the experiment's target and episodes. These are then the frames at which it gives up, and those between
+# evaluations, which cost it no more than us.
 PEER_FRAMES = {
-    "sbx_sac": {"halfcheetah": (1_000_000, 10_000), "hopper": (1_000_000, 5000), "pendulum": (20_000, 512)},
+    "sbx_sac": {"halfcheetah": (1_000_000, 10_000), "hopper": (1_000_000, 5000)},
     "sbx_ppo": {
         "halfcheetah": (5_000_000, 100_000),
         "hopper": (2_000_000, 25_000),
@@ -45,10 +46,11 @@ PEER_FRAMES = {
 def race(task: str, contestant: str, seed: int, extra: list[str]) -> dict[str, Any]:
     overrides = [f"experiment=fastest_{task}", f"seed={seed}", "device=cpu", *extra]
     with config_file(overrides) as file:
-        scoring = yaml.safe_load(Path(file).read_text())["eval"]
-    if contestant != "ours":
+        config = yaml.safe_load(Path(file).read_text())
+    scoring, algo = config["eval"], contestant.removeprefix("sbx_")
+    if algo not in ("ours", config["algo"]["_target_"].rpartition(".")[2].lower()):
         most, every = PEER_FRAMES[contestant][task]
-        overrides = [f"algo={contestant.removeprefix('sbx_')}", f"env={task}", f"seed={seed}"]
+        overrides = [f"algo={algo}", f"env={task}", f"seed={seed}"]
         overrides += [f"total_frames={most}", f"eval.every_frames={every}"]
         overrides += [*(f"eval.{key}={scoring[key]}" for key in ("episodes", "target_return")), *extra]
     with tempfile.TemporaryDirectory() as folder, config_file(overrides) as file:
