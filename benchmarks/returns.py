@@ -116,7 +116,8 @@ def main() -> int:
         parser.error(f"there is no row {', '.join(sorted(unknown))}; use any of {', '.join([*SETS, *ROWS])}")
     chosen |= {"sac"} if any(ROWS[name].offline for name in chosen) else set()
     names, seeds, results = [name for name in ROWS if name in chosen], arguments.seeds, {}
-    kept = {name: stored_runs(name, arguments.override) if arguments.add else {} for name in names}
+    for name in names if arguments.add else ():
+        stored_runs(name, arguments.override)  # refuses other settings before any training
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.jobs) as pool:
         jobs = {}
@@ -131,7 +132,9 @@ def main() -> int:
                 jobs[name, seed] = pool.submit(job, name, seed)
         try:
             for name in names:
-                runs = kept[name] | {seed: jobs[name, seed].result() for seed in seeds}
+                runs = {seed: jobs[name, seed].result() for seed in seeds}
+                if arguments.add:  # read only now, as another command may have stored a seed meanwhile
+                    runs = stored_runs(name, arguments.override) | runs
                 results[name] = summarise(ROWS[name], runs, arguments.override)
                 if not arguments.print_only:
                     store(STORE, name, results[name])
