@@ -70,7 +70,7 @@ def summarise(row: Row, by_seed: dict[int, dict[str, float]], extra: list[str]) 
         "returns": returns,
         "median": median,
         "train_seconds": statistics.median(run["train_seconds"] for run in runs),
-        "cpu_seconds": statistics.median(run["cpu_seconds"] for run in runs),
+        "cpu_seconds": statistics.median(run["cpu_seconds"] for run in runs if "cpu_seconds" in run),
         "target": None if target is None else f"{'≤' if row.at_most else '≥'} {target:g}",
         "met": None if target is None else median <= target if row.at_most else median >= target,
         "published": row.published,
