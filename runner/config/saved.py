@@ -111,9 +111,8 @@ def _defaults(algorithm: str | None) -> dict[str, Any]:
     """A user's own algorithm has no file here; the defaults of its `Settings` fill its gaps."""
     defaults = yaml.safe_load((BUILT_IN / FILE_NAME).read_bytes())
     del defaults["defaults"]
-    texts = (file.read_text("utf-8") for file in BUILT_IN.glob("algo/*.yaml"))
-    for text in (text for text in texts if str(algorithm) in text):  # parsing all would slow a run's start
-        if (settings := yaml.safe_load(text)["algo"])["_target_"] == algorithm:
+    for file in BUILT_IN.glob("algo/*.yaml"):
+        if (settings := yaml.safe_load(file.read_bytes())["algo"])["_target_"] == algorithm:
             defaults["algo"] = settings
     return defaults
 
