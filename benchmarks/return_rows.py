@@ -58,6 +58,11 @@ PUBLISHED = {
     "ppo_hopper": zoo("ppo", "Hopper", "2410"),
     "ppo_walker2d": zoo("ppo", "Walker2d", "3479"),
     "sac_halfcheetah": zoo("sac", "HalfCheetah", "9535"),
+    "sac_hopper": Row(
+        "SAC, Hopper",
+        "algo=sac env=hopper total_frames=300000",
+        published="2160 ± 1034, from SimbaV2's authors",
+    ),
     "td3_halfcheetah": zoo("td3", "HalfCheetah", "9656"),
 }
 SUITES = {
