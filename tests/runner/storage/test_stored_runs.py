@@ -1,10 +1,11 @@
-"""Run folders that earlier releases wrote. fixtures/make.sh made them."""
+"""Run folders and a dataset that earlier releases wrote. fixtures/make.sh made them."""
 
 import json
 import re
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
 import yaml
@@ -14,12 +15,16 @@ from collectors.replay import ReplayBuffer
 from runner import evaluate, load_policy
 from runner.config.dotted_keys import flatten
 from runner.config.saved import BUILT_IN, ORIGINAL_VALUES, read_config
+from runner.datasets import load_dataset
 from runner.evaluation.loading import load_run
+from runner.report.__main__ import main as report
+from runner.report.results import load_results
 from tests.runner.fixtures import behaviour
 from tests.runner.runs import ROOT, TINY_PPO, Run
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 STORED = sorted(FIXTURES.glob("format-*/*"))
+DATASET = FIXTURES / "format-2/recording-ppo/dataset"
 
 
 def stored(name, tmp_path):
@@ -49,7 +54,10 @@ def test_it_acts_as_it_did_and_its_optimisers_take_the_same_next_steps(run):
 def test_it_resumes_with_its_history_and_replay(run, resume):
     history, total = run.rows, 2 * run.summary["frames"]
     had_replay = any(run.folder.glob("checkpoints/*/replay"))
-    assert resume(run, f"total_frames={total}").status == 0
+    # The folders that these keys name are gone. A run holds its own copy of a teacher or a clone.
+    folders = {"dataset": DATASET, "record": run.folder.parent / "recorded"}
+    moved = [f"{key}={folder}" for key, folder in folders.items() if run.config.get(key)]
+    assert resume(run, f"total_frames={total}", *moved).status == 0
     assert run.rows[: len(history)] == history
     assert run.column("frames") == [row["frames"] for row in history] + [
         total // 2 + row["frames"] for row in history
@@ -59,6 +67,43 @@ def test_it_resumes_with_its_history_and_replay(run, resume):
     if (file := run.folder / "resumed.json").exists():  # the last log entry of the same resume at the release
         then = {name: x for name, x in json.loads(file.read_text()).items() if not name.startswith("perf/")}
         assert {name: run.rows[-1][name] for name in then} == pytest.approx(then, rel=1e-3, abs=1e-5)
+
+
+def test_each_is_reported_with_the_score_that_it_had():
+    rows = load_results(*STORED).set_index("folder")
+    scores = {str(folder): Run(folder).summary["eval/return_mean"] for folder in STORED}
+    assert rows["eval/return_mean"].to_dict() == scores
+    assert set(rows["status"]) == {"finished"}
+
+
+@pytest.mark.slow
+def test_the_report_command_names_each_algorithm_and_writes_its_page(tmp_path, capfd):
+    folder = shutil.copytree(FIXTURES / "format-2", tmp_path / "stored")
+    report([str(folder)])
+    printed, page = capfd.readouterr().out, (folder / "report.html").read_text()
+    for name in ("td7", "flashsac", "crossq", "pqn", "bc", "distill", "MixedDoors", "tictactoe"):
+        assert name in printed
+        assert name in page
+
+
+def test_the_recorded_dataset_holds_every_step_with_the_reward_that_pendulum_pays():
+    replay, env = ReplayBuffer(1, sampler="without_replacement"), gym.make("Pendulum-v1")
+    load_dataset(DATASET, replay, env.observation_space, env.action_space)
+    assert len(replay) == 128
+    steps = replay.sample(128)
+    (cos, sin, speed), torque = steps["observation"].T, steps["action"].flatten()
+    cost = torch.atan2(sin, cos) ** 2 + 0.1 * speed**2 + 0.001 * torque**2
+    assert_close(steps["next", "reward"].flatten(), -cost, rtol=1e-4, atol=1e-4)
+    next_speed = (speed + 0.05 * (15 * sin + 3 * torque)).clamp(-8, 8)
+    assert_close(steps["next", "observation"][:, 2], next_speed, rtol=1e-4, atol=1e-4)
+
+
+def test_a_new_run_starts_from_the_stored_clone_with_its_sizes_and_its_score(train):
+    clone = Run(FIXTURES / "format-2/clone")
+    no_updates = ("total_frames=64", "algo.init_random_frames=128", "algo.replay.capacity=1000")
+    run = train("algo=sac", "env=pendulum", f"init_from={clone.folder}", "eval.episodes=2", *no_updates)
+    assert run.config["algo"]["actor_hidden"] == [8]
+    assert run.summary["eval/return_mean"] == pytest.approx(clone.summary["eval/return_mean"], rel=1e-3)
 
 
 @pytest.mark.parametrize(
