@@ -116,6 +116,12 @@ class ReplayBuffer:
             oldest, head = self._storage.live()
         return head - oldest
 
+    def bytes_to_come(self, steps: int) -> int:
+        """How much more of the host's memory the buffer will hold after that many further steps."""
+        if self._storage is None:
+            return 0
+        return min(steps, self._capacity - len(self)) * self._storage.entry_bytes
+
     def __bool__(self) -> bool:
         return True  # so that `if buffer:` does not mistake an empty one for none
 

@@ -76,6 +76,12 @@ class Storage:
         storage._claim_nodes(0, capacity)
         return storage
 
+    @property
+    def entry_bytes(self) -> int:
+        """The memory that each further entry takes. The system provides it only when it is written."""
+        arrays = (self.links, *self.columns, *self.frames)
+        return 0 if self.on_disk else sum(array.strides[0] for array in arrays)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Storage, (self.layout, self.capacity, self.block, self.on_disk)
 

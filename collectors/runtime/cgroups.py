@@ -16,6 +16,19 @@ def memory_bytes() -> float:
     return min((limit for file in files for limit in _numbers(file)), default=math.inf)
 
 
+def memory_left() -> float:
+    """The bytes that the tightest limit still allows, once cached files are dropped. Infinite without one."""
+    left = [math.inf]
+    for folder in _folders("memory"):
+        limits = _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
+        usage = _numbers(folder / "memory.current") + _numbers(folder / "memory.usage_in_bytes")
+        if limits and usage:
+            stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+            cached = (stat.get(f"total_{x}", stat.get(x, 0)) for x in ("active_file", "inactive_file"))
+            left.append(limits[0] - usage[0] + sum(map(int, cached)))
+    return min(left)
+
+
 def cpu_quota() -> float:
     """In cores, and infinite where there is no limit."""
     quotas = [math.inf]

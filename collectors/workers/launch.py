@@ -35,19 +35,20 @@ def _choose_socket_folder() -> None:
 
 
 @_default_method_left_open()
-def start_worker_server() -> None:
+def start_worker_server(*modules: str) -> None:
     """Start the process that workers are forked from, and return at once.
 
-    It imports torch once for all workers. Collectors start it when they need it; a program that calls this
-    before its own imports has the two run side by side.
+    It imports torch once for all workers, and any further `modules`. Collectors start it when they need it;
+    a program that calls this before its own imports has the two run side by side.
     """
     _choose_socket_folder()
-    forkserver.set_forkserver_preload(["collectors.workers.preload"])
+    forkserver.set_forkserver_preload(["collectors.workers.preload", *modules])
     forkserver.ensure_running()
 
 
 @_default_method_left_open()
-def launch(start_method: str, target: Callable[..., None], *args: Any) -> BaseProcess:
+def launch(start_method: str, target: Callable[..., None], *args: Any, daemon: bool = True) -> BaseProcess:
+    """A `daemon` ends with this process, and may not start processes of its own."""
     _choose_socket_folder()
     if start_method == "forkserver":
         start_worker_server()
@@ -55,7 +56,7 @@ def launch(start_method: str, target: Callable[..., None], *args: Any) -> BasePr
     if default and default not in multiprocessing.get_all_start_methods():
         multiprocessing.set_start_method(start_method, force=True)  # joblib's "loky" is unknown to a child
     context: Any = multiprocessing.get_context(start_method)
-    process = context.Process(target=target, args=args, daemon=True)
+    process = context.Process(target=target, args=args, daemon=daemon)
     # A child runs the main script again if it can see one. Ours get its functions by value instead, so a
     # script needs no `__main__` guard, a notebook works, and no worker pays for the script's imports.
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")

@@ -7,14 +7,13 @@ import traceback
 from collections.abc import Callable
 
 from collectors.runtime.streams import outliving_the_console
+from runner.storage.redaction import without_secrets
 from runner.training.failures import speaks_for_itself
 
 
 def print_failure(error: BaseException) -> None:
-    if speaks_for_itself(error):
-        print(f"error: {error}", file=sys.stderr)
-    else:
-        traceback.print_exception(error)
+    text = f"error: {error}\n" if speaks_for_itself(error) else "".join(traceback.format_exception(error))
+    print(without_secrets(text), end="", file=sys.stderr)
 
 
 @outliving_the_console()

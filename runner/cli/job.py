@@ -5,46 +5,79 @@ import math
 import signal
 import subprocess
 import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from collectors.runtime.imports import import_for_good
 from runner.cli.exit_codes import print_failure
+from runner.cli.local import job_process
 from runner.cli.pruning import MedianRule, Pruner
 from runner.cli.signals import StopSignals
 from runner.config.launch import Launch, Sweep
+from runner.config.sweep_jobs import continued
 from runner.tracking.weights_and_biases import leaving_no_trace
+from runner.training.failures import one_line
 from runner.training.job import Job
+from runner.training.seat import Seat
 
 
-def run_job(
-    hydra_config: DictConfig, sweep: Sweep | None = None, rule: MedianRule | None = None
-) -> float | None:
-    """The evaluation return, a sweeper's objective; NaN without one, and None if it did not finish."""
+@dataclass(frozen=True)
+class Assignment:
+    """What a sweep tells the jobs that it launches together."""
+
+    sweep: Sweep
+    numbers: dict[Path, int]  # by folder. A launcher counts only the jobs that were left to do.
+    rule: MedianRule | None
+    shared: bool  # whether the launcher runs them side by side on one machine
+
+    def launch(self, hydra_config: DictConfig) -> Launch:
+        hydra: Any = HydraConfig.get()
+        runtime: Any = OmegaConf.to_container(hydra.runtime)
+        with read_write(hydra.job):
+            hydra.job.num = self.numbers.get(Path(runtime["output_dir"]).resolve(), hydra.job.num)
+        return continued(Launch.of(hydra_config, self.sweep))
+
+
+def run_job(hydra_config: DictConfig, assignment: Assignment | None = None) -> float | None:
+    """Returns the run's `objective`."""
+    seat = job_process.seat or Seat(shared=bool(assignment and assignment.shared))
     with StopSignals() as signals:
         try:
-            launch = Launch.of(hydra_config, sweep)
+            launch = assignment.launch(hydra_config) if assignment else Launch.of(hydra_config)
+            rule = assignment and assignment.rule
             pruners = [Pruner(rule, launch.folder, signals)] if rule else []
             if any(pruner.skips_job for pruner in pruners):
                 return None
             with leaving_no_trace():  # a W&B service that has failed one job is not left to the next
-                summary = Job(launch, signals, logging.root, import_for_good, callbacks=pruners).run()
+                job = Job(launch, signals, logging.root, import_for_good, callbacks=pruners, seat=seat)
+                summary = job.run()
         except KeyboardInterrupt:
             summary = {"status": "interrupted"}
         except (Exception, SystemExit) as error:
             print_failure(error)
+            seat.failed(one_line(error))
             summary = {"status": "failed"}
         if summary["status"] == "interrupted":
             signals.wait_for_requeue()
     interrupted = summary["status"] == "interrupted"
-    sweep_goes_on = sweep is not None and signals.received  # a request, which is for this job alone
+    sweep_goes_on = assignment is not None and signals.received  # a request, which is for this job alone
     if signals.caught == signal.SIGUSR2:
         if interrupted:
             _requeue(signals)
     elif signals.caught or (interrupted and not sweep_goes_on):
         signals.leave()
-    if summary["status"] != "finished":
+    return objective(summary)
+
+
+def objective(summary: Mapping[str, Any]) -> float | None:
+    """What a sweeper is given: the evaluation return; NaN without one, and None if the run did not finish."""
+    if summary.get("status") != "finished":
         return None
     return math.nan if summary["eval/return_mean"] is None else summary["eval/return_mean"]
 

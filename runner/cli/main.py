@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import signal
 import sys
 
@@ -11,15 +12,18 @@ from hydra.types import RunMode
 from collectors.errors import InputError
 from runner.cli.exit_codes import run_command
 from runner.cli.job import run_job
+from runner.cli.local.pool import start_server
 from runner.cli.signals import die_by
 from runner.cli.sweep import run_sweep
 from runner.config import composer
 from runner.config.hydra_internals import Hydra, get_args_parser
 from runner.config.overrides import RESUMED, read_overrides
+from runner.storage.redaction import without_passwords
 
 
 def main(argv: list[str]) -> int:
     """Returns the exit status."""
+    sys.argv[:] = map(without_passwords, sys.argv)  # W&B sends a run's command line
     parser = get_args_parser()
     parser.prog = "python -m runner"
     args = parser.parse_intermixed_args(argv)
@@ -71,6 +75,8 @@ def _dispatch(parser: argparse.ArgumentParser, args: argparse.Namespace, argv: l
 def _launch(hydra: Hydra, config_name: str, overrides: list[str], multirun: bool) -> int:
     # Only a config file or an override can ask for a sweep without -m, and composing takes a while.
     may_sweep = config_name != "config" or any(("experiment=" in x or "hydra.mode=" in x) for x in overrides)
+    if multirun and not any(re.match("hydra/launcher=(?!joblib)", x) for x in overrides):
+        start_server()
     if multirun or may_sweep:
         config = composer.preview(hydra, config_name, overrides)
         if multirun or config.hydra.mode == RunMode.MULTIRUN:

@@ -18,24 +18,27 @@ SCORE = "eval/return_mean"
 
 @dataclass(frozen=True)
 class MedianRule:
-    """A trial's jobs are numbered one after another, with one for each seed."""
-
-    folder: Path
-    seeds: int
+    trials: list[list[Path]]  # the folders of each trial's jobs, with one for each seed
     sign: int  # times a score, it makes higher better
     after_trials: int
     after_frames: int
 
-    def jobs(self, trial: int) -> list[Path]:
-        return [self.folder / str(trial * self.seeds + seed) for seed in range(self.seeds)]
+    def place_of(self, folder: Path) -> tuple[int, int]:
+        """The indices of a job's trial and seed."""
+        return next((trial, jobs.index(folder)) for trial, jobs in enumerate(self.trials) if folder in jobs)
 
     def statuses(self, trial: int) -> set[str | None]:
-        return {read_summary(job).get("status") for job in self.jobs(trial)}
+        return {read_summary(job).get("status") for job in self.trials[trial]}
 
     def curves(self, trial: int) -> list[dict[int, float]]:
         """For each seed, the scores by frame."""
-        logs = map(read_metrics, self.jobs(trial))
+        logs = map(read_metrics, self.trials[trial])
         return [{row["frames"]: row[SCORE] for row in rows if row.get(SCORE) is not None} for rows in logs]
+
+    def score_when_pruned(self, trial: int) -> tuple[int, float]:
+        """The frames of the trial's last evaluation, and the mean of its seeds' last scores."""
+        curves = [curve for curve in self.curves(trial) if curve]
+        return max(map(max, curves)), fmean(curve[max(curve)] for curve in curves)
 
     def why_prune(self, trial: int, seed: int, frames: int, score: float) -> str | None:
         """Seeds differ and get on at different speeds, so each is compared with itself at the same frame."""
@@ -66,9 +69,9 @@ class Pruner:
 
     def __init__(self, rule: MedianRule, folder: Path, stop: StopRequest) -> None:
         self._rule, self._stop = rule, stop
-        self._trial, self._seed = divmod(int(folder.name), rule.seeds)
+        self._trial, self._seed = rule.place_of(folder.resolve())
         spared = not holds_run(folder) and "pruned" in rule.statuses(self._trial)
-        self.skips_job = spared or read_summary(folder).get("status") == "pruned"  # the latter, at a requeue
+        self.skips_job = spared or read_summary(folder).get("status") == "pruned"  # in a study that goes on
 
     def on_evaluation(self, run: Any, scores: dict[str, float]) -> None:
         if run.stopping or run.progress == 1:

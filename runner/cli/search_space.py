@@ -1,6 +1,5 @@
 """From Hydra's sweep syntax to what Optuna searches."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep, Transformer
@@ -33,17 +32,3 @@ def grid_values(override: Override) -> list[Any]:
     if isinstance(sweep.start, int) and isinstance(sweep.end, int):
         return list(range(sweep.start, sweep.end))
     raise InputError(f"a grid cannot hold {override.input_line}; list the values, or use range()")
-
-
-def as_sweep(entry: Mapping[str, Any]) -> str:
-    """An entry of `hydra.sweeper.search_space`, in the syntax of `hydra.sweeper.params`."""
-    match entry:
-        case {"type": "categorical", "choices": choices}:
-            return f"choice({','.join(map(str, choices))})"
-        case {"type": "int" | "float" as kind, "low": low, "high": high} if entry.get("log"):
-            return f"tag(log,{kind}(interval({low},{high})))"
-        case {"type": "int" | "float" as kind, "low": low, "high": high, "step": int() | float() as step}:
-            return f"{kind}(range({low},{high},{step}))"
-        case {"type": "int" | "float" as kind, "low": low, "high": high}:
-            return f"{kind}(interval({low},{high}))"
-    raise InputError(f"hydra.sweeper.search_space holds {entry}, which is no range; use hydra.sweeper.params")

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from collectors.errors import InputError
-from runner.config.saved import FILE_NAME, is_among, read_config
+from runner.config.dotted_keys import is_among
+from runner.config.saved import FILE_NAME, read_config
 
 OF_THE_POLICY = """hidden actor_hidden activation normalize_observations norm residual encoder network
     recurrent recurrent_size actor_observations initial_std tanh_mean"""
@@ -22,7 +23,7 @@ def clones_settings(config: dict[str, Any], typed: Collection[str]) -> dict[str,
     """Those under `algo` that differ and were not `typed`. A clone is a run of `bc` or `distill`."""
     ours, theirs, source = config.get("algo"), {}, config.get("init_from")
     if isinstance(source, str) and (folder := run_folder_of(Path(source))):
-        with contextlib.suppress(InputError, KeyError):  # the job meets it again
+        with contextlib.suppress(InputError, KeyError):  # The job raises and logs this error later.
             theirs = read_config(folder)["algo"]
     if not isinstance(ours, dict) or "tanh_mean" not in theirs or "critic_hidden" in theirs:
         return {}

@@ -39,11 +39,7 @@ FREE_TEXT_KEYS = (
     "hydra.run.dir",
     "hydra.sweep.dir",
 )
-SWEEP_PLUGINS = {
-    "joblib": "joblib_launcher",
-    "submitit_local": "submitit_launcher",
-    "submitit_slurm": "submitit_launcher",
-}
+SUBMITIT = ("submitit_local", "submitit_slurm")
 
 
 @contextlib.contextmanager
@@ -111,8 +107,8 @@ def explained(hydra: Hydra, config_name: str, overrides: list[str]) -> Iterator[
         yield
     except MissingConfigException as error:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
-        if group.startswith("hydra/") and option in SWEEP_PLUGINS:
-            import_extra(f"hydra_plugins.hydra_{SWEEP_PLUGINS[option]}", "sweep")
+        if group.startswith("hydra/") and option in SUBMITIT:
+            import_extra("hydra_plugins.hydra_submitit_launcher", "sweep")
         parent, _, meant = group.partition("/")
         if meant and hydra.config_loader.get_group_options(meant):
             raise InputError(

@@ -1,6 +1,6 @@
 """A nested config under the names that the command line uses."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -13,3 +13,8 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{name}"] = value
     return flat
+
+
+def is_among(key: str, groups: Iterable[str]) -> bool:
+    """Whether `key` is one of these, or lies under one."""
+    return any(f"{key}.".startswith(f"{group}.") for group in groups)

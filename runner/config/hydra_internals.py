@@ -22,6 +22,7 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.default_element import ResultDefault
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Override
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from omegaconf import DictConfig
@@ -64,6 +65,10 @@ class Loader(ConfigLoaderImpl):
     ) -> DictConfig:
         self._overrides = overrides
         return super().load_configuration(config_name, overrides, *args, **kwargs)
+
+    def set_values(self, config: DictConfig, overrides: list[Override]) -> None:
+        """Applies overrides that choose no file to a config that has been composed."""
+        self._apply_overrides_to_config(overrides, config)
 
     def defaults_of(self, config_name: str) -> list[ResultDefault]:
         """That file, with those that it extends."""

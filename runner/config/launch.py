@@ -1,9 +1,9 @@
 """What Hydra has composed for one run, as plain values. Nothing beneath this sees a `DictConfig`."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,10 +18,13 @@ from collectors.runtime.cores import usable_cores
 from runner.config import composer
 from runner.config.clones import clones_settings
 from runner.config.dotted_keys import flatten
+from runner.config.environment import hidden
 from runner.config.overrides import read_overrides
 from runner.config.saved import without_digest
 from runner.config.schema import Config
+from runner.config.text import dump_yaml
 from runner.config.workers import AUTO
+from runner.storage.redaction import without_passwords
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,8 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Launch:
-    config: dict[str, Any]  # not checked yet, since a job that is refused still has a record
+    config: dict[str, Any]  # as it is stored; not checked yet, since a refused job still has a record
+    written: dict[str, Any]  # the same before interpolations are resolved
     unresolved: str | None  # what kept the config from resolving
     folder: Path
     group: str | None
@@ -58,23 +62,36 @@ class Launch:
     def of(cls, hydra_config: DictConfig, sweep: Sweep | None = None) -> Self:
         """Inside a Hydra job."""
         hydra: Any = HydraConfig.get()
-        plain, unresolved = _resolve(hydra_config)
-        plain["choices"] = plain.get("choices", {}) | {
-            group: option
-            for group, option in hydra.runtime.choices.items()
-            if option and not group.startswith("hydra/")
-        }
         overrides: Any = OmegaConf.to_container(hydra.overrides.task)
+        own: Any = OmegaConf.to_container(hydra)  # unresolved, as Hydra does not escape a path
+        own["job"]["env_set"] |= {name: f"${{oc.env:{name}}}" for name in own["job"]["env_copy"]}
+        files = {
+            "config.yaml": dump_yaml(OmegaConf.to_container(hydra_config)),
+            "hydra.yaml": without_passwords(dump_yaml({"hydra": own})),
+            "overrides.yaml": dump_yaml(overrides),
+        }
+        launch = cls.planned(hydra_config, hydra.runtime.choices, overrides, sweep)
+        return replace(launch, folder=Path(own["runtime"]["output_dir"]), hydra_files=files)
+
+    @classmethod
+    def planned(
+        cls, hydra_config: DictConfig, choices: Mapping[str, Any], overrides: list[str], sweep: Sweep | None
+    ) -> Self:
+        """A job that has no folder yet. `choices` are the options taken from Hydra's groups."""
+        written: Any = OmegaConf.to_container(hydra_config)
+        plain, unresolved = _resolve(hydra_config)
+        if not unresolved:
+            plain = hidden(hydra_config, plain)
+        plain["choices"] = plain.get("choices", {}) | {
+            group: option for group, option in choices.items() if option and not group.startswith("hydra/")
+        }
         plain["name"] = str(plain.get("name") or _default_name(plain, overrides, sweep))
         resume, plain["resume"] = plain.get("resume"), None
-        files = {"config": hydra_config, "hydra": {"hydra": hydra}, "overrides": hydra.overrides.task}
-        texts = {f"{name}.yaml": OmegaConf.to_yaml(content) for name, content in files.items()}
-        runtime: Any = OmegaConf.to_container(hydra.runtime)  # unresolved, as Hydra does not escape a path
         typed = frozenset(item.lstrip("+").partition("=")[0] for item in overrides)
         group = sweep.name if sweep else None
         if of_clone := {} if resume else clones_settings(plain, typed):
             plain["algo"] |= of_clone
-        return cls(plain, unresolved, Path(runtime["output_dir"]), group, resume, texts, typed, of_clone)
+        return cls(plain, written, unresolved, Path(), group, resume, {}, typed, of_clone)
 
     @classmethod
     def compose(

@@ -9,10 +9,10 @@ from hydra.core.config_store import ConfigStore
 
 from collectors.errors import InputError
 from runner.config.composer import parse, quoted
+from runner.config.environment import as_written
 from runner.config.logger_list import lasting_settings
 from runner.config.presets import NONE
 from runner.config.saved import is_python_env, read_config
-from runner.config.text import escaped
 
 RESUMED = "resumed_run"
 OPEN_GROUPS = ("collector", "weights", "logger")
@@ -55,7 +55,7 @@ def _resuming(folder: Path, saved: dict[str, Any], overrides: list[str]) -> list
         # The default of a user's setting is stored, and a command may still add it as a new key.
         kept.append(re.sub(r"^\+(?=algo\.)", "++", override))
     defaults = ["_self_", *({group: None} for group in OPEN_GROUPS), "application"]
-    ConfigStore.instance().store(RESUMED, {"defaults": defaults, **escaped(saved)})
+    ConfigStore.instance().store(RESUMED, {"defaults": defaults, **as_written(saved)})
     return [*kept, f"resume={quoted(str(folder))}", f"hydra.run.dir={quoted(str(folder))}"]
 
 

@@ -1,7 +1,9 @@
 """The config.yaml of a run: writing it, reading it back, and what may change when the run resumes."""
 
+import copy
+import functools
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import yaml
 
 from collectors.errors import InputError
 from collectors.runtime.files import write_whole
-from runner.config.dotted_keys import flatten
+from runner.config.dotted_keys import flatten, is_among
 from runner.config.text import dump_yaml, load_yaml
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -104,9 +106,15 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged; correct it: {error}") from None
     if not isinstance(saved, dict) or "choices" not in saved:
         raise InputError(f"{path} is not the config of a run; name a folder that `python -m runner` wrote")
+    return with_defaults(saved)
+
+
+def with_defaults(saved: dict[str, Any]) -> dict[str, Any]:
+    """With a value for any key that is newer than the run."""
     return _filled(saved, _defaults(saved.get("algo", {}).get("_target_")))
 
 
+@functools.cache
 def _defaults(algorithm: str | None) -> dict[str, Any]:
     """A user's own algorithm has no file here; the defaults of its `Settings` fill its gaps."""
     defaults = yaml.safe_load((BUILT_IN / FILE_NAME).read_bytes())
@@ -123,7 +131,7 @@ def _filled(saved: dict[str, Any], defaults: dict[str, Any], prefix: str = "") -
         if isinstance(default, dict) and isinstance(saved.get(name, {}), dict):
             config[name] = _filled(saved.get(name, {}), default, f"{prefix}{name}.")
         elif name not in saved:
-            config[name] = ORIGINAL_VALUES.get(prefix + name, default)
+            config[name] = copy.deepcopy(ORIGINAL_VALUES.get(prefix + name, default))
     return config
 
 
@@ -151,11 +159,6 @@ def changes(saved: Mapping[str, Any], new: Mapping[str, Any], typed: Collection[
         for key in before | after
         if before.get(key) != after.get(key) and key != "resume"
     }
-
-
-def is_among(key: str, groups: Iterable[str]) -> bool:
-    """Whether `key` is one of these, or lies under one."""
-    return any(f"{key}.".startswith(f"{group}.") for group in groups)
 
 
 def check_resumable(changed: Mapping[str, str], finished: bool) -> None:

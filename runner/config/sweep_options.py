@@ -1,4 +1,4 @@
-"""Our options in Hydra's own groups: `hydra/sweeper=optuna` and its samplers, and a default for Slurm.
+"""Our options in Hydra's own groups: `hydra/sweeper=optuna` with its samplers, and the launchers' defaults.
 
 They are stored rather than kept in conf/, since Hydra refuses a file that has the name of an option of an
 installed plugin, and the keys are those of the hydra-optuna-sweeper plugin.
@@ -11,29 +11,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
+from hydra_plugins.hydra_joblib_launcher.config import JobLibLauncherConf
 from omegaconf import MISSING
 
 STUDY = "runner.cli.study.Study"
 SLURM_TIME_LIMITS = 20  # how often a job is requeued at its time limit; the launcher's own default is never
 
-_PARZEN = {
-    "_target_": "optuna.samplers.TPESampler",
-    "consider_prior": None,
-    "prior_weight": None,
-    "consider_magic_clip": None,
-    "consider_endpoints": None,
-    "n_startup_trials": 10,
-}
-# null leaves a setting to Optuna.
+# null leaves a setting to Optuna. The study fits `n_startup_trials` and `population_size` to its length.
 SAMPLERS: dict[str, dict[str, Any]] = {
-    "tpe": _PARZEN | {"n_ei_candidates": 24, "multivariate": False, "warn_independent_sampling": None},
-    "motpe": _PARZEN | {"n_ehvi_candidates": 24},
+    "tpe": {"_target_": "optuna.samplers.TPESampler", "n_ei_candidates": 24, "multivariate": False}
+    | dict.fromkeys(("consider_prior", "prior_weight", "consider_magic_clip", "consider_endpoints"))
+    | dict.fromkeys(("n_startup_trials", "warn_independent_sampling")),
     "random": {"_target_": "optuna.samplers.RandomSampler"},
     "grid": {"_target_": "optuna.samplers.GridSampler"},
     "cmaes": {"_target_": "optuna.samplers.CmaEsSampler"}
     | dict.fromkeys(("x0", "sigma0", "independent_sampler", "warn_independent_sampling", "source_trials"))
     | dict.fromkeys(("consider_pruned_trials", "restart_strategy", "inc_popsize", "use_separable_cma")),
-    "nsgaii": {"_target_": "optuna.samplers.NSGAIISampler", "population_size": 50}
+    "nsgaii": {"_target_": "optuna.samplers.NSGAIISampler", "population_size": None}
     | dict.fromkeys(("mutation_prob", "crossover_prob", "swapping_prob", "constraints_func")),
 }
 
@@ -47,14 +41,19 @@ class StudySettings:
     storage: Any = None  # a database URL; null: a journal in the sweep's folder
     study_name: str | None = None
     n_trials: int = 20
-    n_jobs: int = 2  # trials that go to the launcher together, each with a job for every seed
+    n_jobs: Any = "auto"  # trials that go to the launcher together, each with a job for every seed
     max_failure_rate: float = 1.0  # of those
     pruner: str | None = None  # median: stop a trial that is behind at an evaluation
     prune_after_trials: int = 3  # trials that must have finished before any is pruned
     prune_after_frames: int = 0  # frames that a run is given before it can be pruned
     params: dict[str, str] | None = field(default_factory=dict)
-    search_space: dict[str, Any] | None = field(default_factory=dict)  # the older form of `params`
     custom_search_space: str | None = None  # names a function of the config and a trial
+
+
+@dataclass
+class LocalSettings(JobLibLauncherConf):
+    n_jobs: Any = "auto"  # jobs at once; auto: as many as the cores, the memory and the GPUs hold
+    mps: Any = "auto"  # auto: jobs that share a GPU do so through NVIDIA's MPS; false: they take turns
 
 
 @contextlib.contextmanager
@@ -66,6 +65,11 @@ def sweep_options() -> Iterator[None]:
     store.repo["hydra"] = theirs | {"launcher": launchers, "sweeper": theirs["sweeper"] | {"sampler": {}}}
     try:
         store.store("optuna", StudySettings, "hydra/sweeper")
+        store.store("joblib", LocalSettings, "hydra/launcher")
+        store.repo["hydra"]["config.yaml"] = root = copy.deepcopy(theirs["config.yaml"])
+        for entry in root.node.defaults:
+            if "launcher" in entry:
+                entry["launcher"] = "joblib"
         for name, sampler in SAMPLERS.items():
             store.store(name, sampler | {"seed": None}, "hydra/sweeper/sampler")
         if slurm := copy.deepcopy(launchers.get("submitit_slurm.yaml")):

@@ -59,6 +59,7 @@ class Env:
         default_factory=dict
     )  # entries such as text
     takes_turns: bool = False
+    core: type | None = None  # the class of the env inside its wrappers
 
     @property
     def rows(self) -> int:
@@ -94,9 +95,8 @@ class Env:
             (sized(found.observation_space), found.action_space),
             unsized(found.observation_space),
         )
-        return cls(
-            recipe, *spaces, found.device, is_atari, statistics, found.agents, left_out, found.takes_turns
-        )
+        players = found.agents, left_out, found.takes_turns
+        return cls(recipe, *spaces, found.device, is_atari, statistics, *players, core)
 
 
 def recipe_of(config: EnvConfig, factory: EnvFactory | None) -> EnvRecipe:

@@ -1,4 +1,4 @@
-"""A run's run.json: its tasks, and what its config.yaml cannot say of its method. It imports no torch."""
+"""A run's run.json: its tasks, its code, and what its config.yaml cannot say. It imports no torch."""
 
 import json
 from collections.abc import Mapping
@@ -8,19 +8,21 @@ from typing import Any, Self
 
 from collectors.runtime.files import write_whole
 from runner.envs.task import Task
+from runner.storage.code import Code
 from runner.storage.run_folder import RECORD, read_json
 
 FORMAT_VERSION = 1
+CHANGED_CODE = "code of "  # begins an entry of `earlier` that is about a source file
 
 
 @dataclass(frozen=True)
 class RunRecord:
     training: Task
     evaluation: Task
-    callbacks: list[str] | None = (
-        None  # those that were given to `train`; None if the run did not record them
-    )
+    callbacks: list[str] | None = None  # those that were given to `train`; None if they were not recorded
     earlier: list[str] = field(default_factory=list)  # what it had trained with before a resume changed that
+    code: Code | None = None  # None if it was not recorded
+    shared_machine: bool = False  # other jobs of a sweep ran beside it, so its timings are not its own
 
     @classmethod
     def read(cls, folder: Path, config: Mapping[str, Any]) -> Self:
@@ -28,7 +30,8 @@ class RunRecord:
         if not (stored := read_json(folder / RECORD)):
             return cls(Task.of(config, evaluated=False), Task.of(config, evaluated=True))
         tasks = Task(**stored["training"]), Task(**stored["evaluation"])
-        return cls(*tasks, stored["callbacks"], stored["earlier"])
+        code = Code(**stored["code"]) if stored.get("code") else None
+        return cls(*tasks, stored["callbacks"], stored["earlier"], code, stored.get("shared_machine", False))
 
     def write(self, folder: Path) -> None:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}

@@ -28,6 +28,7 @@ from collectors.runtime.checks import require_count
 from runner.agent import Agent, build_agent, check_learner
 from runner.algorithms.blocks.capture import has_large_images
 from runner.algorithms.interface import evaluated_policy
+from runner.config.environment import revealed
 from runner.config.evaluation_overrides import overridden
 from runner.config.saved import read_config
 from runner.config.schema import MAX_EPISODES, check_config
@@ -107,9 +108,10 @@ def load_run(
     if env is not None and (named := [x for x in overrides if x.lstrip("+").startswith("env.id=")]):
         raise InputError(f"{named[0]} and env= each name the env to evaluate on; give only one")
     saved = read_config(folder)
-    config = check_config(
-        overridden(saved, overrides) | {"device": device, "compile": "off", "graphs": "off"}
-    )
+    # Only what is built here needs the environment variables that the run has read.
+    built = ("algo",) if open_envs == RunEnvs.never_stepped else ("algo", "env", "eval")
+    plain = revealed(overridden(saved, overrides), built)
+    config = check_config(plain | {"device": device, "compile": "off", "graphs": "off"})
     path, state = _choose(Checkpoints(folder), os.fspath(checkpoint), config.init_from)
     check_learner(config)
     with random_state.kept(), contextlib.ExitStack() as on_failure:

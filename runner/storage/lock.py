@@ -26,8 +26,8 @@ class Busy(InputError):
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    with _taken(folder) as file:
+def locked(folder: Path, name: str = LOCK) -> Iterator[None]:
+    with _taken(folder, name) as file:
         file.truncate(0)
         with contextlib.suppress(OSError):  # a full disk is reported by what matters more
             file.write(f"{os.getpid()}\n{started_at(os.getpid())} {_machine()}\n".encode())
@@ -39,9 +39,19 @@ def locked(folder: Path) -> Iterator[None]:
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough while a forked env holds the file
 
 
-def lock_holder(folder: Path) -> str:
+def is_in_use(folder: Path) -> bool:
+    """Whether a run has the folder now."""
+    try:
+        if (folder / LOCK).is_file() and lock_holder(folder):
+            _taken(folder, LOCK).close()
+    except Busy:
+        return True
+    return False
+
+
+def lock_holder(folder: Path, name: str = LOCK) -> str:
     """The id of the process that last took the folder and has not given it back, or an empty string."""
-    return (folder / LOCK).read_text().partition("\n")[0]
+    return (folder / name).read_text().partition("\n")[0]
 
 
 def was_ever_locked(folder: Path) -> bool:
@@ -49,8 +59,8 @@ def was_ever_locked(folder: Path) -> bool:
     return path.is_file() and _RECORD.fullmatch(path.read_bytes()) is not None
 
 
-def _taken(folder: Path) -> BinaryIO:
-    path = folder / LOCK
+def _taken(folder: Path, name: str) -> BinaryIO:
+    path = folder / name
     file = path.open("ab", buffering=0)
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -59,10 +69,10 @@ def _taken(folder: Path) -> BinaryIO:
         if _holder_lives(path) is False:  # what holds the lock is a fork that a killed run's env left
             file.close()
             path.unlink()
-            return _taken(folder)
+            return _taken(folder, name)
     except OSError as error:
         if not (lives := _holder_lives(path)):
-            if lives is None and lock_holder(folder):
+            if lives is None and lock_holder(folder, name):
                 log.warning(
                     "%s cannot be locked (%s), so make sure that its run on another machine has ended.",
                     folder,
@@ -71,7 +81,7 @@ def _taken(folder: Path) -> BinaryIO:
             return file
     file.close()
     raise Busy(
-        f"{folder} is in use by another run (process {lock_holder(folder)}); "
+        f"{folder} is in use by another run (process {lock_holder(folder, name)}); "
         "wait for it, stop it, or choose another folder with hydra.run.dir="
     )
 

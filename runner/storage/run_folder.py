@@ -15,10 +15,12 @@ from typing import Any
 from collectors.errors import InputError
 from collectors.runtime.files import write_whole
 from runner.storage.lock import LOCK, was_ever_locked
+from runner.storage.redaction import without_secrets
 
 SUMMARY_VERSION = 1
 SUMMARY, RECORD, LOG, METRICS = "summary.json", "run.json", "runner.log", "metrics.jsonl"
 SCRATCH, RECORDING, INITIAL, TEACHER = ".scratch", ".recording", "init_from.pt", "teacher_copy"
+DIFF = "code.diff"
 FILE_ONLY = {"file_only": True}  # as a log call's `extra`, keeps the record off the console
 
 
@@ -48,7 +50,8 @@ def require_no_foreign_files(folder: Path) -> None:
     locked = was_ever_locked(folder)
     if (locked and (folder / LOG).exists()) or ((folder / "config.yaml").exists() and holds_run(folder)):
         return
-    names = [SUMMARY, RECORD, METRICS, SCRATCH, RECORDING, INITIAL, TEACHER, "config.yaml", ".hydra/*.yaml"]
+    names = [SUMMARY, RECORD, METRICS, SCRATCH, RECORDING, INITIAL, TEACHER, DIFF]
+    names += ["config.yaml", ".hydra/*.yaml"]
     names += ["checkpoints/*"] if locked else ["checkpoints/*", LOCK]
     if found := sorted({path.relative_to(folder).parts[0] for name in names for path in folder.glob(name)}):
         raise InputError(
@@ -81,6 +84,12 @@ class _LogFile(logging.FileHandler):
             super().handleError(record)
 
 
+class _WithoutSecrets(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = super().format(record)
+        return without_secrets(line) if record.levelno >= logging.WARNING else line
+
+
 @contextlib.contextmanager
 def logging_to(path: Path, logger: logging.Logger, warnings_from: str | None = None) -> Iterator[None]:
     """Sends the logger's records to standard error and to the file at `path`, and nowhere else.
@@ -89,11 +98,11 @@ def logging_to(path: Path, logger: logging.Logger, warnings_from: str | None = N
     """
     console = logging.StreamHandler(sys.stderr)
     console.addFilter(lambda record: not hasattr(record, "file_only"))
+    console.setFormatter(_WithoutSecrets(f"{warnings_from}: %(message)s" if warnings_from else None))
     if warnings_from:
         console.setLevel(logging.WARNING)
-        console.setFormatter(logging.Formatter(f"{warnings_from}: %(message)s"))
     file = _LogFile(path, encoding="utf-8", errors="backslashreplace")
-    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    file.setFormatter(_WithoutSecrets("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     before, level = (logger.handlers, logger.propagate), logger.level
     logger.handlers, logger.propagate = [console, file], False
     logger.setLevel(logging.INFO)

@@ -29,7 +29,7 @@ class Console:
         self._run = run
         # Lines are left for the terminal to wrap, so that a long path or command can be pasted.
         self._console = rich.console.Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-        # Jobs that run side by side share one terminal, where their bars would overwrite each other.
+        # Runs that a script starts side by side share one terminal, where their bars would collide.
         alone = multiprocessing.parent_process() is None
         self._bar: _Bar | _NotebookBar | None = None
         if self._console.is_jupyter:

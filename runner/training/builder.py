@@ -20,13 +20,12 @@ from runner.evaluation.loading import match_of
 from runner.storage import random_state
 from runner.storage.checkpoints import Checkpoints
 from runner.storage.run_folder import SCRATCH
-from runner.tracking.console import Console
 from runner.tracking.interface import RunInfo
 from runner.tracking.loggers import Loggers
 from runner.tracking.metrics_file import MetricsFile
 from runner.training.batch_size import warn_of_tiny_minibatches, with_whole_steps
 from runner.training.callbacks import Callbacks
-from runner.training.describing import Objects, describe
+from runner.training.describing import Objects, describe, store
 from runner.training.evaluating import Evaluating
 from runner.training.fine_tuning import initialize
 from runner.training.hindsight import connect_hindsight
@@ -38,6 +37,7 @@ from runner.training.request import Request
 from runner.training.resuming import State, resume
 from runner.training.saving import Saving
 from runner.training.scores import Scores
+from runner.training.seat import Seat
 from runner.training.source_builder import build_source, check_source, policy_devices
 from runner.training.speed import update_executor, use_threads
 from runner.training.teacher import connect_teacher
@@ -66,7 +66,7 @@ def build_trainer(config: Config, request: Request, resources: ExitStack) -> Tra
     connect_teacher(agent, request.info.folder, share, restarted=request.changed is not None)
     evaluator = _evaluator(agent) if config.eval.episodes else None
     graphs = update_executor(agent)
-    use_threads(agent, graphs, threads, resources)
+    use_threads(agent, graphs, threads, request.seat, resources)
     checkpoints = checkpoints_of(share, request.info.folder, config.checkpoint.keep)
     replay = _replay_to_save(agent, request, checkpoints)
     state = _load(agent, request, checkpoints, replay, callbacks)
@@ -84,8 +84,8 @@ def build_trainer(config: Config, request: Request, resources: ExitStack) -> Tra
     live = LiveRun(agent, source, callbacks, scores, request, state)
     intervals = Intervals(agent, share, run.start_frames)
     share.wait_for_all()  # a logger opens only for a run that nothing has refused
-    loggers = share.once(lambda: _loggers(config, run)) or Loggers([])
-    share.once(lambda: record.write(run.folder))
+    loggers = share.once(lambda: _loggers(agent, run, request.seat)) or Loggers([])
+    share.once(lambda: store(record, run))
     reporting = Reporting(live, loggers, graphs, state.get("logged_frames", run.start_frames))
     saving = Saving(live, checkpoints, replay, reporting, intervals)
     evaluating = Evaluating(live, evaluator, saving) if evaluator else None
@@ -152,7 +152,7 @@ def _evaluator(agent: Agent) -> Evaluator:
     return replace(evaluator, match=match_of(agent))
 
 
-def _loggers(config: Config, run: RunInfo) -> Loggers:
+def _loggers(agent: Agent, run: RunInfo, seat: Seat) -> Loggers:
     # The console comes first. The metrics file is opened last, as that cuts it back to the checkpoint.
-    chosen = [build(run) for build in [logger.partial() for logger in config.loggers]]
-    return Loggers([Console(run), MetricsFile(run), *chosen])
+    chosen = [build(run) for build in [logger.partial() for logger in agent.config.loggers]]
+    return Loggers([seat.console(run, agent.algorithm), MetricsFile(run), *chosen])

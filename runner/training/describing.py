@@ -1,16 +1,24 @@
-"""Describes a run for its run.json, and notes what a resume has changed of its task or its method."""
+"""Describes a run for its run.json, and notes what a resume has changed of its task, method or code."""
 
+import contextlib
 import logging
+import pkgutil
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
+
+import torch
 
 from collectors.errors import InputError
 from runner.agent import Agent
 from runner.config import saved
-from runner.config.dotted_keys import flatten
+from runner.config.dotted_keys import flatten, is_among
 from runner.envs.names import UNIDENTIFIED, digest, name_of_callback, name_of_env
-from runner.envs.record import RunRecord
+from runner.envs.record import CHANGED_CODE, RunRecord
 from runner.envs.task import OBJECT, Task, differences
+from runner.storage.code import Code, differing, named
+from runner.tracking.interface import RunInfo
 from runner.training.request import Request
 
 log = logging.getLogger(__name__)
@@ -31,8 +39,8 @@ class Objects:
 
 def describe(agent: Agent, request: Request, objects: Objects, frames: int) -> tuple[RunRecord, RunRecord]:
     """The run as its folder has it, and as it is from `frames` on."""
-    folder, named = request.info.folder, request.env_name is not None
-    if named and name_of_env(request.env, request.env_name) != agent.config.env.id:
+    folder, is_named = request.info.folder, request.env_name is not None
+    if is_named and name_of_env(request.env, request.env_name) != agent.config.env.id:
         raise InputError(
             f"cannot resume with env_name={request.env_name!r} (the run has {agent.config.env.id}); "
             "leave it out, or start a new run"
@@ -40,11 +48,13 @@ def describe(agent: Agent, request: Request, objects: Objects, frames: int) -> t
     old, new = flatten(saved.read_config(folder)), flatten(request.info.config)
     scored_on = {} if agent.config.eval.env.id else objects.env
     now = RunRecord(
-        Task(Task.of(new, False).settings, agent.envs.training.task.found | objects.env, named),
-        Task(Task.of(new, True).settings, agent.envs.evaluation.task.found | scored_on, named),
+        Task(Task.of(new, False).settings, agent.envs.training.task.found | objects.env, is_named),
+        Task(Task.of(new, True).settings, agent.envs.evaluation.task.found | scored_on, is_named),
         objects.callbacks,
+        code=Code.of(_definitions(agent, request)),
+        shared_machine=request.seat.shared,
     )
-    if UNIDENTIFIED in objects.env.values() and not named:
+    if UNIDENTIFIED in objects.env.values() and not is_named:
         log.warning(
             "The env %s uses an object that cannot be compared, so a resume cannot tell it from another, "
             'and a report pools this run with no other. Name it, as in train(..., env_name="maze-9").',
@@ -55,7 +65,7 @@ def describe(agent: Agent, request: Request, objects: Objects, frames: int) -> t
 
     then = RunRecord.read(folder, old)
     different = differences(then.training, now.training)
-    had = {key: old.get(key) for key in request.changed or () if saved.is_among(key, saved.OF_THE_METHOD)}
+    had = {key: old.get(key) for key in request.changed or () if is_among(key, saved.OF_THE_METHOD)}
     had |= {f"env.{name}": value for name, (value, _) in different.items() if name in (OBJECT, "wrappers")}
     had |= {f"env.{name}": value for name, (value, _) in different.items() if name.startswith("kwargs.")}
     if then.callbacks not in (None, now.callbacks):
@@ -75,5 +85,62 @@ def describe(agent: Agent, request: Request, objects: Objects, frames: int) -> t
     elif then.training.named:  # the same object needs no naming again
         now = replace(now, training=replace(now.training, named=True))
         now = replace(now, evaluation=replace(now.evaluation, named=True))
+    assert now.code is not None
+    had |= _code_until_now(then.code, now.code, frames)
     changes = [f"{key}={value} until frame {frames}" for key, value in sorted(had.items())]
-    return then, replace(now, earlier=[*dict.fromkeys(then.earlier + changes)])
+    return then, replace(
+        now,
+        earlier=[*dict.fromkeys(then.earlier + changes)],
+        code=replace(now.code, known_from=then.code.known_from if then.code else frames),
+        shared_machine=then.shared_machine or now.shared_machine,
+    )
+
+
+def store(record: RunRecord, run: RunInfo) -> None:
+    record.write(run.folder)
+    if record.code:
+        record.code.write_diff(run.folder, run.start_frames)
+
+
+def _code_until_now(then: Code | None, now: Code, frames: int) -> dict[str, str]:
+    """Tells the user what has changed, and returns the former digest of each changed file."""
+    if then is None:
+        return {}
+    if packages := differing(then.versions, now.versions):
+        versions = (f"{name} {then.versions[name]} is now {now.versions[name]}" for name in packages)
+        log.warning("Since this run was saved, %s.", ", ".join(versions))
+    if files := differing(then.sources, now.sources):
+        log.warning(
+            "The code in %s has changed since this run was saved. It goes on with the new code from frame "
+            "%d, and a report keeps it apart from runs that had one code throughout.",
+            named(files),
+            frames,
+        )
+    return {f"{CHANGED_CODE}{name}": then.sources[name] for name in files}
+
+
+def _definitions(agent: Agent, request: Request) -> Iterator[Any]:
+    """The classes, functions and modules that define the algorithm, networks, env, wrappers and callbacks."""
+    yield type(agent.algorithm)
+    if isinstance(policy := agent.algorithm.policy, torch.nn.Module):
+        yield from (type(x) for x in policy.modules() if not type(x).__module__.startswith("torch."))
+    yield from (type(x) for x in request.callbacks if getattr(x, "of_the_method", True))
+    for name in _targets([request.info.config[key] for key in ("algo", "env", "eval", "callbacks")]):
+        with contextlib.suppress(ImportError, AttributeError, ValueError):  # then the run does not use it
+            yield pkgutil.resolve_name(name)
+    for env in (agent.envs.training, agent.envs.evaluation):
+        if request.env_name is not None and saved.is_python_env(env.recipe.id):
+            continue  # the user has declared that all envs of this name are one
+        spec = env.recipe.resolved().spec
+        makers = [spec.entry_point, spec.vector_entry_point] if spec else []
+        for part in (env.core, env.recipe.id, env.recipe.backend, *makers):
+            # Text is `module:Name`, or names nothing of the user's.
+            if found := sys.modules.get(part.rpartition(":")[0]) if isinstance(part, str) else part:
+                yield found
+
+
+def _targets(config: Any) -> Iterator[str]:
+    if isinstance(config, dict) and isinstance(config.get("_target_"), str):
+        yield config["_target_"]
+    for item in config.values() if isinstance(config, dict) else config if isinstance(config, list) else ():
+        yield from _targets(item)

@@ -5,6 +5,7 @@ import traceback
 from pathlib import Path
 
 from collectors.errors import OnecopyError
+from runner.storage.redaction import without_secrets
 
 _ROOT = Path(__file__).parents[2]
 OUR_CODE = (f"{_ROOT / 'runner'}/", f"{_ROOT / 'collectors'}/")
@@ -25,6 +26,6 @@ def _involves_user_code(error: BaseException | None) -> bool:
 
 
 def one_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines() or [""]
+    lines = without_secrets(str(error)).strip().splitlines() or [""]
     message = lines[0] if len(lines) == 1 else f"{lines[0]} ... {lines[-1].strip()}"
     return message if speaks_for_itself(error) else f"{type(error).__name__}: {message}"

@@ -12,6 +12,8 @@ from collectors import start_worker_server
 from collectors.errors import InputError
 from collectors.runtime.files import write_whole
 from runner.config import saved
+from runner.config.dotted_keys import flatten, is_among
+from runner.config.environment import require_same_variables, revealed
 from runner.config.launch import Launch
 from runner.config.schema import Config, check_config
 from runner.distributed.torchrun import joined
@@ -22,6 +24,7 @@ from runner.tracking.interface import RunInfo
 from runner.tracking.loggers import Loggers
 from runner.training.failures import one_line
 from runner.training.request import Request
+from runner.training.seat import Seat
 from runner.training.stopping import Abandoned, StopRequest
 
 if TYPE_CHECKING:
@@ -44,9 +47,11 @@ class Job:
         env: Any = None,
         callbacks: Sequence[object] = (),
         env_name: str | None = None,
+        seat: Seat | None = None,
     ) -> None:
         self._launch, self._stop, self._logger, self._load = launch, stop, logger, load
         self._env, self._env_name, self._callbacks, self.folder = env, env_name, callbacks, launch.folder
+        self._seat = seat or Seat()
         self.trainer: Trainer | None = None
         self._loggers: Loggers | None = None
         self._owns_record = False  # a resume that is refused must leave the run as it was
@@ -128,7 +133,9 @@ class Job:
             share.once(self._write_record)
         if self._launch.unresolved:
             raise InputError(self._launch.unresolved)
-        config = share.config(self._launch.config)
+        if changed:
+            share.agreed(self._require_same_variables)
+        config = share.config(revealed(self._launch.config))
         before = share.agreed(lambda: run_folder.read_summary(self.folder))
         finished = before.get("status") == "finished" and not GOALS & (changed or {}).keys()
         saved.check_resumable(changed or {}, finished)
@@ -146,8 +153,8 @@ class Job:
         self._load("runner.training.builder")
         from runner.training.builder import build_trainer
 
-        info, typed = self._run_info(config), self._launch.typed
-        request = Request(info, typed, changed, self._env, self._env_name, self._callbacks, self._stop, share)
+        info, objects = self._run_info(config), (self._env, self._env_name, self._callbacks)
+        request = Request(info, self._launch.typed, changed, *objects, self._stop, share, self._seat)
         with contextlib.ExitStack() as resources:
             with self._stop.waiting_for_envs():
                 trainer = build_trainer(config, request, resources)
@@ -159,6 +166,14 @@ class Job:
             finally:
                 self._summary.update(trainer.reporting.summary())
         self._summary["status"] = "finished" if finished else self._stop.status
+
+    def _require_same_variables(self) -> None:
+        """A resume must not change its task or method just because an environment variable has changed."""
+        given = (*self._launch.typed, "logger")
+        then = {
+            key: x for key, x in flatten(saved.read_config(self.folder)).items() if not is_among(key, given)
+        }
+        require_same_variables(then, flatten(self._launch.config))
 
     def _run_info(self, config: Config) -> RunInfo:
         launch, stop = self._launch, self._stop.request
@@ -183,7 +198,7 @@ class Job:
         if not self._loggers and self._owns_record and (self._launch.group or "WANDB_SWEEP_ID" in os.environ):
             # Whoever watches the sweep should see this job fail, unless its config is too bad for that too.
             with contextlib.suppress(ValueError, TypeError, ImportError):
-                if (config := check_config(self._launch.config)).logger:
+                if (config := check_config(revealed(self._launch.config))).logger:
                     self._loggers = Loggers(
                         [each.partial()(self._run_info(config)) for each in config.loggers]
                     )

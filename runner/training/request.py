@@ -6,6 +6,7 @@ from typing import Any
 
 from runner.distributed.share import Share
 from runner.tracking.interface import RunInfo
+from runner.training.seat import Seat
 from runner.training.stopping import StopRequest
 
 
@@ -19,3 +20,4 @@ class Request:
     callbacks: Sequence[object]
     stop: StopRequest
     share: Share
+    seat: Seat

@@ -15,6 +15,7 @@ from collectors.runtime.cores import usable_cores
 from collectors.runtime.threads import threads_that_sleep
 from runner.agent import Agent
 from runner.algorithms.blocks.capture import has_large_images
+from runner.training.seat import Seat
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +30,18 @@ def update_executor(agent: Agent) -> Executor:
     return executor
 
 
-def use_threads(agent: Agent, update: Executor, allowed: int, resources: ExitStack) -> None:
-    """`allowed` is torch's own count, which a sweep's launcher or `OMP_NUM_THREADS` may have lowered."""
+def use_threads(agent: Agent, update: Executor, allowed: int, seat: Seat, resources: ExitStack) -> None:
+    """`allowed` is torch's own count, which `OMP_NUM_THREADS` may have lowered."""
     config, collector = agent.config, agent.config.collector
     beside = (collector.asynchronous or collector.overlap) and collector.kind != "single"
     free = usable_cores() - (collector.num_workers if beside and not collector.address else 0)
     compiled = isinstance(update.backend, Compiled) and not update.eager_because
     compiled &= config.precision != "bfloat16"  # whose products are all left to torch
     threads = config.threads or (max(1, min(allowed, free)) if update.workload.is_wide(compiled) else 1)
+    if threads > 1 and not config.threads:
+        # Torch's sums on a CPU depend on the number of threads. Those of a compiled graph do not.
+        on_cpu = agent.setup.device.type == "cpu" or config.policy_device == "cpu"
+        threads = seat.threads(threads, exactly=on_cpu and not compiled)
     update.backend.threads = threads
     if config.threads or threads == 1:
         return

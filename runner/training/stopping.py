@@ -10,6 +10,13 @@ class Abandoned(BaseException):
     """Raised into a run that was asked to stop, and is still waiting for its envs. The run then saves."""
 
 
+class Withdrawn(BaseException):
+    """Raised into a job that its sweep will start again later. The run does not save.
+
+    A job that has no checkpoint yet then starts afresh, and so gives the numbers that it gives alone.
+    """
+
+
 class StopRequest:
     received: object = None  # if set, save and stop
     status = "interrupted"  # of the run that is so stopped

@@ -1,0 +1,49 @@
+"""What a study leaves in the sweep's folder: its best settings, and a config that runs them on new seeds."""
+
+import shlex
+import statistics
+import textwrap
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+
+from collectors.runtime.files import write_whole
+from runner.cli import sweep_folder
+from runner.config.overrides import OPEN_GROUPS
+from runner.config.text import dump_yaml
+
+LUCK = "The best trial was partly lucky, so do not report its return. Run its settings on new seeds:"
+
+
+def write_results(folder: Path, trials: Iterable[tuple[dict[str, Any], float]], sign: int) -> dict[str, Any]:
+    """`trials` are pairs of the searched values and a score. Returns the best values."""
+    # A seed that was drawn is no setting: trials that differ in nothing else count by their mean.
+    scores: dict[tuple[tuple[str, Any], ...], list[float]] = {}
+    for params, score in trials:
+        scores.setdefault(tuple(pair for pair in params.items() if pair[0] != "seed"), []).append(score)
+    means = {settings: statistics.fmean(values) for settings, values in scores.items()}
+    chosen = max(means, key=lambda settings: sign * means[settings])
+    best = {"name": "optuna", "best_params": dict(chosen), "best_value": means[chosen]}
+    write_whole(folder / sweep_folder.RESULTS, yaml.safe_dump(best, sort_keys=False))
+    print(f"Best return: {means[chosen]:g}, with", *(f"{key}={value}" for key, value in chosen))
+    return dict(chosen)
+
+
+def write_config(folder: Path, config: DictConfig, overrides: Sequence[str], seeds: Sequence[int]) -> None:
+    """Every setting is in it, so it needs no file of the user's and no later preset changes it."""
+    plain: Any = OmegaConf.to_container(config)
+    choices = plain.pop("hydra")["runtime"]["choices"]
+    plain["choices"] = plain.get("choices", {}) | {k: x for k, x in choices.items() if x and "/" not in k}
+    plain["seed"] = new = max(config.seed, *seeds) + 1
+    del plain["logger"]  # one logger's settings mean nothing to another, so the command has them
+    groups = [{group: "wandb" if group == "logger" else None} for group in OPEN_GROUPS]
+    path = folder / sweep_folder.BEST
+    args = [f"--config-dir={path.parent}", f"--config-name={path.stem}", f"seed=range({new},{new + 5})"]
+    args += [x for x in overrides if x.startswith(("logger=", "logger."))]
+    advice = f"{LUCK}\n  python -m runner -m {shlex.join(args)}\n"
+    body = dump_yaml({"defaults": ["_self_", *groups, "application"], **plain})
+    write_whole(path, textwrap.indent(advice, "# ") + body)
+    print(advice, end="")

@@ -1,0 +1,157 @@
+"""A job's side of the pool: its process, and what it tells the pool. It imports no torch."""
+
+import atexit
+import contextlib
+import gc
+import io
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from runner.storage.redaction import without_secrets
+from runner.tracking.interface import Logger, RunInfo
+from runner.training.seat import Seat
+from runner.training.stopping import Withdrawn
+
+CONSOLE_LOG = "console.log"
+WITHDRAW = signal.SIGUSR1
+
+seat: "PoolSeat | None" = None  # in a job's process. Hydra calls the job, so it cannot be an argument.
+
+
+@dataclass(frozen=True)
+class Progress:
+    frames: int
+    train_return: float | None
+    eval_return: float | None
+    bytes_to_come: int  # the memory that its replay buffer has yet to fill
+
+
+@dataclass
+class PoolSeat(Seat):
+    """It sends the pool pairs of a word and a value."""
+
+    spare_threads: int = 1  # the job's share of the cores
+    connection: Connection | None = None
+    _sending: threading.Lock = field(default_factory=threading.Lock)
+
+    def tell(self, what: str, value: Any) -> None:
+        assert self.connection is not None
+        with self._sending, contextlib.suppress(OSError):  # the sweep was killed, and the job is saving
+            self.connection.send((what, value))
+
+    def threads(self, wanted: int, exactly: bool) -> int:
+        if exactly:
+            self.tell("cores", wanted)
+        return wanted if exactly else min(wanted, self.spare_threads)
+
+    def console(self, run: RunInfo, algorithm: Any) -> Logger:
+        return _Status(self, run, algorithm.replay)
+
+    def failed(self, error: str) -> None:
+        self.tell("error", error)
+
+
+class _Status:
+    def __init__(self, seat: PoolSeat, run: RunInfo, replay: Any) -> None:
+        self._seat, self._total, self._replay = seat, run.total_frames, replay
+        self._latest: dict[str, Any] = {}
+        self.log({"frames": run.start_frames})
+
+    def log(self, row: Mapping[str, float | Path]) -> None:
+        self._latest.update(row)
+        frames = int(self._latest["frames"])
+        to_come = 0 if self._replay is None else self._replay.bytes_to_come(max(self._total - frames, 0))
+        returns = (self._latest.get(f"{name}/return_mean") for name in ("train", "eval"))
+        train, evaluation = (None if x is None else float(x) for x in returns)
+        self._seat.tell("progress", Progress(frames, train, evaluation, to_come))
+
+    def close(self, summary: Mapping[str, Any]) -> None:
+        """The pool reads the summary from the job's folder."""
+
+
+class _Warnings(logging.Handler):
+    def __init__(self, seat: PoolSeat) -> None:
+        super().__init__(logging.WARNING)
+        self._seat = seat
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not hasattr(record, "file_only"):
+            self._seat.tell("warning", without_secrets(record.getMessage()))
+
+
+def run(
+    call: bytes,
+    connection: Connection,
+    folder: Path,
+    environment: dict[str, str],
+    shared: bool,
+    spare_threads: int,
+) -> None:
+    """The whole life of a job's process. `call` is the pickled function that runs the job."""
+    global seat
+    seat = PoolSeat(shared, spare_threads, connection)
+    os.environ.clear()
+    os.environ.update(environment)
+    _send_output_to(folder)
+    for name in ("runner", "collectors"):
+        logging.getLogger(name).addHandler(_Warnings(seat))
+    with contextlib.suppress(OSError):  # When memory runs out, Linux is to kill a job and not the sweep.
+        Path("/proc/self/oom_score_adj").write_text("500")
+    threading.Thread(target=_stop_with_the_sweep, name="sweep-watcher", daemon=True).start()
+    signal.signal(WITHDRAW, _withdraw)
+    try:
+        result = pickle.loads(call)()
+        signal.signal(WITHDRAW, signal.SIG_IGN)
+        seat.tell("result", cloudpickle.dumps(result))
+    except (Withdrawn, KeyboardInterrupt):
+        pass
+    finally:
+        _end_as_python_does()
+
+
+def _send_output_to(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / CONSOLE_LOG).open("ab") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, errors="backslashreplace")
+
+
+def _stop_with_the_sweep() -> None:
+    """A job whose sweep is killed saves and ends, so that the same command can continue it."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _withdraw(*_: object) -> None:
+    signal.signal(WITHDRAW, signal.SIG_IGN)
+    raise Withdrawn
+
+
+def _end_as_python_does() -> None:
+    """multiprocessing ends a process at once, which would lose what a callback has left in an open file."""
+    atexit._run_exitfuncs()
+    for each in gc.get_objects():
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(ValueError, OSError):
+                each.flush()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        with contextlib.suppress(
+            RuntimeError
+        ):  # Under MPS, work that is left on the GPU endangers other jobs.
+            torch.cuda.synchronize()

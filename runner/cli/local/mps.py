@@ -1,0 +1,94 @@
+"""NVIDIA's Multi-Process Service, under which processes run their kernels on one GPU at the same time.
+
+Without it they take turns. Nothing here changes a setting of the card.
+"""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+
+import psutil
+
+from collectors.runtime.sockets import folder_for_sockets
+from runner.cli.local import machine
+
+CONTROL = "nvidia-cuda-mps-control"
+PIPES, LOGS = "CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"
+MOST_CLIENTS = 48  # processes on each GPU, by NVIDIA's manual
+SECONDS_TO_ANSWER = 20
+SECONDS_TO_SAVE = 120  # after which the daemon ends although a job is still running
+
+# This shell outlives the sweep. Its input closes when the sweep ends, however that happens.
+_KEEPER = f"""
+if {CONTROL} -d </dev/null >/dev/null; then
+    trap '' INT TERM HUP PIPE
+    echo started
+    read -r _
+    echo quit -t {SECONDS_TO_SAVE} | {CONTROL} >/dev/null
+fi
+rm -rf -- "${PIPES}"
+"""
+
+
+class Unavailable(Exception):
+    """Its message says why jobs cannot use MPS here."""
+
+
+@contextlib.contextmanager
+def service(gpus: Sequence[machine.Gpu]) -> Iterator[dict[str, str]]:
+    """The environment variables with which a job uses MPS. A daemon that was there before is left running."""
+    if not shutil.which(CONTROL):
+        raise Unavailable(f"{CONTROL} is not installed")
+    if _ask("get_server_list", os.environ) is not None:
+        yield {}
+        return
+    if _daemon_is_running():
+        raise Unavailable("another daemon is in use, and a machine can have only one")
+    folder = tempfile.mkdtemp(prefix="onecopy-mps-", dir=folder_for_sockets(tempfile.gettempdir(), 50))
+    variables = {PIPES: folder, LOGS: folder}
+    environment = os.environ | variables | {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}
+    # In a session of its own, so that a Ctrl-C leaves the daemon to the jobs that are saving.
+    with subprocess.Popen(
+        ["sh", "-c", _KEEPER],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=environment,
+        start_new_session=True,
+    ) as keeper:
+        assert keeper.stdout is not None
+        if not keeper.stdout.readline():
+            raise Unavailable(f"{CONTROL} -d failed")
+        # The daemon starts its server for the first client. A client that finds none runs without it.
+        if not (machine.gpu_works(environment) and _ask("get_server_list", environment)):
+            raise Unavailable("its server does not start on this GPU")
+        yield variables
+
+
+def without_service() -> dict[str, str]:
+    """The variables with which a job finds no daemon, not even one that was there before the sweep."""
+    return {PIPES: os.devnull}
+
+
+def _ask(command: str, environment: Mapping[str, str]) -> str | None:
+    """The daemon's answer, or None if none is listening."""
+    try:
+        done = subprocess.run(
+            [CONTROL],
+            input=f"{command}\n",
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=SECONDS_TO_ANSWER,
+        )
+    except subprocess.TimeoutExpired:
+        return None
+    return None if done.returncode else done.stdout.strip()
+
+
+def _daemon_is_running() -> bool:
+    processes = psutil.process_iter(["name", "status"])
+    return any(x.info["name"] == CONTROL and x.info["status"] != psutil.STATUS_ZOMBIE for x in processes)

@@ -1,0 +1,107 @@
+"""The code that made a run: `code` in its run.json, and its code.diff. It imports no torch."""
+
+import contextlib
+import importlib.metadata
+import platform
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from collectors.runtime.files import write_whole
+from runner.storage import source_files
+from runner.storage.run_folder import DIFF
+
+GIT_SECONDS = 20  # a repository on a stalled file system must not keep a run from starting
+
+
+@dataclass(frozen=True)
+class Code:
+    sources: dict[str, str]  # the digest of each file that defines the algorithm, networks, env or callbacks
+    versions: dict[str, str] = field(default_factory=dict)  # of Python and the imported packages
+    commit: str | None = None  # of the user's repository
+    known_from: int = 0  # the frame from which this is known, if the run began without recording its code
+
+    @classmethod
+    def of(cls, definitions: Iterable[Any]) -> Self:
+        """`definitions` are the classes, functions and modules that the run is made of."""
+        sources = source_files.digests(definitions)
+        commit = _git(_working_folder(sources), "rev-parse", "--verify", "HEAD").decode().strip()
+        return cls(sources, _versions(), commit or None)
+
+    def write_diff(self, folder: Path, frames: int) -> None:
+        """Saves what the repository has not committed. A resume on other changes writes a further file."""
+        diff = self._diff()
+        earlier = sorted(folder.glob("code*.diff"), key=lambda path: path.stat().st_mtime) if frames else []
+        if not frames:
+            (folder / DIFF).unlink(missing_ok=True)
+        if diff != (earlier[-1].read_bytes() if earlier else b""):
+            write_whole(folder / (f"code-{frames}.diff" if frames else DIFF), diff)
+
+    def _diff(self) -> bytes:
+        """Git's own diff leaves out files that were never added, as a new loss often is."""
+        if not self.commit:
+            return b""
+        top = Path(_git(_working_folder(self.sources), "rev-parse", "--show-toplevel").decode().rstrip("\n"))
+        options = "diff", "--no-ext-diff", "--no-color", "--src-prefix=a/", "--dst-prefix=b/"
+        own = [str(path) for path in _own_files(self.sources) if path.is_relative_to(top)]
+        listed = _git(top, "--literal-pathspecs", "ls-files", "-z", "--others", "--", *own) if own else b""
+        untracked = listed.decode(errors="surrogateescape").split("\0")[:-1]
+        new = [_git(top, *options, "--no-index", "--", "/dev/null", name) for name in untracked]
+        return b"".join([_git(top, *options, "HEAD", "--"), *new])
+
+
+def differing(then: Mapping[str, str], now: Mapping[str, str | None]) -> list[str]:
+    """The names that both have, with other values. A file that gains or loses an import differs itself."""
+    return [name for name, value in then.items() if now.get(name, value) != value]
+
+
+def changed_on_disk(sources: Mapping[str, str]) -> list[str]:
+    return differing(sources, {name: source_files.digest_now(name) for name in sources})
+
+
+def named(files: list[str]) -> str:
+    """For a message or a label: `a.py, b.py, c.py and 7 more`."""
+    return ", ".join(files[:3]) + f" and {len(files) - 3} more" * (len(files) > 3)
+
+
+def _own_files(sources: Iterable[str]) -> list[Path]:
+    """The run's source files that are not installed. The user's come before those in a clone of onecopy."""
+    names = sorted(sources, key=lambda name: name.partition("/")[0] in source_files.OURS)
+    paths = [source_files.path_of(name) for name in names]
+    script = getattr(sys.modules[source_files.SCRIPT], "__file__", None)
+    if script and any(name.startswith(f"{source_files.SCRIPT}.") for name in names):
+        paths.insert(0, Path(script))
+    return [x.resolve() for x in paths if x and not str(x).startswith(source_files.LIBRARIES)]
+
+
+def _working_folder(sources: Iterable[str]) -> Path:
+    """A folder of the repository that holds the user's code; else of the current one, or of our clone."""
+    files, ours = _own_files(sources), Path(__file__).resolve().parents[1]
+    theirs = [path.parent for path in files if not path.is_relative_to(ours)]
+    folders = [*theirs, Path.cwd(), *(path.parent for path in files)]
+    in_git = (x for x in folders if any((above / ".git").exists() for above in (x, *x.parents)))
+    return next(in_git, Path.cwd())
+
+
+def _git(folder: Path, *arguments: str) -> bytes:
+    """Empty where there is no Git, or no repository."""
+    command = ["git", "--no-optional-locks", *arguments]  # the jobs of a sweep ask at the same time
+    try:
+        return subprocess.run(command, cwd=folder, capture_output=True, timeout=GIT_SECONDS).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return b""
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # a clone that was never installed
+        versions["onecopy"] = importlib.metadata.version("onecopy")
+    for name, module in sorted(sys.modules.copy().items()):
+        if "." not in name and not name.startswith("_") and name not in sys.stdlib_module_names:
+            version = getattr(module, "__dict__", {}).get("__version__")
+            if isinstance(version, str):
+                versions[name] = str(version)
+    return versions

@@ -1,0 +1,210 @@
+"""Which source files define a run, with a digest of each. It imports none of them, and no torch.
+
+A file is known by its path below the folder that Python imports it from, such as `my_loss.py` or
+`runner/algorithms/ppo.py`, which is the same on every machine. Its digest is of its syntax tree, so that
+comments, docstrings and layout change nothing.
+"""
+
+import ast
+import functools
+import hashlib
+import inspect
+import os
+import re
+import site
+import sys
+import sysconfig
+import textwrap
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec, resolve_name
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+SCRIPT = "__main__"
+OURS = ("runner", "collectors")
+OUR_METHODS = ("runner.algorithms.", "runner.networks.")  # the rest of our code only runs them
+LIBRARIES = tuple(
+    folder + os.sep
+    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    digest: str
+    imports: tuple[str, ...]  # the names of modules, some relative, and of things in them
+
+
+_as_imported: dict[str, tuple[object, Source]] = {}  # by module, with the spec of that import
+
+
+def digests(definitions: Iterable[Any]) -> dict[str, str]:
+    """For the files that hold these classes, functions and modules, and the files that those import.
+
+    Imports are followed through the user's own code, and through our algorithms and networks. Of an
+    installed package only the defining file counts, as the run also records the package's version.
+    """
+    found: dict[str, str] = {}
+    for definition in definitions:
+        _add_definition(definition, found)
+    return dict(sorted(found.items()))
+
+
+def digest_now(name: str) -> str | None:
+    """Of the file that `digests` has called `name`, as it is on disk now. None if it cannot be read."""
+    path = path_of(name)
+    return source.digest if path and (source := _read(path)) else None
+
+
+def path_of(name: str) -> Path | None:
+    module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+    return _locate(module) if name.endswith(".py") else None
+
+
+def remember_imported() -> None:
+    """For a process that jobs are forked from: they run our files as they are now, whatever is edited."""
+    digests(module for name, module in list(sys.modules.items()) if name.startswith(OUR_METHODS))
+
+
+def _add_definition(definition: Any, found: dict[str, str]) -> None:
+    while isinstance(definition, functools.partial):
+        definition = definition.func
+    if isinstance(definition, ModuleType):
+        _add_module(definition.__name__, found)
+        return
+    if not (inspect.isclass(definition) or inspect.isroutine(definition)):
+        definition = type(definition)
+    for each in getattr(definition, "__mro__", [definition]):
+        module = getattr(each, "__module__", None) or "builtins"
+        if module == SCRIPT:
+            _add_from_script(each, found)
+        elif each is definition or _is_followed(module):
+            _add_module(module, found)
+
+
+def _add_module(module: str, found: dict[str, str]) -> None:
+    if module == SCRIPT or not (path := _locate(module)):
+        return
+    is_package = path.name == "__init__.py"
+    name = module.replace(".", "/") + ("/__init__.py" if is_package else ".py")
+    if name in found or not (source := _source_of(module, path)):
+        return
+    found[name] = source.digest
+    if not _is_followed(module):
+        return
+    package = module if is_package else module.rpartition(".")[0]
+    for imported in source.imports:
+        if not imported.startswith(".") or package.count(".") + bool(package) >= _level(imported):
+            absolute = resolve_name(imported, package)
+            if _is_followed(absolute):
+                _add_module(absolute, found)
+
+
+def _level(imported: str) -> int:
+    return len(imported) - len(imported.lstrip("."))
+
+
+def _is_followed(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package in OURS:
+        return module.startswith(OUR_METHODS)
+    if package in sys.stdlib_module_names:
+        return False
+    return bool(path := _locate(module)) and not str(path).startswith(LIBRARIES)
+
+
+def _locate(module: str) -> Path | None:
+    """The source file of a module, found without importing it or its packages."""
+    package, *inner = module.split(".")
+    try:
+        spec = find_spec(package)
+    except ValueError:  # a module that was made at run time
+        return None
+    if spec is None:
+        return None
+    paths = [Path(spec.origin)] if spec.origin and not inner else []
+    for folder in (spec.submodule_search_locations or ()) if inner else ():
+        paths += [Path(folder, *inner, "__init__.py"), Path(folder, *inner).with_suffix(".py")]
+    return next((path for path in paths if path.suffix == ".py" and path.is_file()), None)
+
+
+def _source_of(module: str, path: Path) -> Source | None:
+    """A process goes on running a module as it imported it, so a later edit of the file does not count."""
+    spec = getattr(sys.modules.get(module), "__spec__", None)  # a reload makes a new one
+    if spec is not None and module in _as_imported and _as_imported[module][0] is spec:
+        return _as_imported[module][1]
+    if source := _read(path):
+        _as_imported[module] = spec, source
+    return source
+
+
+def _read(path: Path) -> Source | None:
+    try:
+        return _parsed(path.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return None
+
+
+@functools.cache
+def _parsed(text: bytes | str) -> Source:
+    words: list[str] = []
+    imports: list[str] = []
+
+    # Unlike `ast.dump`, this gives the same text under each version of Python, as it leaves out empty fields.
+    def visit(node: ast.AST) -> None:
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            return  # a docstring
+        if isinstance(node, ast.Import):
+            imports.extend(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            parent = "." * node.level + (node.module or "")
+            imports.extend([parent, *(parent + "." * bool(node.module) + x.name for x in node.names)])
+        words.append(type(node).__name__)
+        for field in node._fields:
+            value = getattr(node, field, None)
+            if value is not None and value != []:
+                words.append(field)
+                for item in value if isinstance(value, list) else (value,):
+                    visit(item) if isinstance(item, ast.AST) else words.append(repr(item))
+        words.append(")")
+
+    visit(ast.parse(text))
+    return Source(_short_digest(" ".join(words)), tuple(imports))
+
+
+def _short_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _add_from_script(definition: Any, found: dict[str, str]) -> None:
+    """A script or a notebook also holds the loop over seeds, so only its definitions count, one by one."""
+    name = f"{SCRIPT}.{definition.__qualname__}"
+    if name in found or "<lambda>" in name:  # the digest of an env that is given as an object covers a lambda
+        return
+    found[name], parts = "", []
+    for label, member in vars(definition).items() if inspect.isclass(definition) else [("", definition)]:
+        function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+        if isinstance(function, FunctionType):
+            parts += _function_in_script(inspect.unwrap(function), found)
+        elif isinstance(member, int | float | str) and not label.startswith("__"):
+            parts.append(f"{label}={member!r}")
+    found[name] = _short_digest(" ".join(parts))
+
+
+def _function_in_script(function: FunctionType, found: dict[str, str]) -> Iterator[str]:
+    """Its digest, and the constants in capitals that it reads. The definitions that it uses go to `found`."""
+    try:
+        text = textwrap.dedent(inspect.getsource(function))
+        yield _parsed(text).digest
+    except (OSError, SyntaxError):  # it was generated, as a dataclass's methods are, or typed at a prompt
+        return
+    for name in sorted({node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}):
+        value = function.__globals__.get(name)
+        if isinstance(value, int | float | str) and name.isupper() and not re.search("SEED|RANK", name):
+            yield f"{name}={value!r}"
+        elif isinstance(value, ModuleType | FunctionType | type):
+            module = value.__name__ if isinstance(value, ModuleType) else value.__module__
+            if module == SCRIPT or _is_followed(module or "builtins"):
+                _add_definition(value, found)
