@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from runner.report.comparison import Comparison, Group, Published, Ranking
-from runner.report.methods import Method, differences_between_tasks, find_methods
+from runner.report.methods import Method, by_name, differences_between_tasks, find_methods, named_in_order
 from runner.report.metric import Metric
 from runner.report.normalization import Normalization, choose_normalization
 from runner.report.statistics import (
@@ -22,7 +23,7 @@ MOST_PAIRED = 10  # methods; the pairs grow with the square
 class Standing:
     method: Method
     score: ConfidenceInterval
-    has_interval: bool  # a task with one run would add nothing to its width
+    has_interval: bool  # not where a task has only one run
     scored: int
     runs: int
     at_worst: float  # the score, had each run without one done as badly as its task's worst
@@ -48,6 +49,19 @@ class Aggregate:
     improvements: list[Improvement]
     left_out: list[str]  # a sentence for each task or method that the standings lack
     differences: dict[str, list[str]]
+    named: list[str]  # by --order
+    order: list[str]  # the named methods, then our others by name, and then the published ones by name
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.order)}
+
+    def place(self, name: str) -> int:
+        """In the order of methods. Runs that lack a config belong to no method, and come last."""
+        return self._places.get(name, len(self.order))
+
+    def in_order(self, methods: Sequence[Method]) -> list[Method]:
+        return sorted(methods, key=lambda method: self.place(method.label))
 
     @property
     def spans_tasks(self) -> bool:
@@ -59,7 +73,9 @@ class Aggregate:
         return [*ours, *((x.label, x) for x in ranking.published)]
 
 
-def aggregate(comparison: Comparison, reference: Path | None = None, raw: bool = False) -> Aggregate:
+def aggregate(
+    comparison: Comparison, reference: Path | None = None, raw: bool = False, order: str | None = None
+) -> Aggregate:
     """With a single task there are no standings, only the probabilities of improvement."""
     metric, rankings, methods = comparison.metric, comparison.rankings, find_methods(comparison)
     tasks = [ranking.env for ranking in rankings]
@@ -96,8 +112,22 @@ def aggregate(comparison: Comparison, reference: Path | None = None, raw: bool =
 
     improvements = _improvements(methods, measured, metric)
     differences = differences_between_tasks(comparison, methods) if len(tasks) > 1 else {}
+    names = by_name([method.label for method in methods])
+    names += by_name([x.marked() for ranking in rankings for x in ranking.published])
+    named = [] if order is None else named_in_order(order, names)
+    places = list(dict.fromkeys(named + names))
     return Aggregate(
-        metric, methods, tasks, common, normalization, standings, improvements, left_out, differences
+        metric,
+        methods,
+        tasks,
+        common,
+        normalization,
+        standings,
+        improvements,
+        left_out,
+        differences,
+        named,
+        places,
     )
 
 

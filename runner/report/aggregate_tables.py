@@ -49,7 +49,8 @@ def standings(aggregate: Aggregate) -> Section:
     lower = aggregate.metric.lower_is_better and aggregate.normalization.anchors is None
     notes = [
         f"Over {len(aggregate.common_tasks)} of {len(aggregate.tasks)} tasks, each weighing the same; "
-        f"{'lower' if lower else 'higher'} is better. Intervals resample the runs within each task.",
+        f"{'lower' if lower else 'higher'} is better. "
+        "Intervals allow for other seeds on these tasks, and not for other tasks.",
         aggregate.normalization.explanation,
         *aggregate.left_out,
     ]
@@ -88,7 +89,7 @@ def improvements(aggregate: Aggregate) -> Section:
 
 
 def scores_by_task(aggregate: Aggregate) -> Section:
-    anchors, methods = aggregate.normalization.anchors, aggregate.methods[:MOST_PAIRED]
+    anchors, methods = aggregate.normalization.anchors, aggregate.in_order(aggregate.methods[:MOST_PAIRED])
     rows = []
     for task in aggregate.tasks:
         scale = [format_number(x) for x in (anchors or {}).get(task, (None, None))] if anchors else []

@@ -1,4 +1,4 @@
-"""Reads the files of `--baseline`: our curves.csv, or the form that SimbaV2, XQC and FlashSAC publish."""
+"""Reads the files of `--baseline`: our curves.csv, and the forms in which papers publish their curves."""
 
 import csv
 import io
@@ -6,18 +6,45 @@ import itertools
 import math
 import re
 import unicodedata
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from collectors.errors import InputError
 from runner.report.runs import EVALUATION
 
-# Each form's columns, starting with the method, the task and the metric.
-BY_SEED = ("exp_name", "env_name", "metric", "seed", "env_step", "value")
-POOLED = ("method", "task", "metric", "frames", "iqm", "low", "high")
 METRICS = {"avg_return": EVALUATION, "avg_success": "eval/success_rate"}
 ESCAPED_FORMULA = r"^'(?=\s*[-=+@])"  # as we write a name that a spreadsheet would run
+POINT_OR_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")  # 500.000 is half a million in much of Europe
+
+Row = dict[str, str]
+
+
+class Form(NamedTuple):
+    """The columns of one kind of file."""
+
+    names: tuple[str, ...]  # of the method, the task and the metric; none where the file's path gives them
+    seed: tuple[str, ...]  # none where the seeds are pooled
+    step: str
+    values: tuple[str, ...]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*self.names, *self.seed, self.step, *self.values)
+
+    def fits(self, header: Sequence[str]) -> bool:
+        """A file without names may have no other column, because that column could tell its curves apart."""
+        return {*self.columns} <= {*header} if self.names else {*self.columns} == {*header} - {""}
+
+
+OUR_OWN = Form(("method", "task", "metric"), (), "frames", ("iqm", "low", "high"))
+FORMS = (
+    Form(("exp_name", "env_name", "metric"), ("seed",), "env_step", ("value",)),
+    OUR_OWN,
+    Form((), ("seed",), "step", ("reward",)),
+    Form((), ("seed",), "step", ("success",)),
+)
 
 
 @dataclass
@@ -30,59 +57,124 @@ class Baseline:
     in_frames: bool  # and not in the simulator's steps
     # By seed and step, the value; or under the seed None, an interquartile mean and the ends of its interval.
     points: dict[str | None, dict[float, list[float]]] = field(default_factory=dict)
+    fault: str | None = None  # in the first of its lines that has one; an error only if this curve is used
 
 
 def read_baselines(path: Path) -> list[Baseline]:
-    form, reader, title_lines = _table(path)
-    x = next(name for name in ("env_step", "env_steps", "frames") if name in (reader.fieldnames or ()))
+    """From a file, or from every CSV file in a folder."""
+    if not path.is_dir():
+        return _read_file(path)
+    if not (files := sorted(path.glob("*.csv"))):
+        raise InputError(f"--baseline {path} holds no CSV files; give a file, or the folder that has them")
+    found: dict[tuple[str, str, str], tuple[Path, Baseline]] = {}
+    for file in files:
+        for x in _read_file(file):
+            first_file, first = found.setdefault((x.method, x.task, x.metric), (file, x))
+            if first is not x:
+                first.fault = f"{first_file} and {file} both have {x.method} on {x.task}; give one of them"
+    return [baseline for _, baseline in found.values()]
+
+
+def _read_file(path: Path) -> list[Baseline]:
+    form, delimiter, rows = _table(path)
+    if not rows:
+        raise InputError(f"{path} has no values under its header; check the file")
+    step = "env_steps" if form is OUR_OWN and "env_steps" in rows[0][1] else form.step
+    # A spreadsheet that groups thousands with points has decimal commas, and so saves with another separator.
+    # One value such as 12.5 shows that a file's points are decimal all the same.
+    values = (row[name] for _, row in rows for name in form.values)
+    decimal = delimiter == "," or any(map(_shows_a_decimal_point, values))
+    doubtful = [*form.values] * (not decimal) + [step] * (not decimal or form is not OUR_OWN)
+
     baselines: dict[tuple[str, ...], Baseline] = {}
     spellings: dict[tuple[str, str], str] = {}
-    for cells in reader:
-        where = f"line {title_lines + reader.line_num} of {path}"
-        if "".join(cells.pop(None, ())).strip():
-            raise InputError(f"{where} has more cells than the header; look for a stray separator")
-        row = {name: re.sub(ESCAPED_FORMULA, "", text.strip()) for name, text in cells.items()}
-        if not any(row.values()):
-            continue
-        if empty := [name for name in (*form[:4], x) if not row[name]]:
-            raise InputError(f"{where} has no {empty[0]}; fill it in on every line, or remove the line")
-        for name in form[:3]:  # or one curve would silently become two
+    for where, row in rows:
+        _require_filled(where, row, form.names)
+        for name in form.names:  # or one curve would silently become two
             folded = unicodedata.normalize("NFKC", row[name]).casefold().rstrip(".")
             if (first := spellings.setdefault((name, folded), row[name])) != row[name]:
                 raise InputError(f"{where} has the {name} {row[name]!a}, after {first!a}; spell it one way")
-        seed = row["seed"].removesuffix(".0") if form is BY_SEED else None
-        measured = ["value"] if form is BY_SEED else ["iqm", "low", "high"]
-        step, *values = (_number(where, name, row[name]) for name in (x, *measured))
-        if not math.isfinite(step):
-            raise InputError(f"{where} has {row[x]!r} as its {x}; give a number of steps")
-        if math.isfinite(values[0]):  # or nothing was measured
-            values = [end if math.isfinite(end) else values[0] for end in values]  # one seed has no interval
-            method, task, metric = key = tuple(row[name] for name in form[:3])
-            baselines.setdefault(key, Baseline(method, task, METRICS.get(metric, metric), x == "frames"))
-            if baselines[key].points.setdefault(seed, {}).setdefault(step, values) != values:
-                raise InputError(f"{where} has a second value for its run at {x} {row[x]}; remove one")
-    if not baselines:
+        method, task, metric = key = tuple(row[name] for name in form.names) or _names_from_path(path, form)
+        new = Baseline(method, task, METRICS.get(metric, metric), step == "frames")
+        baseline = baselines.setdefault(key, new)
+        try:
+            _add_point(baseline, where, row, form._replace(step=step), doubtful)
+        except InputError as error:
+            baseline.fault = baseline.fault or str(error)
+    if not (measured := [x for x in baselines.values() if x.points or x.fault]):
         raise InputError(f"{path} has no values under its header; check the file")
-    return list(baselines.values())
+    return measured
 
 
-def _table(path: Path) -> tuple[tuple[str, ...], csv.DictReader, int]:
-    """The file's form, its rows, and the number of lines above them."""
+def _names_from_path(path: Path, form: Form) -> tuple[str, ...]:
+    """TD-MPC2 publishes its curves as METHOD/TASK.csv."""
+    metric = "avg_return" if form.values == ("reward",) else "avg_success"
+    return path.resolve().parent.name, path.stem, metric
+
+
+def _add_point(baseline: Baseline, where: str, row: Row, form: Form, doubtful: Sequence[str]) -> None:
+    _require_filled(where, row, (*form.seed, form.step))
+    step, *values = (_number(where, name, row[name], name in doubtful) for name in (form.step, *form.values))
+    if not 0 <= step < math.inf:
+        raise InputError(f"{where} has {row[form.step]!r} as its {form.step}; give a number of steps")
+    if not math.isfinite(values[0]):  # nothing was measured
+        return
+    seed = re.sub(r"^0*(\d+?)(\.0*)?$", r"\1", row["seed"]) if form.seed else None  # 01 and 1.0 are seed 1
+    # Lists compare their items by identity first, so two lines that both lack an interval are equal.
+    values = [x if math.isfinite(x) else math.nan for x in values]
+    if baseline.points.setdefault(seed, {}).setdefault(step, values) != values:
+        raise InputError(
+            f"{where} has a second value for its run at {form.step} {row[form.step]}; remove one"
+        )
+
+
+def _require_filled(where: str, row: Row, columns: Sequence[str]) -> None:
+    if empty := [name for name in columns if not row[name]]:
+        raise InputError(f"{where} has no {empty[0]}; fill it in on every line, or remove the line")
+
+
+def _table(path: Path) -> tuple[Form, str, list[tuple[str, Row]]]:
+    """The file's form, its separator, and each row with the words that say where it is."""
     try:
         lines = io.StringIO(path.read_text(encoding="utf-8-sig"))
         for number, line in enumerate(lines, 1):
-            for delimiter, form in itertools.product(",;\t", (BY_SEED, POOLED)):
+            for delimiter, form in itertools.product(",;\t", FORMS):
                 dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": True}
                 header = ["_".join(name.lower().split()) for name in next(csv.reader([line], **dialect))]
-                if {*form} <= {*header}:
-                    return form, csv.DictReader(lines, header, restval="", **dialect), number
+                if not form.fits(header):
+                    continue
+                if twice := [name for name in form.columns if header.count(name) > 1]:
+                    raise InputError(f"{path} has two columns named {twice[0]}; remove one")
+                reader = csv.DictReader(lines, header, restval="", **dialect)
+                return form, delimiter, list(_rows(reader, path, number))
     except (UnicodeDecodeError, csv.Error):
         raise InputError(f'{path} is not a CSV file in UTF-8; save it as "CSV UTF-8"') from None
-    forms = " or ".join(",".join(form) for form in (BY_SEED, POOLED))
+    forms = " or ".join(",".join(form.columns) + " alone" * (not form.names) for form in FORMS)
     raise InputError(f"{path} has no header that --baseline knows; it needs the columns {forms}")
 
 
-def _number(where: str, name: str, text: str) -> float:
+def _rows(reader: csv.DictReader, path: Path, lines_above: int) -> Iterator[tuple[str, Row]]:
+    for cells in reader:
+        where = f"line {lines_above + reader.line_num} of {path}"
+        if "".join(cells.pop(None, ())).strip():
+            raise InputError(f"{where} has more cells than the header; look for a stray separator")
+        row = {name: re.sub(ESCAPED_FORMULA, "", text.strip()) for name, text in cells.items()}
+        if any(row.values()):
+            yield where, row
+
+
+def _shows_a_decimal_point(text: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?\d*\.\d+([eE][-+]?\d+)?", text)) and not POINT_OR_THOUSANDS.fullmatch(
+        text
+    )
+
+
+def _number(where: str, name: str, text: str, may_group_thousands: bool) -> float:
+    if may_group_thousands and POINT_OR_THOUSANDS.fullmatch(text):
+        raise InputError(
+            f"{where} has {text!r} as its {name}, which could be {float(text):g} or {text.replace('.', '')}; "
+            "write it with no separator of thousands, or with another number of decimals than three"
+        )
     try:
         return float(text or "nan")
     except ValueError:

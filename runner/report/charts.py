@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -12,24 +12,24 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from runner.report.appearance import GREY, Appearance, Entry
 from runner.report.comparison import Group, Published, Ranking
-from runner.report.curves import Axis
+from runner.report.curves import View
 from runner.report.runs import EVALUATION, TRAINING, describe
 from runner.report.table import printable
 from runner.tracking.units import format_bytes, format_number, format_seconds
 
-# One per rank. More curves than this could not be told apart, so only the best are drawn.
-COLOURS = (
-    *("#2563eb", "#ea7317", "#0f9d76", "#d6336c", "#7c4dcc"),
-    *("#0ea5c6", "#b59a00", "#8c564b", "#e589c0", "#475569"),
-)
-GREY, INK = "#aab2bf", "#374151"
+INK = "#374151"
 PHASES = {"collect": "#1e3a5f", "update": "#5b8fc7", "eval": "#f0b955", "checkpoint": "#c8553d"}
 COLLECTING = {"env": "#1e3a5f", "policy": "#5b8fc7"}
 AXES = {"frames": "frames", "env_steps": "simulator steps", "seconds": "wall time"}
 LONGEST_LABEL = 32
 MOST_BARS = 30
 MOST_TASKS_IN_FULL = 10  # eight charts for each of more tasks are slow to draw, and bury the results
+DIAGNOSTICS = ("loss/", "train/", "eval/", "env/")  # the starts of their names, in the page's order
+NO_DIAGNOSTICS = (EVALUATION, TRAINING, "train/episodes")
+MOST_DIAGNOSTICS = 24
+BAND_ROOM = 0.35  # how far a chart extends beyond its lines to show their bands, as a share of their range
 MISSING_GLYPH = "Glyph .* missing"
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text, which the browser draws
@@ -37,6 +37,7 @@ STYLE: dict[Any, Any] = {
     "pdf.fonttype": 42,  # TrueType, as many publishers refuse Type 3
     "text.parse_math": False,  # a $ in a name is a dollar sign
     "font.size": 9,
+    "lines.linewidth": 1.6,
     "text.color": INK,
     "axes.labelcolor": INK,
     "axes.edgecolor": GREY,
@@ -51,20 +52,6 @@ STYLE: dict[Any, Any] = {
 }
 
 
-class Entry(NamedTuple):
-    """Of a task's legend."""
-
-    label: str
-    colour: str
-    source: Group | Published
-    has_line: bool = True
-    is_published: bool = False
-
-
-def colour(index: int) -> str:
-    return COLOURS[index] if index < len(COLOURS) else GREY
-
-
 @contextmanager
 def style() -> Iterator[None]:
     with matplotlib.rc_context(), warnings.catch_warnings():
@@ -75,20 +62,25 @@ def style() -> Iterator[None]:
 
 
 def draw_charts(
-    ranking: Ranking, entries: Sequence[Entry], against: Axis, in_full: bool
+    ranking: Ranking, appearance: Appearance, view: View, in_full: bool
 ) -> dict[str, dict[str, str]]:
     """Charts by section and caption, without those that have nothing to show. Call it under `style()`."""
     metrics = EVALUATION if ranking.metric == TRAINING else ranking.metric, TRAINING
+    entries = appearance.lines(ranking)
     sections: dict[str, dict[str, Axes | None]] = {"Learning": {}}
     for metric in metrics if in_full else [ranking.curve_metric]:
         name = metric if describe(metric) == metric else describe(metric).capitalize()
-        for axis in ("frames" if against == "seconds" else against, "seconds"):
+        for axis in ("frames" if view.axis == "seconds" else view.axis, "seconds"):
             if metric == TRAINING or ranking.has_curve(metric):
-                sections["Learning"][f"{name} against {AXES[axis]}"] = curves(entries, metric, axis)
+                axes = draw_curves(_axes(height=2.9), entries, metric, view._replace(axis=axis))
+                sections["Learning"][f"{name} against {AXES[axis]}"] = axes
     if in_full:
         groups = ranking.groups[:MOST_BARS]
+        sections["Losses and diagnostics"] = {
+            metric: _diagnostic(entries, metric, view) for metric in diagnostics(ranking)[:MOST_DIAGNOSTICS]
+        }
         sections["Speed"] = {
-            "Throughput": _throughput(groups, [entry.colour for entry in entries]),
+            "Throughput": _throughput(groups, [entry.look.colour for entry in appearance.ranked(ranking)]),
             "Where the learner's time went": _seconds(groups, PHASES, rest="perf/seconds"),
         }
         sections["Inside the collector"] = {
@@ -101,29 +93,60 @@ def draw_charts(
     }
 
 
-def curves(entries: Sequence[Entry], metric: str, against: Axis) -> Axes | None:
-    axes = _axes(height=2.9)
-    drawn: list[np.ndarray] = []
-    for index, entry in enumerate(entries):
-        if not entry.has_line or (curve := entry.source.curve(metric, against)) is None:
-            continue
-        x, middle, low, high = curve
-        (line,) = axes.plot(x, middle, color=entry.colour, linewidth=1.6, marker="o" if len(x) == 1 else "")
-        line.set(label=printable(entry.label), zorder=15 - index / len(entries))
-        twins = sum(np.array_equal(curve, other) for other in drawn)
-        if entry.is_published:
-            line.set(linestyle=":", marker="o" * (len(x) < 30), markersize=2.5)  # where few were measured
-        elif twins:  # strategies that learn exactly alike share one curve, and dashes let each colour show
-            line.set(dashes=(3 / twins, 6 - 3 / twins), zorder=20 + index)
-        if not twins:
-            axes.fill_between(x, low, high, color=entry.colour, alpha=0.09, linewidth=0)
-        drawn.append(curve)
+def diagnostics(ranking: Ranking) -> list[str]:
+    """The logged metrics that changed during some run, and that no other chart shows."""
+    names = {
+        name
+        for group in ranking.groups
+        for run in group.plotted
+        for name, rows in run.metrics.items()
+        if name.startswith(DIAGNOSTICS) and np.ptp(rows[:, 2])
+    } - {*NO_DIAGNOSTICS, ranking.metric}
+    return [name for start in DIAGNOSTICS for name in sorted(names) if name.startswith(start)]
+
+
+def draw_curves(
+    axes: Axes, entries: Sequence[Entry], metric: str, view: View, bands: bool = True
+) -> Axes | None:
+    """Returns the axes, or None if no method has a curve."""
+    curves = [(x, curve) for x in entries if (curve := x.source.curve(metric, *view)) is not None]
+    if not curves:
+        return None
+    for entry, (x, middle, low, high) in curves:
+        colour = entry.look.colour
+        (line,) = axes.plot(x, middle, color=colour, linestyle=(0, entry.look.dashes))
+        # Methods that learn exactly alike share one curve. Dashes lie on top, so that each colour shows.
+        line.set_zorder(3 + bool(entry.look.dashes))
+        if len(x) == 1 or (isinstance(entry.source, Published) and len(x) < 30):  # where few were measured
+            line.set(marker="o", markersize=(3 if len(x) == 1 else 1.6) * line.get_linewidth())
+        if bands and len(x) == 1:
+            axes.vlines(x, low, high, color=colour, alpha=0.3)
+        elif bands:
+            axes.fill_between(
+                x, low, high, color=colour, alpha=0.14 if len(curves) < 5 else 0.07, linewidth=0
+            )
+    # The band of two seeds is thirteen times as wide as the gap between them, and would flatten every line.
+    middles = np.concatenate([curve[1] for _, curve in curves])
+    if room := BAND_ROOM * np.ptp(middles):
+        bottom, top = axes.get_ylim()
+        axes.set_ylim(max(bottom, middles.min() - room), min(top, middles.max() + room))
     unit = "return" if metric in (TRAINING, EVALUATION) else printable(metric)
-    axes.set(xlabel="seconds" if against == "seconds" else AXES[against], ylabel=unit, xlim=(0, None))
-    if against != "seconds":
+    axes.set(xlabel="seconds" if view.axis == "seconds" else AXES[view.axis], ylabel=unit, xlim=(0, None))
+    if view.axis != "seconds":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid()
-    return axes if axes.lines else None
+    return axes
+
+
+def _diagnostic(entries: Sequence[Entry], metric: str, view: View) -> Axes | None:
+    """A page has many of these, so their margins are fixed: fitting them takes longer than drawing."""
+    axes = Figure(figsize=(3, 1.9)).add_axes((0.19, 0.22, 0.77, 0.7), xmargin=0.02)
+    if not draw_curves(axes, entries, metric, view, bands=False):
+        return None
+    axes.set_ylabel("")
+    axes.locator_params(nbins=4)
+    axes.ticklabel_format(axis="y", scilimits=(-3, 4), useOffset=False)
+    return axes
 
 
 def _throughput(groups: Sequence[Group], colours: Sequence[str]) -> Axes | None:
@@ -134,7 +157,8 @@ def _throughput(groups: Sequence[Group], colours: Sequence[str]) -> Axes | None:
             axes.plot(
                 [speed.low, speed.high], [index, index], color=INK, linewidth=1.1, solid_capstyle="butt"
             )
-            _note(axes, index, speed.high, format_number(speed.value))
+            _note(axes, index, np.fmax(speed.value, speed.high), format_number(speed.value))
+    axes.set_xlim(left=0)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return axes if axes.patches else None
 
@@ -152,19 +176,17 @@ def _seconds(groups: Sequence[Group], phases: dict[str, str], rest: str | None =
 
 
 def _bytes_copied(groups: Sequence[Group]) -> Axes | None:
-    if all(group.mean("copies/weight_bytes_copied") is None for group in groups):
-        return None
     parts = {
         "weights": _means(groups, "copies/weight_bytes_copied"),
         "batches": _means(groups, "copies/batch_bytes_copied"),
     }
+    if not any(copied.any() for copied in parts.values()):
+        return None
     axes = _bar_axes(groups, "bytes")
     totals = _stack(axes, parts, {"weights": "#1e3a5f", "batches": "#5b8fc7"})
     for index, total in enumerate(totals):
         _note(axes, index, total, format_bytes(total))
     axes.xaxis.set_major_formatter(EngFormatter(unit="B"))
-    if not totals.any():
-        axes.set(xlim=(0, 1), xticks=[0])
     return axes
 
 

@@ -40,6 +40,9 @@ class Group:
     values: dict[str, str | None]  # of the keys that varied
     runs: list[StoredRun]
     metric: str  # that ranks them
+    _curves: dict[tuple[str, Axis, int], np.ndarray | None] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @property
     def given_label(self) -> str | None:
@@ -95,8 +98,10 @@ class Group:
         """Of a cumulative metric. A run that stopped early counts only if none finished."""
         return _mean(run.last(metric) for run in self.finished or self.plotted)
 
-    def curve(self, metric: str, against: Axis) -> np.ndarray | None:
-        return learning_curve(self.plotted, metric, against)
+    def curve(self, metric: str, against: Axis, smoothing: int = 1) -> np.ndarray | None:
+        if (key := (metric, against, smoothing)) not in self._curves:  # several figures show the same curve
+            self._curves[key] = learning_curve(self.plotted, *key)
+        return self._curves[key]
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +136,8 @@ class Published:
     def has_interval(self) -> bool:
         return self.seeds > 1 if self.seeds else self.score.low < self.score.high
 
-    def curve(self, metric: str, against: Axis) -> np.ndarray | None:
+    def curve(self, metric: str, against: Axis, smoothing: int = 1) -> np.ndarray | None:
+        """It is never smoothed, as its points lie at other distances than ours."""
         if metric != self.metric or against == "seconds":
             return None
         return self.points / [[self.action_repeat if against == "frames" else 1], [1], [1], [1]]
@@ -159,6 +165,10 @@ class Ranking:
     @property
     def action_repeat(self) -> int:
         return self.groups[0].plotted[0].action_repeat  # it is a part of the task
+
+    @property
+    def suite(self) -> str | None:
+        return self.groups[0].plotted[0].settings.get("env.suite")
 
     def has_curve(self, metric: str) -> bool:
         """A final evaluation alone is no curve, unless it has a published one beside it."""

@@ -3,17 +3,17 @@
 import logging
 import warnings
 from pathlib import Path
-from typing import Any, cast
-
-from matplotlib.figure import Figure
+from typing import Any
 
 from collectors.runtime.files import replacing, write_whole
 from runner.report import charts
 from runner.report.aggregate import Aggregate
+from runner.report.appearance import Appearance
 from runner.report.comparison import Comparison
-from runner.report.curves import Axis
+from runner.report.curve_grid import caption, with_curves
+from runner.report.curves import View
 from runner.report.figures import paper_figures
-from runner.report.latex import latex_tables
+from runner.report.latex import escape, latex_tables
 from runner.report.spreadsheets import spreadsheets
 
 log = logging.getLogger(__name__)
@@ -22,17 +22,20 @@ log = logging.getLogger(__name__)
 METADATA: dict[str, dict[str, Any]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
-def export(comparison: Comparison, aggregate: Aggregate, against: Axis, folder: Path) -> list[str]:
-    """Returns the names of the files."""
+def export(comparison: Comparison, aggregate: Aggregate, view: View, width: float, folder: Path) -> list[str]:
+    """Returns the names of the files. `width` is that of the figure of all tasks, in inches."""
     folder.mkdir(parents=True, exist_ok=True)
-    texts = latex_tables(comparison, aggregate) | spreadsheets(comparison, aggregate, against)
+    appearance = Appearance(comparison, aggregate)
+    rankings = with_curves(comparison.rankings, appearance, view)
+    texts = latex_tables(comparison, aggregate) | spreadsheets(comparison, aggregate, view.axis)
+    if rankings:
+        texts["caption.tex"] = "".join(f"{escape(x)}\n" for x in caption(rankings, appearance, view))
     for name, text in texts.items():
         # Excel reads a CSV file as UTF-8 only if it starts with a byte order mark.
         write_whole(folder / name, text.encode("utf-8-sig" if name.endswith(".csv") else "utf-8"))
     names = list(texts)
     with charts.style():
-        for stem, axes in paper_figures(comparison, aggregate, against):
-            figure = cast(Figure, axes.figure)
+        for stem, figure in paper_figures(rankings, aggregate, appearance, view, width):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.filterwarnings("always", charts.MISSING_GLYPH)
                 for kind, metadata in METADATA.items():

@@ -51,8 +51,10 @@ def latex_tables(comparison: Comparison, aggregate: Aggregate) -> dict[str, str]
 
 def _scores(comparison: Comparison, aggregate: Aggregate) -> str:
     """Tasks by methods, with whichever there are more of going down the page."""
-    methods, sign = aggregate.methods, aggregate.metric.sign
-    published = list(dict.fromkeys(x.marked() for ranking in comparison.rankings for x in ranking.published))
+    methods, sign = aggregate.in_order(aggregate.methods), aggregate.metric.sign
+    published = sorted(
+        {x.marked() for ranking in comparison.rankings for x in ranking.published}, key=aggregate.place
+    )
     rows = [["", *map(escape, [method.label for method in methods] + published)]]
     for ranking in comparison.rankings:
         theirs = {x.marked(): x for x in ranking.published}
@@ -61,7 +63,8 @@ def _scores(comparison: Comparison, aggregate: Aggregate) -> str:
         rows.append([escape(ranking.env), *(cell + _mark(x) for cell, x in zip(cells, results, strict=True))])
     notes = [
         *dict.fromkeys(table.what_ranks(ranking) for ranking in comparison.rankings),
-        "Brackets: 95% bootstrap interval. Bold: the best estimate, which need not be significantly so.",
+        "Brackets: 95% confidence interval (on one task Yuen's, or Student's below four seeds).",
+        "Bold: the best estimate, which need not be significantly so.",
         "A superscript gives the runs with a score out of all, where some have none. A dash: no score.",
         *(f"{x.env}: {sentence}" for x in comparison.rankings for sentence in table.stopped_early(x)),
         *(aggregate_tables.versus_published(comparison, aggregate).notes),

@@ -5,15 +5,41 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from collectors.errors import InputError
 from runner.report.baselines import Baseline
 from runner.report.comparison import Comparison, Published, Ranking, split
 from runner.report.curves import pooled
 from runner.report.runs import describe
 
 SAME_BUDGET = 0.95  # a run ends at a whole batch, and a published evaluation is seldom at a round number
+
+# How other libraries mark the suites that we know by name, in an id that is in lower case.
+SUITE_MARKS = {
+    "ale": r"^(ale|atari)[/_]",
+    "dmc": r"^(dm_control|dmcontrol|dmc)[/_-]",
+    "minatar": r"^minatar[/_-]|-minatar$",
+    "minigrid": r"^minigrid[/_-]",
+    "popgym": r"^popgym[/_-]",
+}
+GYMNASIUM = "gymnasium"  # the suite of an id that has a version and no namespace
+# Gymnasium and EnvPool also register the tasks of these suites without a namespace.
+WITHOUT_NAMESPACE = ("ale", "dmc")
+IN_ATARI_AND_MINATAR = ("asterix", "breakout", "freeway", "seaquest", "spaceinvaders")
+
+
+class TaskName(NamedTuple):
+    suite: str | None  # None where the name does not say
+    stem: str
+
+    def is_in_the_suite_of(self, other: "TaskName") -> bool:
+        suites = {self.suite, other.suite}
+        if None in suites:
+            return self.stem not in IN_ATARI_AND_MINATAR
+        return len(suites) == 1 or any(suites == {GYMNASIUM, suite} for suite in WITHOUT_NAMESPACE)
 
 
 def with_published(
@@ -24,13 +50,16 @@ def with_published(
     for path, baselines in files.items():
         matched: dict[str, str] = {}
         for ranking in rankings:
-            alike = [x for x in baselines if x.task == ranking.env or _stem(x.task) == _stem(ranking.env_id)]
+            alike, remarks = _on_the_task(path, baselines, ranking)
+            notes += remarks
             for method, own in split(alike, lambda x: x.method).items():
                 if not (usable := [x for x in own if x.metric == ranking.metric]):
                     has, wanted = describe(own[0].metric), describe(ranking.metric)
                     notes.append(f"{path.name} has {has} on {own[0].task}, but no {wanted}; see --metric.")
                     continue
                 x = max(usable, key=lambda x: (x.task == ranking.env, x.task == ranking.env_id, x.task))
+                if x.fault:
+                    raise InputError(x.fault)
                 name = labels.get(method, method) + f" in {path}" * (files_with[method, x.task, x.metric] > 1)
                 ranking.published.append(published := _published(name, x, ranking))
                 differs = " (another version, whose returns may differ)" * bool(published.version)
@@ -43,9 +72,39 @@ def with_published(
     return replace(comparison, rankings=rankings, matches=list(dict.fromkeys(notes)))
 
 
-def _stem(task: str) -> str:
-    """`cartpole-swingup`, `shimmy:dm_control/cartpole-swingup-v0` and `CartpoleSwingup-v1` are one."""
-    return re.sub(r"^.*[:/]|-v\d+$|[-_]", "", task.lower())
+def _on_the_task(
+    path: Path, baselines: Sequence[Baseline], ranking: Ranking
+) -> tuple[list[Baseline], list[str]]:
+    """The file's curves on this task, and a sentence for each name that could mislead."""
+    ours, found, remarks = _task_name(ranking.env_id, ranking.suite), [], []
+    for task, own in split(baselines, lambda x: x.task).items():
+        theirs, is_exact = _task_name(task), task in (ranking.env, ranking.env_id)
+        if is_exact or (theirs.stem == ours.stem and theirs.is_in_the_suite_of(ours)):
+            found += own
+            if theirs.suite is None and ours.suite and (not is_exact or ours.stem in IN_ATARI_AND_MINATAR):
+                remarks.append(f"{path.name} names no suite for {task}, so check that it is {ours.suite}'s.")
+        elif theirs.stem == ours.stem:
+            where = f"is in the suite {theirs.suite}" if theirs.suite else "could be Atari's or MinAtar's"
+            remarks.append(
+                f"{task} in {path.name} {where}, so it is not matched with our {ranking.env}. "
+                f"If they are one task, call it {ranking.env_id} in the file."
+            )
+    return found, remarks
+
+
+def _task_name(task: str, suite: str | None = None) -> TaskName:
+    """`cartpole-swingup`, `shimmy:dm_control/cartpole-swingup-v0` and `CartpoleSwingup-v1` have one stem."""
+    module, _, name = task.lower().rpartition(":")
+    name, has_version = re.subn(r"-v\d+$", "", name)
+    for known, mark in SUITE_MARKS.items():
+        if re.search(mark, name):
+            suite, name = known, re.sub(mark, "", name)
+    namespace, _, name = name.rpartition("/")
+    suite = namespace or suite or (GYMNASIUM if has_version else module or None)
+    stem = re.sub(r"[-_]", "", name)
+    return TaskName(
+        suite, "ballincupcatch" if stem == "cupcatch" else stem
+    )  # as Dreamer and TD-MPC2 shorten it
 
 
 def _published(name: str, baseline: Baseline, ranking: Ranking) -> Published:

@@ -1,5 +1,6 @@
 """Follows a method from task to task, although presets and per-task tuning change its settings."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -75,6 +76,34 @@ def renamed(
     }
     runs = [replace(run, label=labels.get(run.folder)) for run in comparison.runs]
     return compare(comparison.title, runs, comparison.metric), theirs
+
+
+def named_in_order(text: str, names: Collection[str]) -> list[str]:
+    """The names that `--order` lists. A name may itself hold commas, so the longest that fits is taken."""
+    known = {name.removesuffix(" (published)"): name for name in names} | {name: name for name in names}
+    parts, named = text.split(","), []
+    while parts:
+        spans = (end for end in range(len(parts), 0, -1) if ",".join(parts[:end]).strip() in known)
+        if (end := next(spans, None)) is None:
+            options = ", ".join(map(repr, by_name(names)[:30]))
+            raise InputError(
+                f"--order names {parts[0].strip()!r}, which is no method; the methods are {options}"
+            )
+        name, parts = known[",".join(parts[:end]).strip()], parts[end:]
+        if name in named:
+            raise InputError(f"--order names {name!r} twice; give each method once")
+        named.append(name)
+    return named
+
+
+def by_name(names: Collection[str]) -> list[str]:
+    """In alphabetical order, where `epochs=2` comes before `epochs=10`."""
+
+    def key(name: str) -> tuple[list[str | float], str]:
+        parts = re.split(r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)", name.casefold())
+        return [float(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+    return sorted(set(names), key=key)
 
 
 def _values(key: str, tasks: Sequence[str], runs: Sequence[StoredRun]) -> list[str | None]:

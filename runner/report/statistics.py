@@ -1,18 +1,25 @@
-"""The interquartile mean and the probability of improvement, with their bootstrap intervals."""
+"""The interquartile mean and the probability of improvement, with their 95% confidence intervals.
 
+None is a bootstrap interval, because resampling a few seeds gives intervals that are far too narrow.
+`benchmarks/coverage.py` measures how often each interval holds the true value.
+"""
+
+import math
 from collections.abc import Sequence
 from functools import lru_cache
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
-RESAMPLES = 2000
-PERCENTILES = (2.5, 97.5)
+CONFIDENCE = 0.95
 
 ScoresByTask = Sequence[Sequence[float]]
 
 
 class ConfidenceInterval(NamedTuple):
+    """Both ends are NaN where there is no interval, as with one seed."""
+
     value: float
     low: float
     high: float
@@ -24,56 +31,91 @@ def interquartile_mean(values: np.ndarray) -> np.ndarray:
     return np.sort(values, axis=-1)[..., count // 4 : count - count // 4].mean(axis=-1)
 
 
-def bootstrap(values: np.ndarray) -> np.ndarray:
-    """`[..., seeds]` to `[3, ...]`: the interquartile mean and the ends of its 95% percentile interval."""
-    kept = _kept_by_resamples(values.shape[-1])
-    low, high = np.percentile(np.sort(values, axis=-1) @ kept.T / kept[0].sum(), PERCENTILES, axis=-1)
-    return np.stack([interquartile_mean(values), low, high])
+def yuen_interval(values: np.ndarray) -> np.ndarray:
+    """`[..., seeds]` to `[3, ...]`: the interquartile mean and the ends of its interval.
 
-
-@lru_cache(maxsize=16)
-def _kept_by_resamples(seeds: int) -> np.ndarray:
-    """`[resamples, seeds]`: how often the middle half of each resample holds the seed of each rank.
-
-    That depends on no value, so a whole curve needs one matrix multiplication and no sort per resample.
+    With fewer than four seeds nothing is trimmed, and this is Student's interval for the mean.
     """
-    draws = np.sort(np.random.default_rng(0).integers(seeds, size=(RESAMPLES, seeds)))
-    middle = draws[:, seeds // 4 : seeds - seeds // 4]
-    return np.array([np.bincount(ranks, minlength=seeds) for ranks in middle], dtype=float)
+    seeds, middle = values.shape[-1], interquartile_mean(values)
+    trimmed = seeds // 4
+    kept, margin = seeds - 2 * trimmed, math.nan
+    if seeds > 1:
+        ordered = np.sort(values, axis=-1)
+        winsorized = ordered.clip(ordered[..., [trimmed]], ordered[..., [-1 - trimmed]])
+        margin = student_quantile(kept - 1) * np.sqrt(seeds * winsorized.var(axis=-1) / (kept * (kept - 1)))
+    return np.stack([middle, middle - margin, middle + margin])
 
 
 def estimate(values: Sequence[float | None]) -> ConfidenceInterval | None:
     """Of the values that are known, in whatever order they come; None if none is."""
     known = [value for value in values if value is not None]
-    return ConfidenceInterval(*bootstrap(np.array(known, dtype=float)).tolist()) if known else None
+    return ConfidenceInterval(*yuen_interval(np.array(known, dtype=float)).tolist()) if known else None
 
 
 def stratified_interquartile_mean(scores: ScoresByTask) -> ConfidenceInterval:
-    """Over the runs of all tasks, each task weighing the same. Runs are resampled within their task.
+    """Over the runs of all tasks, each task weighing the same.
 
-    With as many runs on each task, it is the plain interquartile mean of them all.
+    With as many runs on each task, it is the plain interquartile mean of them all. The interval is Student's.
+    Each task's share of the variance comes from leaving out one of its runs at a time (the jackknife), and
+    the degrees of freedom come from Welch and Satterthwaite's formula.
     """
-    values = np.concatenate([np.sort(task) for task in scores])
+    values, runs = np.concatenate(scores), np.array([len(task) for task in scores])
+    tasks = np.repeat(np.arange(len(runs)), runs)  # the task of each value
     order, trimmed = np.argsort(values), len(values) // 4 / len(values)
-    generator = np.random.default_rng(0)
-    weights = np.hstack([_shares(len(task), generator) for task in scores])[:, order] / len(scores)
-    kept = np.diff(weights.cumsum(axis=1).clip(trimmed, 1 - trimmed), prepend=trimmed)
-    return _interval(kept @ values[order] / (1 - 2 * trimmed))
+
+    def weighted(shares: np.ndarray) -> np.ndarray:
+        """From `[..., values]`, each run's share of its task."""
+        ends = (shares[..., order].cumsum(axis=-1) / len(runs)).clip(trimmed, 1 - trimmed)
+        return np.diff(ends, prepend=trimmed) @ values[order] / (1 - 2 * trimmed)
+
+    middle = float(weighted(1 / runs[tasks]))
+    if runs.min() < 2:
+        return ConfidenceInterval(middle, math.nan, math.nan)
+    without_each = weighted((1 - np.eye(len(values))) / (runs[tasks] - (tasks[:, None] == tasks)))
+    variances = (runs - 1) * np.array([task.var() for task in np.split(without_each, runs.cumsum()[:-1])])
+    if not (variance := variances.sum()):
+        return ConfidenceInterval(middle, middle, middle)
+    freedom = 1 / ((variances / variance) ** 2 / (runs - 1)).sum()
+    margin = student_quantile(freedom) * math.sqrt(variance)
+    return ConfidenceInterval(middle, middle - margin, middle + margin)
 
 
 def probability_of_improvement(ours: ScoresByTask, theirs: ScoresByTask) -> ConfidenceInterval:
-    """That a run of ours scores higher than a run of theirs on a task picked at random. A tie counts half."""
-    generator, by_task = np.random.default_rng(0), []
-    for x, y in zip(ours, theirs, strict=True):
-        wins = (1 + np.sign(np.subtract.outer(np.sort(x), np.sort(y)))) / 2
-        by_task.append((_shares(len(x), generator) @ wins * _shares(len(y), generator)).sum(axis=1))
-    return _interval(np.mean(by_task, axis=0))
+    """That a run of ours scores higher than a run of theirs on a task picked at random. A tie counts half.
+
+    The interval holds each probability from which the estimate is no further than chance would take it, as
+    Wilson's interval does for a proportion. It therefore keeps a width even where one method always wins.
+    """
+    wins = [(1 + np.sign(np.subtract.outer(x, y)).mean()) / 2 for x, y in zip(ours, theirs, strict=True)]
+    chance = float(np.mean(wins))
+    m, n = (np.array([len(task) for task in side]) for side in (ours, theirs))
+    if min(*m, *n) < 2:
+        return ConfidenceInterval(chance, math.nan, math.nan)
+    # The variance of Mann and Whitney's statistic is Hanley and McNeil's, made the same for both methods.
+    per_pair, per_run = (float(np.mean(x / (m * n))) / len(wins) for x in (1, (m + n) / 2 - 1))
+    z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+
+    def is_plausible(p: float) -> bool:
+        variance = p * (1 - p) * (per_pair + per_run * ((1 - p) / (2 - p) + p / (1 + p)))
+        # Half of one pair's weight is forgiven, because the estimate moves in steps of that weight.
+        return abs(chance - p) - per_pair / 2 <= z * math.sqrt(variance)
+
+    def furthest(inside: float, outside: float) -> float:
+        for _ in range(50):
+            halfway = (inside + outside) / 2
+            inside, outside = (halfway, outside) if is_plausible(halfway) else (inside, halfway)
+        return inside
+
+    return ConfidenceInterval(chance, furthest(chance, 0), furthest(chance, 1))
 
 
-def _shares(runs: int, generator: np.random.Generator) -> np.ndarray:
-    """`[1 + resamples, runs]`: each run's share of the sample itself, and then of each resample."""
-    return np.vstack([np.ones(runs), generator.multinomial(runs, np.full(runs, 1 / runs), RESAMPLES)]) / runs
+@lru_cache(maxsize=64)
+def student_quantile(freedom: float) -> float:
+    """The number of standard errors on each side of an interval, for one degree of freedom or more.
 
-
-def _interval(statistics: np.ndarray) -> ConfidenceInterval:
-    return ConfidenceInterval(float(statistics[0]), *np.percentile(statistics[1:], PERCENTILES).tolist())
+    It is integrated here so that the ranking can be printed without an extra installed. Where
+    `t = sqrt(freedom) * tan(angle)`, the angle's density is proportional to `cos(angle) ** (freedom - 1)`.
+    """
+    angles = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 2001)  # the rest holds no mass
+    mass = np.append(0, np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)))
+    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, angles))

@@ -6,6 +6,7 @@ from runner.config.saved import is_python_env
 from runner.envs.names import UNIDENTIFIED
 from runner.envs.task import OBJECT
 from runner.report.comparison import Comparison, Group, Ranking, label_of
+from runner.report.curves import View
 from runner.report.runs import EVALUATION, TRAINING, describe
 from runner.report.statistics import ConfidenceInterval
 from runner.tracking.units import UNKNOWN, format_bytes, format_number, format_seconds
@@ -84,6 +85,8 @@ def how_ranked(ranking: Ranking) -> str:
         sentences.append(
             f"A seed counts more than once in {', '.join(repeated)}: the interval is too narrow."
         )
+    if tied := [x.label for x in ranking.groups if x.score and x.score.low == x.score.high]:
+        sentences.append(f"Seeds tie in {', '.join(tied)}: an interval with no width shows no certainty.")
     objects = [x.record.training.found.get(OBJECT) for x in ranking.runs if not x.record.training.named]
     if UNIDENTIFIED in objects:
         sentences.append(
@@ -92,6 +95,24 @@ def how_ranked(ranking: Ranking) -> str:
     elif is_python_env(ranking.env_id) and len(ranking.runs) > 1 and None in objects:
         sentences.append("An older run's env is known only by its name, so these runs' envs may differ.")
     return " ".join(sentences)
+
+
+def how_drawn(seeds: str = "") -> list[str]:
+    return [
+        f"Lines are interquartile means over {seeds or 'the'} seeds.",
+        "Bands are 95% confidence intervals at each point (Yuen's, or Student's below four seeds).",
+        "A band that reaches far beyond the lines is cut off at the edge of its chart.",
+    ]
+
+
+def how_smoothed(view: View, with_published: bool) -> list[str]:
+    if view.smoothing == 1:
+        return []
+    return [
+        f"Each seed's curve is smoothed by a centred moving average over {view.smoothing} points.",
+        *["Published curves are not smoothed."] * with_published,
+        "Scores and tables are not smoothed.",
+    ]
 
 
 def _repeats_a_seed(group: Group) -> bool:

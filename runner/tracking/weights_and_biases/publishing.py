@@ -3,7 +3,7 @@
 import logging
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,18 +25,28 @@ BARS = {
 
 
 @dataclass(frozen=True)
+class RunSet:
+    """The runs behind one line of the charts."""
+
+    name: str
+    folders: Sequence[Path]
+    colour: str
+    line: str  # W&B's name for a line style
+
+
+@dataclass(frozen=True)
 class Section:
     """All of its text is shown as it is, never as Markdown."""
 
     heading: str
     text: str
     numbered_lines: Sequence[str]
-    run_sets: Mapping[str, Sequence[Path]]  # the run folders behind each line of the charts
+    run_sets: Sequence[RunSet]
 
 
 def publish_report(title: str, sections: Sequence[Section]) -> str:
     """Save a new report in the project of the first run, and return its address."""
-    folders = [folder for section in sections for runs in section.run_sets.values() for folder in runs]
+    folders = [folder for section in sections for runs in section.run_sets for folder in runs.folders]
     links = {folder: link for folder in folders if (link := Link.read(folder))}
     if not links:
         raise InputError("--wandb needs runs that logged to W&B, and these did not; train with logger=wandb")
@@ -57,14 +67,16 @@ def publish_report(title: str, sections: Sequence[Section]) -> str:
         for section in sections:
             lines = wr.OrderedList(list(section.numbered_lines))
             blocks += [wr.H2(section.heading), wr.P(section.text), lines]
-            run_sets = [
-                _run_set(name, members, first)
-                for name, runs in section.run_sets.items()
-                if (members := [links[folder] for folder in runs if folder in links])
+            logged = [
+                (runs, members)
+                for runs in section.run_sets
+                if (members := [links[folder] for folder in runs.folders if folder in links])
             ]
-            if run_sets:
+            if logged:
+                run_sets = [_run_set(runs, members, first) for runs, members in logged]
+                by_id = {run_id: runs for runs, members in logged for run_id in _ids(members)}
                 blocks.append(wr.P("Each line is the median over seeds, and its band spans them all."))
-                blocks.append(wr.PanelGrid(runsets=run_sets, panels=_panels()))
+                blocks.append(wr.PanelGrid(runsets=run_sets, panels=_panels(by_id)))
         report = wr.Report(first.project, entity, title=title, blocks=blocks, width="fluid").save()
         # The library puts the title into the address as it is, where a # or ? would cut off the report's id.
         report.title = re.sub(r"\W+", " ", title, flags=re.ASCII).strip() or "report"
@@ -75,18 +87,23 @@ def publish_report(title: str, sections: Sequence[Section]) -> str:
         ) from error
 
 
-def _run_set(name: str, links: Sequence[Link], home: Link) -> Any:
+def _ids(links: Sequence[Link]) -> list[str]:
+    return [run_id for link in links for run_id in (link.online_id, *link.offline_ids) if run_id]
+
+
+def _run_set(runs: RunSet, links: Sequence[Link], home: Link) -> Any:
     import wandb_workspaces.reports.v2 as wr
 
     # Runs are picked by id, so that no name or config value is ever read as part of a filter.
-    ids = [run_id for link in links for run_id in (link.online_id, *link.offline_ids) if run_id]
-    run_set = wr.Runset(name=name, filters=f"Metric('ID') in {ids!r}")
+    ids = _ids(links)
+    colours: dict[Any, str] = dict.fromkeys(ids, runs.colour)
+    run_set = wr.Runset(name=runs.name, filters=f"Metric('ID') in {ids!r}", custom_run_colors=colours)
     if links[0].entity and (links[0].entity, links[0].project) != (home.entity, home.project):
         run_set.entity, run_set.project = links[0].entity, links[0].project
     return run_set
 
 
-def _panels() -> list[Any]:
+def _panels(by_id: dict[str, RunSet]) -> list[Any]:
     import wandb_workspaces.reports.v2 as wr
 
     over_seeds: dict[str, Any] = {
@@ -94,11 +111,13 @@ def _panels() -> list[Any]:
         "groupby_aggfunc": "median",
         "groupby_rangefunc": "minmax",
     }
-    panels: list[Any] = [
-        wr.LinePlot(title=f"{name} against {axis}", x=x, y=[y], **over_seeds)
-        for name, y in CURVES.items()
-        for axis, x in AXES.items()
-    ]
+    panels: list[Any] = []
+    for name, y in CURVES.items():
+        marks: dict[str, Any] = {f"{run_id}:{y}": runs.line for run_id, runs in by_id.items()}
+        for axis, x in AXES.items():
+            panels.append(
+                wr.LinePlot(title=f"{name} against {axis}", x=x, y=[y], line_marks=marks, **over_seeds)
+            )
     panels += [wr.BarPlot(title=name, metrics=list(metrics), **over_seeds) for name, metrics in BARS.items()]
     for index, panel in enumerate(panels):
         panel.layout = wr.Layout(x=12 * (index % 2), y=8 * (index // 2), w=12, h=8)
