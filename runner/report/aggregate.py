@@ -112,10 +112,10 @@ def aggregate(
 
     improvements = _improvements(methods, measured, metric)
     differences = differences_between_tasks(comparison, methods) if len(tasks) > 1 else {}
-    names = by_name([method.label for method in methods])
-    names += by_name([x.marked() for ranking in rankings for x in ranking.published])
-    named = [] if order is None else named_in_order(order, names)
-    places = list(dict.fromkeys(named + names))
+    labels = by_name([method.label for method in methods])
+    labels += by_name([x.marked() for ranking in rankings for x in ranking.published])
+    named = [] if order is None else named_in_order(order, labels)
+    places = list(dict.fromkeys(named + labels))
     return Aggregate(
         metric,
         methods,

@@ -95,6 +95,8 @@ def _read_file(path: Path) -> list[Baseline]:
             if (first := spellings.setdefault((name, folded), row[name])) != row[name]:
                 raise InputError(f"{where} has the {name} {row[name]!a}, after {first!a}; spell it one way")
         method, task, metric = key = tuple(row[name] for name in form.names) or _names_from_path(path, form)
+        if not task.isprintable():  # or this line would silently leave its curve
+            raise InputError(f"{where} has a control character in the task {task!a}; remove it")
         new = Baseline(method, task, METRICS.get(metric, metric), step == "frames")
         baseline = baselines.setdefault(key, new)
         try:

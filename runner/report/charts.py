@@ -123,7 +123,7 @@ def draw_curves(
             axes.vlines(x, low, high, color=colour, alpha=0.3)
         elif bands:
             axes.fill_between(
-                x, low, high, color=colour, alpha=0.14 if len(curves) < 5 else 0.07, linewidth=0
+                x, low, high, color=colour, alpha=float(np.clip(0.3 / len(curves), 0.06, 0.15)), linewidth=0
             )
     # The band of two seeds is thirteen times as wide as the gap between them, and would flatten every line.
     middles = np.concatenate([curve[1] for _, curve in curves])

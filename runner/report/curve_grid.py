@@ -1,7 +1,7 @@
 """The figure that a paper prints: the learning curves of several tasks in a grid, with one legend."""
 
 import math
-import textwrap
+import re
 from collections.abc import Sequence
 
 import matplotlib
@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from runner.report import charts, table
 from runner.report.appearance import MOST_LINES, Appearance, Entry
@@ -23,6 +23,9 @@ NARROWEST_PANEL, TALLEST_PANEL = 1.55, 2.3
 FONT, SMALL_FONT = 8, 7
 LINE_OF_TEXT = 1.25 * FONT / 72
 LEGEND_HANDLE, LEGEND_GAP, LEGEND_COLUMN_GAP = 2.8, 0.5, 1.2  # in font sizes
+LONGEST_LEGEND_LINE = 2.2
+# Where a name may be broken, best first: after punctuation, before a capital, and anywhere.
+BREAKS = (r"(?<=[ /:_-])(?!v\d+$)|(?<=[a-z]\.)", r"(?<=[a-z])(?=[A-Z])", "")
 STYLE = {
     "font.size": FONT,
     "axes.titlesize": FONT,
@@ -46,7 +49,8 @@ def curve_grid(rankings: Sequence[Ranking], appearance: Appearance, view: View, 
     rows = math.ceil(len(rankings) / max(1, int(width / NARROWEST_PANEL)))
     columns = math.ceil(len(rankings) / rows)
     panel = width / columns
-    titles = [_wrapped(ranking.env, panel - 0.5) for ranking in rankings]
+    # A title stands over its axes, which are narrower than the panel by their ticks and their label.
+    titles = [_wrapped(ranking.env, panel - 0.25 - 0.4 / columns) for ranking in rankings]
     one_metric = len({ranking.curve_metric for ranking in rankings}) == 1
     entries = [_drawn(ranking, appearance, view) for ranking in rankings]
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
@@ -57,6 +61,8 @@ def curve_grid(rankings: Sequence[Ranking], appearance: Appearance, view: View, 
             axes.set_title(titles[index])
             axes.xaxis.set_major_locator(MaxNLocator(max(3, int(1.6 * panel)), steps=[1, 2, 2.5, 5, 10]))
             axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+            if max(map(abs, axes.get_ylim())) >= 2000:  # 10k leaves more room for the curves than 10000
+                axes.yaxis.set_major_formatter(EngFormatter(sep=""))
             if index + columns < len(rankings):  # another panel lies below this one
                 axes.set_xlabel("")
             if one_metric and rows > 1:
@@ -69,7 +75,7 @@ def curve_grid(rankings: Sequence[Ranking], appearance: Appearance, view: View, 
     title_lines = sum(
         max(x.count("\n") for x in titles[i : i + columns]) for i in range(0, len(titles), columns)
     )
-    plots = rows * min(0.25 + 0.62 * panel, TALLEST_PANEL)
+    plots = rows * min(0.4 + 0.58 * panel, TALLEST_PANEL)
     figure.set_size_inches(width, plots + 0.3 + LINE_OF_TEXT * (title_lines + 1.15 * legend_lines))
     return figure
 
@@ -81,11 +87,9 @@ def caption(rankings: Sequence[Ranking], appearance: Appearance, view: View) -> 
     count = " to ".join(map(str, dict.fromkeys(seeds[:1] + seeds[-1:])))
     sentences = ["Each line is one seed, and has no interval."] if seeds == [1] else table.how_drawn(count)
     if any(isinstance(x, Published) for x in drawn):
-        sentences.append("Dotted lines are published results.")
+        sentences.append("Dotted lines are published results, over the seeds that were published.")
     if any(len(ranking.groups) > MOST_LINES for ranking in rankings):
-        sentences.append(
-            f"A panel shows at most {MOST_LINES} methods, and leaves out the worst of the others."
-        )
+        sentences.append(f"A panel shows at most {MOST_LINES} of the methods that were run.")
     return sentences + table.how_smoothed(view, any(isinstance(x, Published) for x in drawn))
 
 
@@ -100,7 +104,9 @@ def _add_legend(figure: Figure, entries: Sequence[Entry], width: float) -> int:
     methods = split(sorted(entries, key=lambda entry: entry.place), lambda entry: (entry.place, entry.look))
     em, room = FONT / 72, width - 0.15
     handle = (LEGEND_HANDLE + LEGEND_GAP) * em
-    labels = [_wrapped(_name(own), room - handle) for own in methods.values()]
+    # Among many names, one that is long must leave room for a second column.
+    longest = min(room / 2 - handle, LONGEST_LEGEND_LINE) if len(methods) > 4 else room - handle
+    labels = [_wrapped(_name(own), longest) for own in methods.values()]
     for rows in range(1, len(labels) + 1):
         count = math.ceil(len(labels) / rows)
         # matplotlib fills the columns one after another, and gives the first ones any extra rows.
@@ -118,7 +124,7 @@ def _add_legend(figure: Figure, entries: Sequence[Entry], width: float) -> int:
         ncols=count,
         frameon=False,
         borderpad=0,
-        borderaxespad=0.3,
+        borderaxespad=0.5,
         labelspacing=0.3,
         handlelength=LEGEND_HANDLE,
         handletextpad=LEGEND_GAP,
@@ -137,12 +143,18 @@ def _name(entries: Sequence[Entry]) -> str:
 
 def _wrapped(text: str, width: float) -> str:
     """A name is all that identifies a task or a method here, so it is wrapped and never cut short."""
-    text = wrapped = printable(text)
-    characters = len(text)
-    while characters > 1 and (widest := _inches(wrapped)) > width:
-        characters = max(1, min(characters - 1, int(1.1 * characters * width / widest)))
-        wrapped = textwrap.fill(text, characters)
-    return wrapped
+    lines = [""]
+    for piece in _pieces(printable(text), width, BREAKS):
+        if lines[-1] and _inches(lines[-1] + piece) > width:
+            lines.append("")
+        lines[-1] += piece
+    return "\n".join(lines)
+
+
+def _pieces(text: str, width: float, breaks: Sequence[str]) -> list[str]:
+    if not breaks or _inches(text) <= width:
+        return [text]
+    return [piece for part in re.split(breaks[0], text) if part for piece in _pieces(part, width, breaks[1:])]
 
 
 def _inches(text: str) -> float:

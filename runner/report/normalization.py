@@ -59,13 +59,14 @@ def _from_file(path: Path, rankings: Sequence[Ranking], metric: Metric) -> Norma
         raise InputError(f"cannot read --reference {path}: {error}") from None
     if not isinstance(given, dict):
         raise InputError(f"--reference {path} must be YAML with a line for each task, {form}")
+    given = {str(task): pair for task, pair in given.items()}  # YAML reads a task named 2048 as a number
     anchors, missing = {}, []
     for ranking in (ranking for ranking in rankings if ranking.scores):
         pair = given.get(ranking.env, given.get(ranking.env_id))
         if pair is None:
             missing.append(json.dumps(ranking.env, ensure_ascii=False))
             continue
-        if not (isinstance(pair, list) and len(pair) == 2 and all(map(is_finite, pair))):
+        if not (isinstance(pair, list) and len(pair) == 2 and all(map(_is_score, pair))):
             raise InputError(f"{path} gives {pair!r} for {ranking.env}; write two numbers, {form}")
         if metric.sign * (pair[1] - pair[0]) <= 0:
             better = "lower" if metric.lower_is_better else "higher"
@@ -76,3 +77,8 @@ def _from_file(path: Path, rankings: Sequence[Ranking], metric: Metric) -> Norma
     if missing:
         raise InputError(f"{path} has no scores for {', '.join(missing)}; add a line for each, {form}")
     return Normalization(anchors, f"Scores are normalised by the reference scores in {path.name}.")
+
+
+def _is_score(value: object) -> bool:
+    """YAML reads `no` and `on` as booleans, which Python would take for 0 and 1."""
+    return is_finite(value) and not isinstance(value, bool)

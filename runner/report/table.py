@@ -86,7 +86,7 @@ def how_ranked(ranking: Ranking) -> str:
             f"A seed counts more than once in {', '.join(repeated)}: the interval is too narrow."
         )
     if tied := [x.label for x in ranking.groups if x.score and x.score.low == x.score.high]:
-        sentences.append(f"Seeds tie in {', '.join(tied)}: an interval with no width shows no certainty.")
+        sentences.append(f"Seeds tie in {', '.join(tied)}, so the interval understates the uncertainty.")
     objects = [x.record.training.found.get(OBJECT) for x in ranking.runs if not x.record.training.named]
     if UNIDENTIFIED in objects:
         sentences.append(
@@ -100,7 +100,7 @@ def how_ranked(ranking: Ranking) -> str:
 def how_drawn(seeds: str = "") -> list[str]:
     return [
         f"Lines are interquartile means over {seeds or 'the'} seeds.",
-        "Bands are 95% confidence intervals at each point (Yuen's, or Student's below four seeds).",
+        "Bands are pointwise 95% confidence intervals (after Yuen, or Student below four seeds).",
         "A band that reaches far beyond the lines is cut off at the edge of its chart.",
     ]
 
@@ -109,7 +109,7 @@ def how_smoothed(view: View, with_published: bool) -> list[str]:
     if view.smoothing == 1:
         return []
     return [
-        f"Each seed's curve is smoothed by a centred moving average over {view.smoothing} points.",
+        f"The curve of each seed is smoothed by a centred moving average over {view.smoothing} points.",
         *["Published curves are not smoothed."] * with_published,
         "Scores and tables are not smoothed.",
     ]

@@ -81,6 +81,9 @@ def test_reference_scores_fix_the_scale(tmp_path):
         ("A: [0, 1]", 'no scores for "B"'),
         ("A: [1, 0]\nB: [0, 1]", "higher is better; put the worse score first"),
         ("A: [0, .inf]", "write two numbers"),
+        ("A: [no, yes]", "write two numbers"),
+        ("A: [0, 1,000]", "write two numbers"),
+        ("A: [0, 1]\nB: [0, 1]\nA: [0, 2]", "duplicate key"),
         ("A: 500", "gives 500 for A"),
         ("A,0,1", "must be YAML"),
         ("A: [", "cannot read"),
@@ -106,7 +109,7 @@ def test_methods_are_ranked_only_on_tasks_that_all_have_and_the_rest_is_named(tm
         ("sac", "ppo", pytest.approx((3.5 / 4 + 1 + 0.5) / 3), ["A", "B", "E"]),
         ("ppo", "dqn", 0, ["C"]),
     ]
-    assert aggregate_tables.scores_by_task(result).rows[0][:4] == ["A", "7.5 (2/2)", "2.5 (2/2)", "not run"]
+    assert aggregate_tables.scores_by_task(result).rows[0][:4] == ["A", "not run", "2.5 (2/2)", "7.5 (2/2)"]
 
 
 def test_the_settings_of_a_method_that_never_trained_are_not_listed(tmp_path):

@@ -45,8 +45,9 @@ def test_a_sweep_gives_a_ranked_table_and_one_self_contained_page_without_torch(
     done = subprocess.run(command, capture_output=True, text=True, check=True)
 
     rows = [" ".join(line.split()) for line in done.stdout.splitlines()]
-    first = rows.index("1 multisync 2/2 400 300 to 500 100 10.0 s")
-    assert rows[first + 1] == "2 single 2/2 20 10 to 30 100 10.0 s"
+    # With two seeds, Student's interval reaches 12.706 times half of their difference to each side.
+    first = rows.index("1 multisync 2/2 400 -871 to 1,671 100 10.0 s")
+    assert rows[first + 1] == "2 single 2/2 20 -107 to 147 100 10.0 s"
     assert "failed: Ray is not installed" in rows
     assert not re.search(r"\| +(torch|wandb)$", done.stderr, re.MULTILINE)
 
@@ -58,7 +59,7 @@ def test_a_sweep_gives_a_ranked_table_and_one_self_contained_page_without_torch(
         "Where the learner's time went",
         "Bytes copied per run",
     ]
-    assert page.tags.count("svg") == 6  # with the probability of improvement
+    assert page.tags.count("svg") == 8  # with the probability of improvement, and two lines in the legend
     assert {"400", "4 MB", "Ray is not installed"} <= set(page.texts["td"])
     assert "script" not in page.tags
     assert all(link.startswith(("#", "data:")) for link in page.links + re.findall(r"url\((.)", page.source))
@@ -151,6 +152,12 @@ def test_the_same_comparison_is_published_to_wandb_with_runs_picked_by_id(server
         ("2. plain", ids[:2]),
     ]
     axes = {panel["config"].get("xAxis") for panel in grid["panelBankSectionConfig"]["panels"]}
+    for name, colour, mark in [(f"1. note={AWKWARD}", "#2563eb", "solid"), ("2. plain", "#ea7317", "dashed")]:
+        [own] = [runs["filters"]["filters"][0]["value"] for runs in grid["runSets"] if runs["name"] == name]
+        marks = grid["panelBankSectionConfig"]["panels"][0]["config"]["overrideMarks"]
+        assert [(grid["customRunColors"][x], marks[f"{x}:train/return_mean"]) for x in own] == [
+            (colour, mark)
+        ] * 2
     assert axes == {"frames", "perf/seconds", None}
     assert '"text": "job04 (failed): **no** [a](b)"' in json.dumps(blocks)
     assert "markdown" not in json.dumps(blocks)
@@ -187,6 +194,36 @@ def test_with_many_tasks_each_gets_only_its_main_curves(tmp_path, monkeypatch):
     assert Page(tmp_path).texts["figcaption"] == captions
 
 
+def test_the_page_draws_losses_and_diagnostics_and_no_chart_that_would_be_empty(tmp_path):
+    folder = write_run(tmp_path, {})
+    constant = {"train/lr": 0.1, "copies/weight_bytes_copied": 0, "copies/batch_bytes_copied": 0}
+    rows = [
+        {"frames": x, "train/approx_kl": x / 1e5, "loss/<b>": 1 / x, "train/episodes": x} | constant
+        for x in (500, 1000)
+    ]
+    (folder / "metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    main([str(tmp_path)])
+    page = Page(tmp_path)
+    assert page.texts["h3"] == ["Losses and diagnostics", "Speed"]
+    assert page.texts["figcaption"] == ["loss/<b>", "train/approx_kl", "Throughput"]
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "message"),
+    [
+        ("--smooth", "0.9", "not a number of points"),
+        ("--smooth", "0", "not a number of points"),
+        ("--width", "wide", "give column, page"),
+        ("--width", "nan", "give column, page"),
+        ("--width", "84", "2 to 20 inches"),
+    ],
+)
+def test_a_bad_option_is_refused_with_what_to_give(tmp_path, capsys, option, value, message):
+    with pytest.raises(SystemExit):
+        main([str(tmp_path), option, value])
+    assert message in capsys.readouterr().err
+
+
 def test_a_seed_that_occurs_twice_in_a_group_is_pointed_out(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("runner.report.page.write_page", lambda *_: None)
     for _ in range(2):
@@ -194,6 +231,7 @@ def test_a_seed_that_occurs_twice_in_a_group_is_pointed_out(tmp_path, monkeypatc
     main([str(tmp_path)])
     shown = capsys.readouterr().out
     assert "A seed counts more than once in defaults" in shown
+    assert "Seeds tie in defaults" in shown
 
 
 def test_runs_that_are_pooled_by_the_name_of_an_env_function_are_pointed_out(tmp_path, monkeypatch, capsys):

@@ -85,10 +85,8 @@ def test_only_finished_runs_score_and_the_others_are_listed_with_their_reason(tm
         (refused / "config.yaml").unlink()
     comparison = compared(tmp_path)
     (ranking,) = comparison.rankings
-    assert [(group.label, group.score) for group in ranking.groups] == [
-        ("ppo", (-10, -10, -10)),
-        ("sac", None),
-    ]
+    assert [(group.label, group.scores) for group in ranking.groups] == [("ppo", [-10]), ("sac", [])]
+    assert [group.score and group.score.value for group in ranking.groups] == [-10, None]
     assert [(problem.status, problem.names) for problem in comparison.problems] == [
         ("failed", ["job03", "job04"]),
         ("interrupted", ["job01"]),

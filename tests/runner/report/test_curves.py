@@ -1,8 +1,9 @@
 import json
 
 import numpy as np
+import pytest
 
-from runner.report.curves import learning_curve
+from runner.report.curves import learning_curve, pooled
 from runner.report.runs import read_runs
 from tests.runner.report.run_folders import write_run
 
@@ -42,3 +43,17 @@ def test_only_what_was_measured_is_drawn(tmp_path):
         rows = [{"frames": 1000 * (i + 1) + seed, "train/return_mean": x} for i, x in enumerate(scores)]
         (write_run(tmp_path, {"seed": seed}) / "metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
     assert curve(tmp_path, "frames")[:2].tolist() == [[1003, 2003], [500, 500]]
+
+
+def test_a_band_ends_where_only_one_seed_goes_on():
+    series = [np.array([[1.0, 0], [2, 0]]), np.array([[1.0, 2]])]
+    _, _, low, high = pooled(series, [True, False])
+    np.testing.assert_allclose([low, high], [[1 - 12.706, np.nan], [1 + 12.706, np.nan]], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("points", "expected"), [(3, [0, 4, 8, 12, 24]), (2, [0, 6, 6, 12, 24]), (99, [0, 4, 9.6, 12, 24])]
+)
+def test_smoothing_is_a_centred_average_that_keeps_both_ends(points, expected):
+    series = np.column_stack([range(5), [0.0, 12, 0, 12, 24]])
+    np.testing.assert_allclose(pooled([series], [True], points)[1], expected)

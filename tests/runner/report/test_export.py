@@ -30,22 +30,24 @@ def rows(path):
 
 @pytest.mark.slow
 def test_each_figure_is_a_pdf_and_an_svg_in_which_names_are_text(paper):
-    stems = ["aggregate", "curve-B", "curve-a-1", "improvement"]
+    stems = ["aggregate", "curve-B", "curve-a-1", "curves", "improvement"]
     assert sorted(path.stem for path in paper.glob("*.pdf")) == stems
     assert all(b"/Type3" not in path.read_bytes() for path in paper.glob("*.pdf"))
     texts = {stem: {*ElementTree.parse(paper / f"{stem}.svg").getroot().itertext()} for stem in stems}
     assert {"_a", "algo=$\\x$ 5% <b>& ", TASK} <= texts["curve-a-1"]
+    assert texts["curve-a-1"] & texts["curves"] >= {"_a", "algo=$\\x$ 5% <b>& ", TASK}
     assert "_a" in texts["aggregate"]
 
 
 def test_the_latex_table_has_the_best_in_bold_and_marks_lost_runs(paper):
     lines = [line for line in (paper / "table.tex").read_text().splitlines() if not line.startswith("%")]
+    # Each interval reaches 12.706 times half of the two seeds' difference to each side.
     assert lines[2:6] == [
         r" & \_a & algo=\$\textbackslash{}x\$ 5\% \textless{}b\textgreater{}\&  \\",
         r"\midrule",
-        r"../{[}\$a\_1\${]} & $-3.00$ {\scriptsize$[-4.00, -2.00]$} & "
-        r"$\mathbf{-6.50}$ {\scriptsize$[-8.00, -5.00]$} \\",
-        r"B & $\mathbf{20.0}$ {\scriptsize$[10.0, 30.0]$} & $50.0$$^{1/2}$ \\",
+        r"../{[}\$a\_1\${]} & $-3.00$ {\scriptsize$[-15.71, 9.71]$} & "
+        r"$\mathbf{-6.50}$ {\scriptsize$[-25.56, 12.56]$} \\",
+        r"B & $\mathbf{20.0}$ {\scriptsize$[-107.1, 147.1]$} & $50.0$$^{1/2}$ \\",
     ]
 
 
