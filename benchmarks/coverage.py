@@ -1,6 +1,6 @@
 """How often each of the report's 95% intervals holds the true value, on simulated scores.
 
-    python -m benchmarks.coverage   # about two CPU minutes; it writes its results file and the docs' table
+    python -m benchmarks.coverage   # about half a CPU minute; it writes its results file and the docs' table
 
 The true value is that of the population: its interquartile mean, or its probability of improvement.
 """
