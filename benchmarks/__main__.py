@@ -26,8 +26,9 @@ ON_ANY_MACHINE = [
     "threads",
     "launches",
     "report",
+    "sweeps",
 ]
-NAMES = [*ON_ANY_MACHINE, "gpu_commands", "gpu_parts", "mjlab", "hindsight"]
+NAMES = [*ON_ANY_MACHINE, "gpu_commands", "gpu_parts", "gpu_sweeps", "mjlab", "hindsight"]
 
 
 def measure(name: str, record: bool) -> None:

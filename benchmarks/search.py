@@ -25,7 +25,8 @@ NEW_SEEDS = range(3, 13)
 
 def sweep(folder: Path, *arguments: str) -> tuple[list[dict[str, Any]], float]:
     """The jobs' summaries, and the CPU seconds of them all."""
-    seconds = cpu_seconds("-m", "runner", "-m", *arguments, "logger=none", f"hydra.sweep.dir='{folder}'")
+    quiet = "hydra/launcher=basic", "logger=none", f"hydra.sweep.dir='{folder}'"
+    seconds = cpu_seconds("-m", "runner", "-m", *arguments, *quiet)
     jobs = sorted(folder.glob("*/summary.json"), key=lambda path: int(path.parent.name))
     return [json.loads(path.read_text()) for path in jobs], seconds
 

@@ -289,8 +289,8 @@ class Study:
         sources = recorded.sources if recorded else {}
         if files := code.differing(known, sources):
             raise InputError(
-                f"the code in {code.named(files)} has changed during the study, so new scores cannot be compared "
-                "with its earlier ones; undo the change and give the command again, or start another study"
+                f"the code in {code.named(files)} has changed during the study, so new scores cannot be "
+                "compared with earlier ones; undo the change and give the command again, or start a new study"
             )
         if sources.keys() - known.keys():
             self._study.set_user_attr(CODE, sources | known)
@@ -338,7 +338,7 @@ def _take_storage(config: DictConfig) -> Any:
 
 def _check(settings: DictConfig) -> None:
     known = [x.name for x in dataclasses.fields(StudySettings) if x.name not in ("_target_", "defaults")]
-    if unknown := [key for key in settings if key not in (*known, "_target_")]:
+    if unknown := [str(key) for key in settings if key not in (*known, "_target_")]:
         raise InputError(f"unknown key hydra.sweeper.{unknown[0]}; use any of {', '.join(known)}")
     require_one_of("hydra.sweeper.direction", settings.direction, ("maximize", "minimize"))
     require_one_of("hydra.sweeper.pruner", settings.pruner or "null", ("median", "null"))

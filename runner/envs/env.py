@@ -95,8 +95,17 @@ class Env:
             (sized(found.observation_space), found.action_space),
             unsized(found.observation_space),
         )
-        players = found.agents, left_out, found.takes_turns
-        return cls(recipe, *spaces, found.device, is_atari, statistics, *players, core)
+        return cls(
+            recipe,
+            *spaces,
+            found.device,
+            is_atari,
+            statistics,
+            found.agents,
+            left_out,
+            found.takes_turns,
+            core,
+        )
 
 
 def recipe_of(config: EnvConfig, factory: EnvFactory | None) -> EnvRecipe:

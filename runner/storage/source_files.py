@@ -183,7 +183,8 @@ def _add_from_script(definition: Any, found: dict[str, str]) -> None:
     name = f"{SCRIPT}.{definition.__qualname__}"
     if name in found or "<lambda>" in name:  # the digest of an env that is given as an object covers a lambda
         return
-    found[name], parts = "", []
+    found[name] = ""
+    parts: list[str] = []
     for label, member in vars(definition).items() if inspect.isclass(definition) else [("", definition)]:
         function = getattr(member, "fget", None) or getattr(member, "__func__", member)
         if isinstance(function, FunctionType):

@@ -21,8 +21,9 @@ import cloudpickle
 from collectors.runtime.checks import require
 from collectors.runtime.cores import usable_cores
 from collectors.workers.launch import launch, start_worker_server
+from runner.cli import job_process
 from runner.cli.job import lost_job
-from runner.cli.local import job_process, machine, mps
+from runner.cli.local import machine, mps
 from runner.cli.local.machine import ANY_GPU, Demand
 from runner.cli.local.scheduler import JOBS_THAT_TAKE_TURNS, Ending, Scheduler, Slot
 from runner.cli.local.status import Row, Status, kind_of_warning

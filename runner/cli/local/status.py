@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from runner.cli.local.job_process import Progress
+from runner.cli.job_process import Progress
 from runner.tracking.console import STATUS_STYLES
 from runner.tracking.units import format_number
 
