@@ -15,8 +15,8 @@ from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from collectors.runtime.imports import import_for_good
-from runner.cli.exit_codes import print_failure
 from runner.cli import job_process
+from runner.cli.exit_codes import print_failure
 from runner.cli.pruning import MedianRule, Pruner
 from runner.cli.signals import StopSignals
 from runner.config.launch import Launch, Sweep

@@ -11,7 +11,8 @@ from pathlib import Path
 from collectors.errors import InputError
 from collectors.runtime.files import write_whole
 from runner.config.launch import Launch
-from runner.config.sweep_jobs import Planner, read_stored, stored_identity
+from runner.config.sweep_jobs import Planner, stored_identity
+from runner.config.text import read_stored
 from runner.envs.record import RunRecord
 from runner.storage import code, run_folder
 from runner.storage.lock import LOCK, Busy, is_in_use, lock_holder, locked

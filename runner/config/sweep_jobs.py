@@ -2,13 +2,11 @@
 
 import copy
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import env_override
@@ -17,11 +15,11 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from collectors.errors import InputError
 from runner.config import saved
 from runner.config.composer import parse
-from runner.config.dotted_keys import flatten, is_among
+from runner.config.dotted_keys import flatten, following_from, is_among, references_in
 from runner.config.environment import revealed
 from runner.config.hydra_internals import Loader
 from runner.config.launch import Launch, Sweep
-from runner.config.text import load_yaml_quickly
+from runner.config.text import read_stored
 from runner.storage.run_folder import holds_run
 
 # These change no number that a run gives, so a job is the same job whatever they are.
@@ -35,7 +33,6 @@ INCIDENTAL = (
     "collector.timeout",
     "collector.max_restarts",
 )
-_REFERENCE = re.compile(r"\$\{\.*([\w.]+)")  # gives a key, or a resolver such as `now` or `oc.env`
 
 
 class Planner:
@@ -57,9 +54,7 @@ class Planner:
     def folder(self, overrides: Sequence[str], number: int) -> tuple[Path, str]:
         """The sweep's folder, and the path below it that the job would get as that number."""
         sweep: Any = OmegaConf.to_container(self._config.hydra.sweep)
-        if sweep["subdir"] == "${hydra.job.num}" and not set(_REFERENCE.findall(sweep["dir"])) - {
-            "launch_name"
-        }:
+        if sweep["subdir"] == "${hydra.job.num}" and not references_in(sweep["dir"]) - {"launch_name"}:
             return Path(self._config.hydra.sweep.dir).resolve(), str(number)
         config = self._numbered(self._loader.load_sweep_config(self._config, list(overrides)), number)
         return Path(config.hydra.sweep.dir).resolve(), str(config.hydra.sweep.subdir)
@@ -117,19 +112,6 @@ def compared_settings(config: Mapping[str, Any], written: Mapping[str, Any]) -> 
     }
 
 
-def following_from(written: Mapping[str, Any], sources: set[str]) -> list[str]:
-    """The dotted keys that refer to one of these keys or resolvers, be it by way of another key."""
-    references = {key: references_in(value) for key, value in written.items()}
-    found: list[str] = []
-    while keys := [key for key in references if references[key] & {*sources, *found} and key not in found]:
-        found += keys
-    return found
-
-
-def references_in(written: Any) -> set[str]:
-    return set(_REFERENCE.findall(str(written)))
-
-
 def identities(launch: Launch) -> set[str]:
     """A run from before text from the environment was hidden has stored the text itself."""
     configs = [launch.config] if launch.unresolved else [launch.config, revealed(launch.config)]
@@ -140,15 +122,6 @@ def stored_identity(folder: Path) -> str | None:
     """None if the folder has no readable config."""
     config = read_stored(folder / saved.FILE_NAME)
     return _identity(config, read_stored(folder / ".hydra/config.yaml")) if "choices" in config else None
-
-
-def read_stored(path: Path, kind: type = dict) -> Any:
-    """A YAML file that a run wrote. One that a crash left missing or torn reads as empty."""
-    try:
-        content = load_yaml_quickly(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError, yaml.YAMLError):
-        return kind()
-    return content if isinstance(content, kind) else kind()
 
 
 def _identity(config: dict[str, Any], written: Mapping[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -22,6 +23,15 @@ def _libyaml_loader() -> Any:
 def load_yaml_quickly(text: str | bytes) -> Any:
     """For files that the runner wrote: it is several times as fast, but lets a key be repeated."""
     return yaml.load(text, _libyaml_loader())
+
+
+def read_stored(path: Path, kind: type = dict) -> Any:
+    """A YAML file that a run wrote. One that a crash left missing or torn reads as empty."""
+    try:
+        content = load_yaml_quickly(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError, yaml.YAMLError):
+        return kind()
+    return content if isinstance(content, kind) else kind()
 
 
 def dump_yaml(plain: Any) -> str:

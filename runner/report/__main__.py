@@ -73,6 +73,9 @@ def _parser() -> argparse.ArgumentParser:
         help="the order of methods, which fixes their colours and line styles; by default by name",
     )
     parser.add_argument(
+        "--ignore-code", action="store_true", help="pool runs whose code differs, or is unknown"
+    )
+    parser.add_argument(
         "--smooth",
         metavar="POINTS",
         type=_points,
@@ -115,7 +118,8 @@ def report(options: argparse.Namespace) -> None:
     if options.width and not options.export:
         raise InputError("--width is the width of an exported figure; add --export DIR")
     files = {path: read_baselines(path) for path in options.baseline}
-    runs, page = read_runs(*options.folders), options.folders[0] / "report.html"
+    runs = read_runs(*options.folders, ignore_code=options.ignore_code)
+    page = options.folders[0] / "report.html"
     metric = choose_metric(runs, options.metric, options.better and options.better == "lower")
     comparison = compare(", ".join(folder.resolve().name for folder in options.folders), runs, metric)
     published = dict.fromkeys(x.method for baselines in files.values() for x in baselines)

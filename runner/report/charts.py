@@ -67,21 +67,24 @@ def draw_charts(
     """Charts by section and caption, without those that have nothing to show. Call it under `style()`."""
     metrics = EVALUATION if ranking.metric == TRAINING else ranking.metric, TRAINING
     entries = appearance.lines(ranking)
+    shared = " (jobs shared the machine)" * any(group.shared_machine for group in ranking.groups)
     sections: dict[str, dict[str, Axes | None]] = {"Learning": {}}
     for metric in metrics if in_full else [ranking.curve_metric]:
         name = metric if describe(metric) == metric else describe(metric).capitalize()
         for axis in ("frames" if view.axis == "seconds" else view.axis, "seconds"):
             if metric == TRAINING or ranking.has_curve(metric):
                 axes = draw_curves(_axes(height=2.9), entries, metric, view._replace(axis=axis))
-                sections["Learning"][f"{name} against {AXES[axis]}"] = axes
+                sections["Learning"][f"{name} against {AXES[axis]}" + shared * (axis == "seconds")] = axes
     if in_full:
         groups = ranking.groups[:MOST_BARS]
         sections["Losses and diagnostics"] = {
             metric: _diagnostic(entries, metric, view) for metric in diagnostics(ranking)[:MOST_DIAGNOSTICS]
         }
         sections["Speed"] = {
-            "Throughput": _throughput(groups, [entry.look.colour for entry in appearance.ranked(ranking)]),
-            "Where the learner's time went": _seconds(groups, PHASES, rest="perf/seconds"),
+            f"Throughput{shared}": _throughput(
+                groups, [entry.look.colour for entry in appearance.ranked(ranking)]
+            ),
+            f"Where the learner's time went{shared}": _seconds(groups, PHASES, rest="perf/seconds"),
         }
         sections["Inside the collector"] = {
             "Bytes copied per run": _bytes_copied(groups),

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from runner.report.code_versions import CODE
 from runner.report.curves import Axis, learning_curve
 from runner.report.metric import Metric
 from runner.report.runs import EVALUATION, TRAINING, StoredRun
@@ -28,7 +29,13 @@ REASONS = {
 
 def label_of(key: str, value: str | None) -> str:
     """A group's option explains itself ("multisync"); other values need their key ("lr=0.001")."""
-    if value and "." not in key and value.isidentifier() and value not in ("true", "false", "null"):
+    if (
+        value
+        and "." not in key
+        and key != CODE
+        and value.isidentifier()
+        and value not in ("true", "false", "null")
+    ):
         return value
     return f"no {key}" if value is None else f"{key.removeprefix('algo.')}={value}"
 
@@ -85,6 +92,11 @@ class Group:
     @property
     def env_steps(self) -> float:
         return max((run.env_steps for run in self.finished or self.runs), default=0)
+
+    @property
+    def shared_machine(self) -> bool:
+        """Whether its timings include those of a job that ran beside others."""
+        return any(run.record.shared_machine for run in self.finished or self.plotted)
 
     @cached_property
     def throughput(self) -> ConfidenceInterval | None:

@@ -90,6 +90,8 @@ def caption(rankings: Sequence[Ranking], appearance: Appearance, view: View) -> 
         sentences.append("Dotted lines are published results, over the seeds that were published.")
     if any(len(ranking.groups) > MOST_LINES for ranking in rankings):
         sentences.append(f"A panel shows at most {MOST_LINES} of the methods that were run.")
+    if view.axis == "seconds":
+        sentences += table.shared_machine(rankings)
     return sentences + table.how_smoothed(view, any(isinstance(x, Published) for x in drawn))
 
 

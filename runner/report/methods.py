@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from collectors.errors import InputError
+from runner.report.code_versions import CODE
 from runner.report.comparison import Comparison, Group, compare, label_of, rounded, settings_of, split
 from runner.report.runs import StoredRun
 
@@ -108,7 +109,7 @@ def by_name(names: Collection[str]) -> list[str]:
 
 def _values(key: str, tasks: Sequence[str], runs: Sequence[StoredRun]) -> list[str | None]:
     values = [run.setting(key) for run in runs]
-    untyped = [i for i, run in enumerate(runs) if key not in run.overrides]
+    untyped = [i for i, run in enumerate(runs) if key not in (*run.overrides, CODE)]
     for of_algo in split(untyped, lambda i: runs[i].setting("algo")).values():
         usual = {
             task: Counter(values[i] for i in indices).most_common(1)[0][0]

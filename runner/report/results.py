@@ -47,6 +47,7 @@ def result_rows(runs: list[StoredRun]) -> list[dict[str, Any]]:
     for row, run in zip(rows, runs, strict=True):
         frames = int(run.last("frames") or 0)
         row |= {"error": run.summary.get("error"), "frames": frames, "train_seconds": run.train_seconds}
+        row["shared_machine"] = run.record.shared_machine
         for name in names:
             score = run.score(name)
             row[_column(name, taken)] = float("nan") if score is None else score

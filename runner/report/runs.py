@@ -4,28 +4,26 @@ import functools
 import json
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from collectors.errors import InputError
-from runner.config.dotted_keys import flatten
+from runner.config.dotted_keys import flatten, following_from, references_in
 from runner.config.saved import BUILT_IN, ORIGINAL_VALUES
-from runner.config.text import load_yaml_quickly
+from runner.config.text import load_yaml_quickly, read_stored
 from runner.envs.names import UNIDENTIFIED
-from runner.envs.record import RunRecord
+from runner.envs.record import CHANGED_CODE, RunRecord
 from runner.envs.task import OBJECT, Task
+from runner.report.code_versions import CODE, code_labels
 from runner.storage.run_folder import read_summary
 from runner.tracking.metrics_file import read_metrics
 
 SIGNS_OF_A_RUN = ("config.yaml", "metrics.jsonl", "summary.json", ".hydra")
 EVALUATION, TRAINING = "eval/return_mean", "train/return_mean"
 FOLDER_KEYS = ("init_from", "dataset", "record", "algo.teacher")
-_REFERENCE = re.compile(r"\$\{\.*([\w.]+)")  # gives a key, or a resolver such as `now` or `oc.env`
 
 
 def describe(metric: str) -> str:
@@ -128,13 +126,22 @@ class StoredRun:
         return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
 
-def read_runs(*folders: Path) -> list[StoredRun]:
+def read_runs(*folders: Path, ignore_code: bool = False) -> list[StoredRun]:
     """A run that several of the folders lead to is read once."""
     found = {path.resolve(): path for folder in folders for path in _run_folders(folder)}
-    runs = [_read_run(path) for path in found.values()]
+    runs = [_read_run(path, ignore_code) for path in found.values()]
     for key in FOLDER_KEYS:
         runs = _with_a_folder_for_each_seed(runs, key)
-    return runs
+    if ignore_code:
+        return runs
+    labels = code_labels([run.record.code for run in runs], [bool(run.metrics) for run in runs])
+    # As a derived setting, the code names a method only where no other setting tells it apart.
+    return [
+        replace(run, settings=run.settings | {CODE: label}, derived=run.derived | {CODE})
+        if label and run.settings
+        else run
+        for run, label in zip(runs, labels, strict=True)
+    ]
 
 
 def _with_a_folder_for_each_seed(runs: list[StoredRun], key: str) -> list[StoredRun]:
@@ -159,13 +166,12 @@ def _with_seed_named(settings: dict[str, Any], key: str) -> str:
 
 def _per_run(unresolved: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """The settings that follow from the seed, name, folder or time, be it by way of another setting."""
-    references = {key: set(_REFERENCE.findall(str(value))) for key, value in unresolved.items()}
     own, per_run = {"seed", "name", "hydra", "now"}, {}
-    while keys := [key for key in references if references[key] & own and key not in per_run]:
-        for key in keys:  # what else it refers to must still tell runs apart
-            is_mixed = "seed" in references[key] and references[key] - own
-            per_run[key] = _with_seed_named(settings, key) if is_mixed else unresolved[key]
-        own |= {*keys}
+    for key in following_from(unresolved, own):
+        references = references_in(unresolved[key])
+        is_mixed = "seed" in references and references - own  # what else it refers to still tells runs apart
+        per_run[key] = _with_seed_named(settings, key) if is_mixed else unresolved[key]
+        own.add(key)
     return per_run
 
 
@@ -210,13 +216,11 @@ def _holds_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in SIGNS_OF_A_RUN)
 
 
-def _read_run(folder: Path) -> StoredRun:
-    config = _read(folder / "config.yaml", load_yaml_quickly, dict)
+def _read_run(folder: Path, ignore_code: bool) -> StoredRun:
+    config = read_stored(folder / "config.yaml")
     choices = config.pop("choices", None) or {}
-    unresolved = flatten(_read(folder / ".hydra/config.yaml", load_yaml_quickly, dict))
-    typed = [
-        str(text).partition("=") for text in _read(folder / ".hydra/overrides.yaml", load_yaml_quickly, list)
-    ]
+    unresolved = flatten(read_stored(folder / ".hydra/config.yaml"))
+    typed = [str(text).partition("=") for text in read_stored(folder / ".hydra/overrides.yaml", list)]
     columns: dict[str, list[tuple[float, float, float]]] = {}
     newest: dict[str, tuple[float, Any]] = {}
     for row in read_metrics(folder):
@@ -232,8 +236,8 @@ def _read_run(folder: Path) -> StoredRun:
         settings["callbacks"] = [*(settings["callbacks"] or ()), *(record.callbacks or ())]
     if settings.get("eval.env.id") and OBJECT in record.training.found and not record.training.named:
         settings["env.object"] = object_of(record.training, folder)  # what it trained on is then its method
-    if record.earlier:
-        settings["before_resume"] = "; ".join(record.earlier)
+    if earlier := [x for x in record.earlier if not (ignore_code and x.startswith(CHANGED_CODE))]:
+        settings["before_resume"] = "; ".join(earlier)
     return StoredRun(
         folder,
         overrides={key.lstrip("+~"): value for key, _, value in typed},
@@ -250,15 +254,6 @@ def _read_run(folder: Path) -> StoredRun:
 def object_of(task: Task, folder: Path) -> str:
     """The digest of its env. One that could not be identified is like no other run's."""
     return f"{UNIDENTIFIED} in {folder}" if task.found[OBJECT] == UNIDENTIFIED else task.found[OBJECT]
-
-
-def _read(path: Path, parse: Callable[[bytes], Any], kind: type) -> Any:
-    """A file that a crash left missing or torn reads as empty."""
-    try:
-        content = parse(path.read_bytes())
-    except (FileNotFoundError, ValueError, yaml.YAMLError):
-        return kind()
-    return content if isinstance(content, kind) else kind()
 
 
 def is_finite(value: Any) -> bool:

@@ -1,15 +1,19 @@
 """The ranked table, as cells and sentences for the page and the terminal."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from runner.config.saved import is_python_env
 from runner.envs.names import UNIDENTIFIED
 from runner.envs.task import OBJECT
+from runner.report.code_versions import CODE, other_versions
 from runner.report.comparison import Comparison, Group, Ranking, label_of
 from runner.report.curves import View
 from runner.report.runs import EVALUATION, TRAINING, describe
 from runner.report.statistics import ConfidenceInterval
 from runner.tracking.units import UNKNOWN, format_bytes, format_number, format_seconds
+
+SHARED = "*"  # follows a timing of jobs that ran beside others
 
 
 def names(ranking: Ranking, group: Group) -> dict[str, str]:
@@ -30,12 +34,13 @@ def score(group: Group) -> str:
 
 def results(group: Group) -> dict[str, str]:
     """A group's cells by heading."""
+    mark = SHARED * group.shared_machine
     return {
         "seeds": f"{group.seeds}/{len(group.runs)}",
         "return" if group.metric in (EVALUATION, TRAINING) else f"final {group.metric}": score(group),
         "95% interval": interval(group.score, group.has_interval),
-        "frames/s": format_number(group.throughput and group.throughput.value),
-        "time": format_seconds(group.train_seconds),
+        "frames/s": format_number(group.throughput and group.throughput.value) + mark,
+        "time": format_seconds(group.train_seconds) + mark,
     }
 
 
@@ -79,8 +84,29 @@ def stopped_early(ranking: Ranking) -> list[str]:
     return [f"Stopped early, by a callback or eval.target_return: {', '.join(parts)}."] * bool(parts)
 
 
+def shared_machine(rankings: Sequence[Ranking]) -> list[str]:
+    """A sentence, if any timings are of jobs that slowed each other down."""
+    groups = [group for ranking in rankings for group in ranking.groups]
+    if not (labels := dict.fromkeys(group.label for group in groups if group.shared_machine)):
+        return []
+    whose = "These runs" if all(x.shared_machine for x in groups) else f"Runs of {', '.join(labels)}"
+    return [f"{whose} shared the machine with other jobs, which slowed them down."]
+
+
+def on_code(ranking: Ranking) -> list[str]:
+    sentences = []
+    if CODE in ranking.keys:
+        sentences.append("Runs whose code differs, or is unknown, are kept apart; --ignore-code pools them.")
+    if packages := other_versions([run.record.code for run in ranking.runs]):
+        versions = [f"{name} ({', '.join(found)})" for name, found in packages.items()]
+        sentences.append(f"The runs had different versions of {', '.join(versions)}.")
+    return sentences
+
+
 def how_ranked(ranking: Ranking) -> str:
-    sentences = [what_ranks(ranking), "Ties go to the faster.", *stopped_early(ranking)]
+    sentences = [what_ranks(ranking), "Ties go to the faster.", *stopped_early(ranking), *on_code(ranking)]
+    if shared := shared_machine([ranking]):
+        sentences.append(f"{SHARED} {shared[0]} To compare speeds, run them with hydra/launcher=basic.")
     if repeated := [group.label for group in ranking.groups if _repeats_a_seed(group)]:
         sentences.append(
             f"A seed counts more than once in {', '.join(repeated)}: the interval is too narrow."

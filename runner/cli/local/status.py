@@ -13,7 +13,7 @@ from rich.text import Text
 
 from runner.cli.job_process import Progress
 from runner.tracking.console import STATUS_STYLES
-from runner.tracking.units import format_number
+from runner.tracking.units import UNKNOWN, format_number
 
 SECONDS_PER_REDRAW = 0.25
 SECONDS_PER_TABLE = 30.0  # where the output is no terminal, and each table stays
@@ -70,7 +70,7 @@ class Status:
             score = (
                 f"{train} in training" if row.progress.eval_return is None else f"{evaluation} in evaluation"
             )
-            line.append(f": {row.frames} frames, return {score}")
+            line.append(f": {row.frames} frames" + f", return {score}" * (row.returns != (UNKNOWN, UNKNOWN)))
         self.say(line.append(f"; {detail}" if detail else ""))
 
     def redraw(self) -> None:

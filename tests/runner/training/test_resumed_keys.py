@@ -6,8 +6,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from collectors.errors import InputError
-from runner.config.dotted_keys import flatten
-from runner.config.dotted_keys import is_among
+from runner.config.dotted_keys import flatten, is_among
 from runner.config.saved import BUILT_IN, FIXED_KEYS, changes
 from runner.storage.checkpoints import read_state
 from tests.runner.algorithms.building import feed, rollout, same_state, small
