@@ -64,7 +64,11 @@ class Loader(ConfigLoaderImpl):
         self, config_name: str | None, overrides: list[str], *args: Any, **kwargs: Any
     ) -> DictConfig:
         self._overrides = overrides
-        return super().load_configuration(config_name, overrides, *args, **kwargs)
+        config = super().load_configuration(config_name, overrides, *args, **kwargs)
+        job = config.hydra.job
+        for name in job.env_copy:  # Hydra has put their text into the config, which is written to files.
+            job.env_set[name] = f"${{oc.env:{name}}}"
+        return config
 
     def set_values(self, config: DictConfig, overrides: list[Override]) -> None:
         """Applies overrides that choose no file to a config that has been composed."""

@@ -64,7 +64,6 @@ class Launch:
         hydra: Any = HydraConfig.get()
         overrides: Any = OmegaConf.to_container(hydra.overrides.task)
         own: Any = OmegaConf.to_container(hydra)  # unresolved, as Hydra does not escape a path
-        own["job"]["env_set"] |= {name: f"${{oc.env:{name}}}" for name in own["job"]["env_copy"]}
         files = {
             "config.yaml": dump_yaml(OmegaConf.to_container(hydra_config)),
             "hydra.yaml": without_passwords(dump_yaml({"hydra": own})),

@@ -31,6 +31,10 @@ class Run:
         return yaml.safe_load((self.folder / "config.yaml").read_text())
 
     @property
+    def record(self):
+        return json.loads((self.folder / "run.json").read_text())
+
+    @property
     def rows(self):
         return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
 
@@ -51,7 +55,11 @@ class Run:
 
     def files(self):
         paths = (path for path in self.folder.rglob("*") if path.is_file())
-        return {path: path.read_bytes() for path in paths if path.name not in ("runner.log", ".lock")}
+        return {
+            path: path.read_bytes()
+            for path in paths
+            if path.name not in ("runner.log", "console.log", ".lock")
+        }
 
     def job(self, number):
         return Run(self.folder / str(number))

@@ -1,5 +1,6 @@
 """Imported by the fork server alone, so that a sweep's jobs start at once and share these modules' memory."""
 
+import functools
 import gc
 import os
 import pkgutil
@@ -9,19 +10,10 @@ import runner.algorithms
 from collectors.runtime.imports import import_for_good
 from runner.storage import source_files
 
-_SERVER = os.getpid()
-
-
-def _outlast(number: int, _: object) -> None:
-    """A signal to the whole sweep must leave the server, which alone can tell when a job has saved."""
-    if os.getpid() != _SERVER:  # a job inherits this handler
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
-
-
+# A signal to the whole sweep must leave the server, which alone can tell when a job has saved and ended.
 for _number in (signal.SIGTERM, signal.SIGHUP):
-    if signal.getsignal(_number) == signal.SIG_DFL:
-        signal.signal(_number, _outlast)
+    _usual = signal.signal(_number, signal.SIG_IGN)
+    os.register_at_fork(after_in_child=functools.partial(signal.signal, _number, _usual))
 import_for_good(
     "hydra_plugins.hydra_joblib_launcher._core",
     "runner.cli.job",

@@ -97,7 +97,7 @@ def test_the_sweep_outlasts_a_killed_job_and_one_that_is_out_of_time(cluster, tr
         *SLURM, "hydra.launcher.max_num_timeout=0", "algo.mishap_at=20", "algo.mishap=SIGKILL,SIGUSR2"
     )
     assert (sweep.status, sweep.job(1).checkpoints) == (1, [20])
-    assert "job 0 (unnamed): killed" in sweep.err
+    assert "job 0 (algo.mishap=SIGKILL): killed" in sweep.err
     assert "job 1 (algo.mishap=SIGUSR2): interrupted" in sweep.err
     assert "Traceback" not in sweep.err
     assert "hydra.launcher.max_num_timeout" in (cluster / "log").read_text()

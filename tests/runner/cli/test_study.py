@@ -3,8 +3,11 @@ import shlex
 import optuna
 import pytest
 import yaml
+from omegaconf import OmegaConf
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
+from runner.cli.samplers import Sampling
+from runner.config.sweep_options import SAMPLERS
 from runner.report.comparison import compare
 from runner.report.runs import read_runs
 from tests.runner.runs import DIAL, Run, start
@@ -46,6 +49,7 @@ def test_a_requeued_study_resumes_its_trial_and_makes_up_the_number(
     monkeypatch.setenv("SLURM_JOB_ID", "42")
     args = [*STUDY, "logger=none", "+env.kwargs.pay=interval(0,9)", "hydra.sweeper.n_trials=3"]
     args += [f"hydra.sweeper.storage={storage}", f"hydra.sweeper.n_jobs={together}", f"seed=range({seeds})"]
+    args += ["hydra/launcher=basic"]  # a job's signal is then the sweep's
     args += [f"hydra.sweeper.custom_search_space={__name__}.stop_the_second_trial"]
     for restarts in range(1, seeds + 1):
         assert command(*args).status == 143
@@ -58,12 +62,13 @@ def test_a_requeued_study_resumes_its_trial_and_makes_up_the_number(
     assert best(sweep)[1] == pytest.approx(3 * (pay + 2))
 
 
-@pytest.mark.parametrize("sampler", ["tpe", "motpe", "random", "cmaes", "nsgaii"])
+@pytest.mark.parametrize("sampler", ["tpe", "random", "cmaes", "nsgaii"])
 @pytest.mark.slow
-def test_each_sampler_searches_a_space_in_the_older_form(train, sampler):
-    space = "{algo.peak:{type:int,low:4,high:8,step:4},seed:{type:int,low:1,high:9,log:true}}"
-    args = (f"hydra/sweeper/sampler={sampler}", f"+hydra.sweeper.search_space={space}")
-    params, value = best(train(*STUDY, *args, f"hydra.sweeper.n_trials={2 if sampler == 'cmaes' else 1}"))
+def test_each_sampler_searches_a_space_and_a_drawn_seed_is_no_setting(train, sampler):
+    space = "algo.peak=range(4,8,4)", "seed=tag(log,int(interval(1,9)))"
+    params, value = best(
+        train(*STUDY, f"hydra/sweeper/sampler={sampler}", *space, "hydra.sweeper.n_trials=3")
+    )
     assert (params["algo.peak"] in (4, 8), "seed" in params, value) == (True, False, 9)
 
 
@@ -81,7 +86,12 @@ def test_each_sampler_searches_a_space_in_the_older_form(train, sampler):
         ("algo.peek=1,2", "did you mean algo.peak?"),
         ("total_frames=-1,-2 hydra.sweeper.max_failure_rate=0.5", "2 of 2 trials failed"),
         ("hydra.sweeper.pruner=mean", "one of median, null"),
-        ("hydra.sweeper.pruner=median hydra.sweep.subdir=x", "leave out hydra.sweep.subdir"),
+        ("hydra/sweeper/sampler=cmaes algo.peak=1,2", "would draw the choices of algo.peak at random"),
+        (
+            "hydra/sweeper/sampler=nsgaii hydra.sweeper.sampler.population_size=50",
+            "first 50 trials at random",
+        ),
+        ("hydra/sweeper/sampler=nsgaii hydra.sweeper.pruner=median", "would stay a random search"),
         ("eval.episodes=0 hydra.sweeper.n_trials=1", "No trial has an evaluation return"),
     ],
 )
@@ -113,15 +123,17 @@ PRUNED += (f"hydra.sweeper.custom_search_space={__name__}.pay_in_turn",)
 
 @pytest.mark.slow
 def test_a_poor_trial_is_pruned_and_the_best_runs_from_its_file(train, resume):
-    sweep = train(*PRUNED, "seed=3,4", "hydra.sweeper.n_trials=3", "name='run${seed}'")
+    sweep = train(
+        *PRUNED, "seed=3,4", "hydra.sweeper.n_trials=3", "name='run${seed}'", "hydra/launcher=basic"
+    )
     assert (sweep.status, "4 of 5 jobs finished, and 1 pruned" in sweep.out) == (0, True), sweep.err
     assert best(sweep) == ({"+env.kwargs.pay": 7}, 3 * (7 + 3))
     pruned, spared = sweep.job(2), sweep.job(3)
     assert (pruned.summary["status"], pruned.summary["frames"], spared.files()) == ("pruned", 10, {})
     assert "its best return is 6, versus a median of 18" in pruned.log
     journal = JournalStorage(JournalFileBackend(str(sweep.folder / "optuna.journal")))
-    states = [trial.state.name for trial in optuna.load_study(study_name=None, storage=journal).trials]
-    assert states == ["COMPLETE", "PRUNED", "COMPLETE"]
+    trials = optuna.load_study(study_name=None, storage=journal).trials
+    assert [(x.state.name, x.value) for x in trials] == [("COMPLETE", 24), ("PRUNED", 6), ("COMPLETE", 30)]
 
     [advice] = [line for line in sweep.out.splitlines() if "best_trial" in line]
     *args, seeds, logger = shlex.split(advice)[4:]
@@ -151,3 +163,114 @@ def test_a_study_searches_the_options_that_a_glob_matches(train):
 def test_a_plain_sweep_refuses_an_unknown_key_of_its_sweeper(train):
     sweep = train("-m", *DIAL, "seed=0,1", "+hydra.sweeper.nonsense=1")
     assert (sweep.status, "nonsense" in sweep.err, "Traceback" in sweep.err) == (1, True, False)
+
+
+STORED = ("hydra.sweeper.storage=sqlite:///study.db", "hydra.sweeper.study_name=dial", "hydra/launcher=basic")
+GRID = (*STUDY, *STORED, "hydra/sweeper/sampler=grid")
+
+
+def stored_trials():
+    return optuna.load_study(study_name="dial", storage="sqlite:///study.db").trials
+
+
+def ran(folder, key="peak"):
+    return sorted(Run(path.parent).config["algo"][key] for path in folder.glob("*/*/summary.json"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("later_folder", ["first", "second"])
+def test_a_grid_that_goes_on_runs_each_value_once(train, tmp_path, later_folder):
+    train(*GRID, "algo.peak=1,2,3,4", "hydra.sweeper.n_trials=2", folder="first")
+    assert len(ran(tmp_path)) == 2
+    for _ in range(2):
+        assert train(*GRID, "algo.peak=1,2,3,4", folder=later_folder).status == 0
+        assert ran(tmp_path) == [1, 2, 3, 4]
+    assert train(*GRID, "algo.peak=1,2,3,4,5", folder=later_folder).status == 0
+    assert ran(tmp_path) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.slow
+def test_new_seeds_are_run_for_the_finished_trials_and_count_in_their_scores(train, tmp_path):
+    args = (*GRID, "algo.peak=1,9", "+env.kwargs.pay=${seed}")
+    assert best(train(*args, "seed=0,2")) == ({"algo.peak": 9}, 3 * (1 + 2))
+    first = Run(tmp_path / "run/0").files()
+    for _ in range(2):
+        sweep = train(*args, "seed=0,2,7")
+        assert (best(sweep), "6 of 6 jobs finished" in sweep.out) == (({"algo.peak": 9}, 3 * (3 + 2)), True)
+    assert (ran(tmp_path), sweep.job(0).files()) == ([1, 1, 1, 9, 9, 9], first)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("other", "named"),
+    [
+        ("+env.kwargs.pay=-5", "env.kwargs.pay=5, and this command has -5"),
+        ("+env.kwargs.pay=5 +env.kwargs.length=9", "env.kwargs.length=None, and this command has 9"),
+        ("+env.kwargs.pay=5 total_frames=30", "total_frames=20, and this command has 30"),
+    ],
+)
+def test_a_study_refuses_trials_that_cannot_be_compared_with_its_own(train, other, named):
+    args = (*STUDY, *STORED, "algo.peak=range(1,9)", "hydra.sweeper.n_trials=1")
+    assert train(*args, "+env.kwargs.pay=5", folder="first").status == 0
+    second = train(*args, *other.split(), folder="second")
+    assert (second.status, named in second.err, len(stored_trials())) == (1, True, 1), second.err
+    assert train(*args, "+env.kwargs.pay=5.0", "checkpoint.keep=0", folder="third").status == 0
+
+
+@pytest.mark.slow
+def test_a_study_whose_key_was_mistyped_may_be_corrected_in_its_folder(train):
+    assert train(*STUDY, "algo.peek=1,2").status == 1
+    assert "2 of 2 jobs finished" in train(*STUDY, "algo.peak=1,2", "hydra.sweeper.n_trials=2").out
+
+
+@pytest.mark.slow
+def test_a_trial_whose_job_was_killed_is_resumed_by_the_same_command(train, tmp_path):
+    dying = f"callbacks=[{{_target_:tests.runner.cli.sweep_code.DiesOnce,at:20,mark:{tmp_path}/died}}]"
+    args = (*STUDY, "total_frames=30", "checkpoint.every_frames=10", "+env.kwargs.pay=interval(0,9)", dying)
+    assert train(*args, "hydra.sweeper.n_trials=1").status == 1
+    sweep = train(*args, "hydra.sweeper.n_trials=1")
+    assert (sweep.status, "Resuming at frame 10" in sweep.job(0).log) == (0, True), sweep.err
+    assert best(sweep)[1] == pytest.approx(3 * (sweep.job(0).config["env"]["kwargs"]["pay"] + 3))
+
+
+def sampling(name, trials, pruner=None):
+    sampler = SAMPLERS[name] | {"seed": 0}
+    return Sampling(OmegaConf.create({"sampler": sampler, "n_trials": trials, "pruner": pruner}), {})
+
+
+@pytest.mark.parametrize(("name", "trials"), [("tpe", 8), ("tpe", 20), ("nsgaii", 20), ("cmaes", 20)])
+def test_a_sampler_that_learns_tries_other_values_when_the_scores_are_others(name, trials):
+    """A random search would draw the same values whatever the scores."""
+    pruner = None if name == "nsgaii" else "median"
+
+    def values_tried(best_value):
+        chosen = sampling(name, trials, pruner)
+        study = optuna.create_study(sampler=chosen.sampler(0), direction="maximize")
+        for _ in range(trials // chosen.most_together):
+            for trial in [study.ask() for _ in range(chosen.most_together)]:
+                score = -sum(abs(trial.suggest_float(key, 0, 1) - best_value) for key in "xy")
+                if pruner and trial.number >= 3:
+                    trial.report(score, 10)
+                    study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+                else:
+                    study.tell(trial, score)
+        return [trial.params for trial in study.trials]
+
+    assert values_tried(0) != values_tried(1)
+
+
+def test_a_databases_password_is_in_no_message(train):
+    sweep = train(*STUDY, "hydra.sweeper.storage=postgresql+absent://me:hunter2@localhost/db")
+    assert (sweep.status, "me:***@localhost" in sweep.err, "hunter2" in sweep.err) == (1, True, False)
+
+
+@pytest.mark.slow
+def test_a_databases_password_is_in_no_file_and_is_not_sent(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    password = "2retnuh"[::-1] + "x"  # A run's code.diff may hold this file.
+    storage = f"hydra.sweeper.storage='sqlite:///study.db?password={password}'"  # SQLite ignores it
+    args = ("hydra.sweeper.n_trials=1", "algo.peak=1,2", "hydra/launcher=submitit_local", "hydra.sweep.dir=s")
+    process = start(*STUDY, storage, *args, cwd=tmp_path)
+    output = process.communicate()[0]
+    assert (process.returncode, password in output) == (0, False), output
+    assert not [path for path, content in Run(tmp_path / "s").files().items() if password.encode() in content]

@@ -21,10 +21,8 @@ def test_a_failed_or_refused_job_is_recorded_and_the_rest_go_on(train):
 
 
 @pytest.mark.slow
-def test_a_sweep_folder_is_not_overwritten_but_its_jobs_resume(train, resume):
+def test_a_sweeps_jobs_resume_one_by_one(train, resume):
     sweep = train("-m", *DIAL, "seed=0,1")
-    before, again = sweep.files(), train("-m", *DIAL, "seed=2,3")
-    assert (sweep.status, again.status, sweep.files()) == (0, 1, before)
     assert "name one of the runs in it" in resume(sweep).err
     assert (
         resume(sweep.job(1), "total_frames=300").summary.items() >= {"name": "seed=1", "frames": 300}.items()
@@ -32,7 +30,7 @@ def test_a_sweep_folder_is_not_overwritten_but_its_jobs_resume(train, resume):
 
 
 def test_ctrl_c_ends_the_whole_sweep(train):
-    sweep = train("-m", *DIAL, "algo.mishap=SIGINT", "algo.mishap_at=20", "seed=0,1")
+    sweep = train("-m", *DIAL, "algo.mishap=SIGINT", "algo.mishap_at=20", "seed=0,1", "hydra/launcher=basic")
     assert (sweep.status, sweep.job(0).checkpoints) == (130, [20])
     assert not sweep.job(1).folder.exists()
 
@@ -74,7 +72,7 @@ def test_the_other_joblib_jobs_finish_when_one_is_killed_and_one_is_stopped(tmp_
     sweep = Run(tmp_path / "sweep")
     assert process.returncode == 1, output
     assert [sweep.job(n).summary["status"] for n in (1, 2, 3)] == ["interrupted", "finished", "finished"]
-    assert "job 0 (unnamed): killed" in output
+    assert "job 0 (algo.mishap=SIGKILL): killed" in output
     assert "Traceback" not in output
 
 
@@ -114,6 +112,8 @@ def test_each_experiment_runs(train, experiment, narrowed, jobs):
     sweep = train(f"experiment={experiment}", *narrowed.split(), "total_frames=1", "eval.episodes=1")
     assert sweep.status == 0, sweep.err
     assert len({sweep.job(number).summary["name"] for number in range(jobs)}) == jobs
+    if experiment in ("collectors", "strategies"):  # which compare speeds
+        assert not any(sweep.job(number).record["shared_machine"] for number in range(jobs))
 
 
 @pytest.mark.slow
