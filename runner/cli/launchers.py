@@ -22,6 +22,8 @@ from runner.config.launch import Sweep
 from runner.config.sweep_jobs import Planner
 from runner.storage.run_folder import read_summary
 
+JOBLIB = ".JoblibLauncher"  # ends the `_target_` of the default launcher
+
 
 class Launcher:
     """`resources` holds what lasts for the whole sweep."""
@@ -36,7 +38,7 @@ class Launcher:
         self.pool: Pool | None = None
         settings = self._config.hydra.launcher
         self._all_at_once = settings._target_.endswith(".submitit_launcher.LocalLauncher")
-        if settings._target_.endswith(".JoblibLauncher"):
+        if settings._target_.endswith(JOBLIB):
             from runner.cli.local.joblib_backend import running_in
 
             with read_write(settings), open_dict(settings):

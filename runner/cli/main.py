@@ -3,7 +3,6 @@
 import argparse
 import io
 import os
-import re
 import signal
 import sys
 
@@ -12,7 +11,6 @@ from hydra.types import RunMode
 from collectors.errors import InputError
 from runner.cli.exit_codes import run_command
 from runner.cli.job import run_job
-from runner.cli.local.pool import start_server
 from runner.cli.signals import die_by
 from runner.cli.sweep import run_sweep
 from runner.config import composer
@@ -75,8 +73,6 @@ def _dispatch(parser: argparse.ArgumentParser, args: argparse.Namespace, argv: l
 def _launch(hydra: Hydra, config_name: str, overrides: list[str], multirun: bool) -> int:
     # Only a config file or an override can ask for a sweep without -m, and composing takes a while.
     may_sweep = config_name != "config" or any(("experiment=" in x or "hydra.mode=" in x) for x in overrides)
-    if multirun and not any(re.match("hydra/launcher=(?!joblib)", x) for x in overrides):
-        start_server()
     if multirun or may_sweep:
         config = composer.preview(hydra, config_name, overrides)
         if multirun or config.hydra.mode == RunMode.MULTIRUN:

@@ -18,7 +18,8 @@ from collectors.errors import InputError
 from collectors.runtime.imports import import_extra
 from runner.cli import sweep_folder
 from runner.cli.job import run_job
-from runner.cli.launchers import Launcher
+from runner.cli.launchers import JOBLIB, Launcher
+from runner.cli.local.pool import start_server
 from runner.cli.signals import stop_signals
 from runner.config.composer import parse
 from runner.config.hydra_internals import Hydra, SweepCallbacks
@@ -39,6 +40,8 @@ def run_sweep(hydra: Hydra, config_name: str, overrides: list[str], preview: Dic
     by_key = {item.key_or_group: item for item in map(parse, in_file + overrides)}
     if "hydra.run.dir" in by_key and "hydra.sweep.dir" not in by_key:
         raise InputError("this is a sweep, which has no hydra.run.dir; name its folder with hydra.sweep.dir=")
+    if preview.hydra.launcher._target_.endswith(JOBLIB):
+        start_server(with_wandb="wandb" in str(preview.hydra.runtime.choices.get("logger")))
     overrides = [*overrides, "hydra.mode=MULTIRUN"]
     config = hydra.compose_config(config_name, overrides, RunMode.MULTIRUN, with_log_configuration=True)
     folder = Path(config.hydra.sweep.dir).resolve()

@@ -12,7 +12,7 @@ import yaml
 from collectors.errors import InputError
 from collectors.runtime.files import write_whole
 from runner.config.dotted_keys import flatten, is_among
-from runner.config.text import dump_yaml, load_yaml
+from runner.config.text import dump_yaml, load_yaml, load_yaml_quickly
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the folder inside the package, and a checkout has it at the top.
@@ -117,10 +117,10 @@ def with_defaults(saved: dict[str, Any]) -> dict[str, Any]:
 @functools.cache
 def _defaults(algorithm: str | None) -> dict[str, Any]:
     """A user's own algorithm has no file here; the defaults of its `Settings` fill its gaps."""
-    defaults = yaml.safe_load((BUILT_IN / FILE_NAME).read_bytes())
+    defaults = load_yaml_quickly((BUILT_IN / FILE_NAME).read_bytes())
     del defaults["defaults"]
     for file in BUILT_IN.glob("algo/*.yaml"):
-        if (settings := yaml.safe_load(file.read_bytes())["algo"])["_target_"] == algorithm:
+        if (settings := load_yaml_quickly(file.read_bytes())["algo"])["_target_"] == algorithm:
             defaults["algo"] = settings
     return defaults
 

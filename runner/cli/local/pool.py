@@ -42,9 +42,11 @@ _WHY_AGAIN = {
 }
 
 
-def start_server() -> None:
+def start_server(with_wandb: bool) -> None:
     """Returns at once, so that torch is imported while the sweep works out its jobs."""
-    start_worker_server("runner.cli.local.preload")
+    start_worker_server(
+        *["runner.tracking.weights_and_biases.preload"] * with_wandb, "runner.cli.local.preload"
+    )
 
 
 @dataclass(eq=False)
@@ -84,7 +86,6 @@ class Pool:
         self._stopping = threading.Event()
         self._warned: set[str] = set()
         self.errors: dict[Path, str] = {}  # by folder. A resume that is refused leaves no error there.
-        start_server()
 
     def at_once(self, settings: dict[str, Any], count: int) -> int:
         """Of that many jobs with these settings, how many are expected to run together."""

@@ -116,11 +116,9 @@ def test_numbers_names_and_defaults_are_stored_as_they_are(train, monkeypatch):
     for name, value in {"PEAK": "1", "PAY": "4", "SEED": "7", "NAME": "first"}.items():
         monkeypatch.setenv(name, value)
     args = "+env.kwargs.pay='${oc.decode:${oc.env:PAY}}'", "seed=${oc.env:SEED}", "name=${oc.env:NAME}"
-    run = train(
-        *DIAL, "total_frames=20", *args, "+env.kwargs.die_once='${oc.env:UNSET,never}'", "algo.peak=1"
-    )
+    run = train(*DIAL, "total_frames=20", *args, "algo.mishap='${oc.env:UNSET,never}'", "algo.peak=1")
     [row] = load_results(run.folder).to_dict("records")
-    assert (row["env.kwargs.pay"], row["seed"], row["name"], row["env.kwargs.die_once"]) == (
+    assert (row["env.kwargs.pay"], row["seed"], row["name"], row["algo.mishap"]) == (
         4,
         "7",
         "first",
