@@ -12,7 +12,6 @@ from collectors.errors import InputError
 from runner.cli.exit_codes import run_command
 from runner.cli.job import run_job
 from runner.cli.signals import die_by
-from runner.cli.sweep import run_sweep
 from runner.config import composer
 from runner.config.hydra_internals import Hydra, get_args_parser
 from runner.config.overrides import RESUMED, read_overrides
@@ -76,6 +75,8 @@ def _launch(hydra: Hydra, config_name: str, overrides: list[str], multirun: bool
     if multirun or may_sweep:
         config = composer.preview(hydra, config_name, overrides)
         if multirun or config.hydra.mode == RunMode.MULTIRUN:
+            from runner.cli.sweep import run_sweep
+
             return run_sweep(hydra, config_name, overrides, config)
     objective = hydra.run(config_name, run_job, overrides).return_value
     return 1 if objective is None else 0
