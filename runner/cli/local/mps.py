@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 
 import psutil
@@ -51,14 +52,15 @@ def service(gpus: Sequence[machine.Gpu]) -> Iterator[dict[str, str]]:
     variables = {PIPES: folder, LOGS: folder}
     environment = os.environ | variables | {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}
     # In a session of its own, so that a Ctrl-C leaves the daemon to the jobs that are saving.
-    with subprocess.Popen(
+    keeper = subprocess.Popen(
         ["sh", "-c", _KEEPER],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         env=environment,
         start_new_session=True,
-    ) as keeper:
+    )
+    try:
         assert keeper.stdout is not None
         if not keeper.stdout.readline():
             raise Unavailable(f"{CONTROL} -d failed")
@@ -66,6 +68,12 @@ def service(gpus: Sequence[machine.Gpu]) -> Iterator[dict[str, str]]:
         if not (machine.gpu_works(environment) and _ask("get_server_list", environment)):
             raise Unavailable("its server does not start on this GPU")
         yield variables
+    finally:
+        keeper.communicate()
+        # The daemon takes a moment to end, in which the next sweep would take it for someone else's.
+        deadline = time.monotonic() + SECONDS_TO_ANSWER
+        while _daemon_is_running() and time.monotonic() < deadline:
+            time.sleep(0.05)
 
 
 def without_service() -> dict[str, str]:

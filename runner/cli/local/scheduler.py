@@ -42,7 +42,7 @@ class Slot:
 
     @property
     def avoids_mps(self) -> bool:
-        """MPS gives one job's fault to all jobs on the GPU. Outside it, a fault is the job's own."""
+        """MPS can give one job's fault to all jobs on the GPU. Outside it, a fault is the job's own."""
         return self.faults >= 2
 
 
