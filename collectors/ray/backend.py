@@ -19,6 +19,7 @@ from collectors.batches.layout import BatchLayout
 from collectors.batches.pools import Slot
 from collectors.errors import WorkerError
 from collectors.ray.cluster import Connection, require_room
+from collectors.runtime import pinned_sources
 from collectors.workers.backend import STARTUP_SECONDS, hang_message, unpicklable
 from collectors.workers.messages import RolloutRequest, RolloutSpec, WorkerFailure
 from collectors.workers.stalls import StallTimer
@@ -33,12 +34,15 @@ class RayWorker:
 
     _worker: RolloutWorker
 
-    def __init__(self, import_path: list[str], environment: dict[str, str], folder: str) -> None:
+    def __init__(
+        self, import_path: list[str], environment: dict[str, str], folder: str, sources: dict[str, bytes]
+    ) -> None:
         # Relative paths mean what they do in the driver, unless Ray has shipped a working_dir of its own.
         if not ray.get_runtime_context().runtime_env.get("working_dir"):
             with suppress(OSError):  # a node need not share the driver's files
                 os.chdir(folder)
         os.environ.update(environment)
+        pinned_sources.pin(sources)
         sys.path += [entry for entry in import_path if entry not in sys.path]
         self._heartbeat = [monotonic()]
 
@@ -77,7 +81,10 @@ def start_actor(needs: Mapping[str, float]) -> Any:
     }
     remote: Any = ray.remote(concurrency_groups={"watch": 1}, resources=custom, **built_in)
     return remote(RayWorker).remote(
-        [str(Path(entry).absolute()) for entry in sys.path], Connection.environment, str(Path.cwd())
+        [str(Path(entry).absolute()) for entry in sys.path],
+        Connection.environment,
+        str(Path.cwd()),
+        pinned_sources.texts,
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from collectors.runtime import file_locks
+from collectors.runtime import file_locks, pinned_sources
 from collectors.runtime.processes import started_at
 from collectors.runtime.shared_memory import SharedBlock
 from collectors.runtime.streams import outliving_the_console
@@ -36,13 +36,16 @@ class _LockWait:
 
 
 @outliving_the_console()
-def host(connection: socket.socket, index: int, environment: dict[str, str]) -> None:
+def host(
+    connection: socket.socket, index: int, environment: dict[str, str], sources: dict[str, bytes]
+) -> None:
     # A group of its own leaves Ctrl-C to the parent, and lets one signal end the envs' children too.
     os.setpgid(0, 0)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     threading.Thread(target=_end_with_parent, daemon=True).start()
     multiprocessing.current_process().daemon = False  # so that an env may start processes
     os.environ.update(environment)  # the fork server's is as old as the server
+    pinned_sources.pin(sources)
     torch.set_num_threads(1)
     channel, worker = Channel(connection), None
     try:

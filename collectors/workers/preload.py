@@ -17,6 +17,8 @@ def _end_if_orphaned(*_: object) -> None:
         os._exit(0)
 
 
+if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # or a Ctrl-C during the import would print its traceback
 import_for_good(
     "gymnasium.envs.classic_control",
     "collectors.replay",

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from collectors.batches.pools import Slot
 from collectors.errors import WorkerError
-from collectors.runtime import file_locks
+from collectors.runtime import file_locks, pinned_sources
 from collectors.runtime.checks import require_one_of
 from collectors.runtime.shared_memory import SharedBlock
 from collectors.workers.backend import STARTUP_SECONDS, hang_message, unpicklable
@@ -30,7 +30,7 @@ class _Child:
     def __init__(self, index: int, start_method: str, timeout: float | None, heartbeats: Any) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            self.process = launch(start_method, host, theirs, index, dict(os.environ))
+            self.process = launch(start_method, host, theirs, index, dict(os.environ), pinned_sources.texts)
         self.index, self.channel, self.pid = index, Channel(ours, self.check), cast(int, self.process.pid)
         self.fds = ours.fileno(), self.process.sentinel
         self.poll = _poller([self])

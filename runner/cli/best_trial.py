@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from collectors.runtime.files import write_whole
 from runner.cli import sweep_folder
 from runner.config.overrides import OPEN_GROUPS
+from runner.config.saved import BUILT_IN
 from runner.config.text import dump_yaml
 
 LUCK = "The best trial was partly lucky, so do not report its return. Run its settings on new seeds:"
@@ -39,7 +40,8 @@ def write_config(folder: Path, config: DictConfig, overrides: Sequence[str], see
     plain["choices"] = plain.get("choices", {}) | {k: x for k, x in choices.items() if x and "/" not in k}
     plain["seed"] = new = max(config.seed, *seeds) + 1
     del plain["logger"]  # one logger's settings mean nothing to another, so the command has them
-    groups = [{group: "wandb" if group == "logger" else None} for group in OPEN_GROUPS]
+    logger = choices.get("logger") if (BUILT_IN / f"logger/{choices.get('logger')}.yaml").exists() else "none"
+    groups = [{group: logger if group == "logger" else None} for group in OPEN_GROUPS]
     path = folder / sweep_folder.BEST
     args = [f"--config-dir={path.parent}", f"--config-name={path.stem}", f"seed=range({new},{new + 5})"]
     args += [x for x in overrides if x.startswith(("logger=", "logger."))]

@@ -15,11 +15,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import cloudpickle
 
-from runner.storage.redaction import without_secrets
+from runner.storage.redaction import note_secrets, without_secrets
 from runner.tracking.interface import Logger, RunInfo
 from runner.training.seat import Seat
 from runner.training.stopping import Withdrawn
@@ -96,6 +96,7 @@ def run(
     connection: Connection,
     folder: Path,
     environment: dict[str, str],
+    secrets: dict[str, str],
     shared: bool,
     spare_threads: int,
 ) -> None:
@@ -104,7 +105,8 @@ def run(
     seat = PoolSeat(shared, spare_threads, connection)
     os.environ.clear()
     os.environ.update(environment)
-    _send_output_to(folder)
+    note_secrets(secrets)
+    _send_output_to(folder, with_secrets=bool(secrets))
     for name in ("runner", "collectors"):
         logging.getLogger(name).addHandler(_Warnings(seat))
     with contextlib.suppress(OSError):  # When memory runs out, Linux is to kill a job and not the sweep.
@@ -121,14 +123,36 @@ def run(
         _end_as_python_does()
 
 
-def _send_output_to(folder: Path) -> None:
+def _send_output_to(folder: Path, with_secrets: bool) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / CONSOLE_LOG).open("ab") as file:
+        target = _through_filter(file) if with_secrets else file.fileno()
         for descriptor in (1, 2):
-            os.dup2(file.fileno(), descriptor)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(line_buffering=True, errors="backslashreplace")
+            os.dup2(target, descriptor)
+    sys.stdout, sys.stderr = (
+        os.fdopen(descriptor, "w", buffering=1, errors="backslashreplace", closefd=False)
+        for descriptor in (1, 2)
+    )
+
+
+def _through_filter(file: BinaryIO) -> int:
+    """A descriptor whose lines reach the file without secrets, whichever worker or library writes them.
+
+    The filter is a process, so that it also passes on the last words of a job that crashes.
+    """
+    reading, writing = os.pipe()
+    if os.fork():
+        os.close(reading)
+        return writing
+    try:
+        os.setsid()  # A signal to the sweep must leave it to the job, which is saving.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        os.close(writing)
+        for line in os.fdopen(reading, "rb"):
+            file.write(os.fsencode(without_secrets(os.fsdecode(line))))
+            file.flush()
+    finally:
+        os._exit(0)
 
 
 def _stop_with_the_sweep() -> None:

@@ -147,9 +147,7 @@ class Study:
         remedy = f"so their scores cannot be compared with new ones; choose another {place}"
         name = f"the study {self._study.study_name}"
         if files := code.changed_on_disk(self._study.user_attrs.get(CODE, {})):
-            raise InputError(
-                f"the code in {code.named(files)} has changed since the trials of {name}, {remedy}"
-            )
+            raise InputError(f"{code.named(files)} has changed since the trials of {name}, {remedy}")
         # Trials that were given the same overrides and differ only in numbers stand or fall together.
         kinds = {}
         for trial in self._trials(*SCORED, TrialState.RUNNING):
@@ -286,10 +284,10 @@ class Study:
     def _require_same_code(self, job: SweepJob) -> None:
         """Ends the study if a file was edited while it ran. The job's trial stays open."""
         known, recorded = self._study.user_attrs.get(CODE, {}), RunRecord.read(job.folder, {}).code
-        sources = recorded.sources if recorded else {}
+        sources = recorded.digests if recorded else {}
         if files := code.differing(known, sources):
             raise InputError(
-                f"the code in {code.named(files)} has changed during the study, so new scores cannot be "
+                f"{code.named(files)} has changed during the study, so new scores cannot be "
                 "compared with earlier ones; undo the change and give the command again, or start a new study"
             )
         if sources.keys() - known.keys():

@@ -76,18 +76,18 @@ def _run_sweeper(context: HydraContext, config: DictConfig, launcher: Launcher) 
 
 def _report(folder: Path, launcher: Launcher) -> bool:
     """Whether every job ended as it should. Seeds of a pruned trial that never started do not count."""
-    jobs = [job for job in launcher.jobs if (job.folder / run_folder.LOG).exists()]
+    jobs = [job for job in launcher.jobs if any(x.stat().st_size for x in job.folder.glob("*.log"))]
     counts, errors = Counter(job.status for job in jobs), launcher.pool.errors if launcher.pool else {}
     unfinished = [job for job in jobs if job.status not in ("finished", "pruned")]
     for job in unfinished:
         error = errors.get(job.folder) or run_folder.read_summary(job.folder).get("error")
         reason = error or job.status or ("still running" if is_in_use(job.folder) else "killed")
-        print(f"job {job.number} ({job.name}): {reason}; see {job.folder / run_folder.LOG}", file=sys.stderr)
+        print(f"job {job.number} ({job.name}): {reason}; see the logs in {job.folder}", file=sys.stderr)
     pruned = f", and {counts['pruned']} pruned" * bool(counts["pruned"])
-    print(
-        f"{counts['finished']} of {len(jobs)} jobs finished{pruned}. To compare them, and draw their figure:"
-    )
-    print(f"  python -m runner.report {shlex.join([str(folder), '--export', str(folder / 'figures')])}")
+    print(f"{counts['finished']} of {len(jobs)} jobs finished{pruned}.")
+    if counts["finished"]:
+        arguments = shlex.join([str(folder), "--export", str(folder / "figures")])
+        print(f"To compare them, and draw their figure:\n  python -m runner.report {arguments}")
     return not unfinished
 
 

@@ -27,6 +27,8 @@ SAVING_SECONDS = 10  # how long the jobs of a sweep that was killed may take to 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[str]:
     """Has the folder to itself, and gives the sweep's id, which a later command that continues it keeps."""
+    if run_folder.holds_run(folder):
+        raise InputError(f"{folder} holds a single run, and not a sweep; choose another hydra.sweep.dir")
     marked = (folder / MARK).is_file()
     if not (marked or _job_folders(folder)):  # a sweep of format 1 has jobs, and no mark
         for path in (folder / CONFIG, folder / RESULTS, folder / JOURNAL, folder / BEST):
@@ -168,11 +170,11 @@ class Places:
         record = RunRecord.read(folder, {})
         if record.earlier:
             return "start anew, as their earlier runs were resumed with other settings or code"
-        sources = tuple(record.code.sources.items()) if record.code else ()
+        sources = tuple(record.code.digests.items()) if record.code else ()
         if sources not in self._changed_files:
             self._changed_files[sources] = code.changed_on_disk(dict(sources))
         files = self._changed_files[sources]
-        return f"start anew, as the code in {code.named(files)} has changed" if files else None
+        return f"start anew, as {code.named(files)} has changed" if files else None
 
     def _give_new_folder(self, job: SweepJob) -> None:
         shelf = self._shelf(job.root)

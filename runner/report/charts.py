@@ -29,7 +29,7 @@ MOST_TASKS_IN_FULL = 10  # eight charts for each of more tasks are slow to draw,
 DIAGNOSTICS = ("loss/", "train/", "eval/", "env/")  # the starts of their names, in the page's order
 NO_DIAGNOSTICS = (EVALUATION, TRAINING, "train/episodes")
 MOST_DIAGNOSTICS = 24
-BAND_ROOM = 0.35  # how far a chart extends beyond its lines to show their bands, as a share of their range
+BAND_ROOM = 1.0  # how far a chart extends beyond its lines to show their bands, as a share of their range
 MISSING_GLYPH = "Glyph .* missing"
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text, which the browser draws

@@ -13,7 +13,7 @@ def code_labels(codes: Sequence[Code | None], trained: Sequence[bool]) -> list[s
 
     All are None where nothing differs. A run that has not `trained` has no record, and says nothing.
     """
-    known = [code.sources if code and not code.known_from else None for code in codes]
+    known = [code.digests if code and not code.known_from else None for code in codes]
     versions: dict[str, set[str]] = {}
     for sources in filter(None, known):
         for name, digest in sources.items():

@@ -2,16 +2,17 @@
 
 import contextlib
 import importlib.metadata
+import os
 import platform
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from collectors.runtime.files import write_whole
-from runner.storage import source_files
+from runner.storage import inputs, source_files
 from runner.storage.run_folder import DIFF
 
 GIT_SECONDS = 20  # a repository on a stalled file system must not keep a run from starting
@@ -23,13 +24,19 @@ class Code:
     versions: dict[str, str] = field(default_factory=dict)  # of Python and the imported packages
     commit: str | None = None  # of the user's repository
     known_from: int = 0  # the frame from which this is known, if the run began without recording its code
+    repository: str | None = None  # the folder that `commit` and the diff are of
+    inputs: dict[str, str] = field(default_factory=dict)  # the digest of each run or dataset that it reads
 
     @classmethod
-    def of(cls, definitions: Iterable[Any]) -> Self:
-        """`definitions` are the classes, functions and modules that the run is made of."""
-        sources = source_files.digests(definitions)
-        commit = _git(_working_folder(sources), "rev-parse", "--verify", "HEAD").decode().strip()
-        return cls(sources, _versions(), commit or None)
+    def of(cls, sources: dict[str, str], inputs: dict[str, str]) -> Self:
+        answer = _git(_working_folder(sources), "rev-parse", "--show-toplevel", "--verify", "HEAD")
+        top, _, commit = os.fsdecode(answer).rstrip("\n").rpartition("\n")
+        return cls(sources, _versions(), commit if top else None, 0, top or None, inputs)
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """All that two runs must share to be pooled."""
+        return self.sources | self.inputs
 
     def write_diff(self, folder: Path, frames: int) -> None:
         """Saves what the repository has not committed. A resume on other changes writes a further file."""
@@ -42,9 +49,9 @@ class Code:
 
     def _diff(self) -> bytes:
         """Git's own diff leaves out files that were never added, as a new loss often is."""
-        if not self.commit:
+        if not self.repository:
             return b""
-        top = Path(_git(_working_folder(self.sources), "rev-parse", "--show-toplevel").decode().rstrip("\n"))
+        top = Path(self.repository)
         options = "diff", "--no-ext-diff", "--no-color", "--src-prefix=a/", "--dst-prefix=b/"
         own = [str(path) for path in _own_files(self.sources) if path.is_relative_to(top)]
         listed = _git(top, "--literal-pathspecs", "ls-files", "-z", "--others", "--", *own) if own else b""
@@ -58,8 +65,13 @@ def differing(then: Mapping[str, str], now: Mapping[str, str | None]) -> list[st
     return [name for name, value in then.items() if now.get(name, value) != value]
 
 
-def changed_on_disk(sources: Mapping[str, str]) -> list[str]:
-    return differing(sources, {name: source_files.digest_now(name) for name in sources})
+def changed_on_disk(digests: Mapping[str, str]) -> list[str]:
+    """A source file that is gone has changed. An input that is gone has not, as a finished run needs none."""
+    now = {
+        name: source_files.digest_now(name) for name in digests if name.endswith(".py") and "=" not in name
+    }
+    now |= {name: inputs.digest_now(name) or digests[name] for name in digests if "=" in name}
+    return differing(digests, now)
 
 
 def named(files: list[str]) -> str:

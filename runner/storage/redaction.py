@@ -13,6 +13,11 @@ def note_secrets(variables: Mapping[str, str]) -> None:
     _hidden_values.update({text: name for name, text in variables.items() if len(text) > 2})
 
 
+def secrets() -> dict[str, str]:
+    """What `note_secrets` has been given, for another process."""
+    return {name: text for text, name in _hidden_values.items()}
+
+
 def without_secrets(message: str) -> str:
     """For errors and warnings, which often quote the arguments of the call that failed."""
     for value, name in sorted(_hidden_values.items(), key=lambda item: -len(item[0])):

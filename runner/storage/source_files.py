@@ -6,28 +6,37 @@ comments, docstrings and layout change nothing.
 """
 
 import ast
+import contextlib
 import functools
 import hashlib
 import inspect
+import json
 import os
 import re
-import site
 import sys
 import sysconfig
 import textwrap
+import time
+from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
-from types import FunctionType, ModuleType
-from typing import Any
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any, ClassVar, cast
+
+from collectors.errors import InputError
+from collectors.runtime import pinned_sources
 
 SCRIPT = "__main__"
 OURS = ("runner", "collectors")
 OUR_METHODS = ("runner.algorithms.", "runner.networks.")  # the rest of our code only runs them
-LIBRARIES = tuple(
-    folder + os.sep
-    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+# Variables of a script that differ from seed to seed without making another method.
+_OF_ONE_RUN = re.compile(r"(?i)seed|rank|device|(^|_)(time|start|started|t0|path|dir|folder|file|name)$")
+# The folders that packages are installed in, including any on PYTHONPATH, as a cluster's modules are.
+LIBRARIES = (
+    sysconfig.get_path("stdlib") + os.sep,
+    *(str(x) + os.sep for x in map(Path, sys.path) if x.is_absolute() and any(x.glob("*.dist-info"))),
 )
 
 
@@ -35,6 +44,7 @@ LIBRARIES = tuple(
 class Source:
     digest: str
     imports: tuple[str, ...]  # the names of modules, some relative, and of things in them
+    text: bytes | str
 
 
 _as_imported: dict[str, tuple[object, Source]] = {}  # by module, with the spec of that import
@@ -59,8 +69,52 @@ def digest_now(name: str) -> str | None:
 
 
 def path_of(name: str) -> Path | None:
-    module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-    return _locate(module) if name.endswith(".py") else None
+    return _locate(_module_of(name)) if name.endswith(".py") else None
+
+
+def _module_of(name: str) -> str:
+    return name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+class Start:
+    """A run's start, from before it imports the user's env until it knows its source files."""
+
+    _imported_by_name: ClassVar[set[str]] = set()  # A later run in this process finds them imported already.
+
+    def __init__(self) -> None:
+        self._time, self._modules = time.time(), set(sys.modules)
+
+    def digests(self, definitions: Iterable[Any]) -> dict[str, str]:
+        """Also of the user's modules that were loaded by name, with no import statement."""
+        found, modules = digests(definitions), sys.modules.copy()
+        new = {
+            name: getattr(modules[name], "__dict__", {}).get("__file__")
+            for name in modules.keys() - self._modules
+        }
+        own = {name for name, file in new.items() if isinstance(file, str) and not file.startswith(LIBRARIES)}
+        for name in own & _as_imported.keys():
+            if self._time < Path(new[name] or "").stat().st_mtime <= time.time():
+                raise InputError(
+                    f"{new[name]} was edited while the run was starting, so its code is unknown; "
+                    "start the run again"
+                )
+        self._imported_by_name.update(
+            name for name in own - set(map(_module_of, found)) if name.partition(".")[0] not in OURS
+        )
+        return digests(modules[name] for name in self._imported_by_name & modules.keys()) | found
+
+
+@contextlib.contextmanager
+def pinned(names: Iterable[str]) -> Iterator[None]:
+    """Inside the block, workers and late imports get these files as they were digested."""
+    known = {x: _as_imported[x][1] for x in map(_module_of, names) if x in _as_imported and _is_followed(x)}
+    unloaded = known.keys() - sys.modules.keys()
+    try:
+        with pinned_sources.pinned({module: cast(bytes, source.text) for module, source in known.items()}):
+            yield
+    finally:
+        for module in unloaded & sys.modules.keys():
+            _as_imported[module] = sys.modules[module].__spec__, known[module]
 
 
 def remember_imported() -> None:
@@ -171,7 +225,7 @@ def _parsed(text: bytes | str) -> Source:
         words.append(")")
 
     visit(ast.parse(text))
-    return Source(_short_digest(" ".join(words)), tuple(imports))
+    return Source(_short_digest(" ".join(words)), tuple(imports), text)
 
 
 def _short_digest(text: str) -> str:
@@ -195,17 +249,41 @@ def _add_from_script(definition: Any, found: dict[str, str]) -> None:
 
 
 def _function_in_script(function: FunctionType, found: dict[str, str]) -> Iterator[str]:
-    """Its digest, and the constants in capitals that it reads. The definitions that it uses go to `found`."""
+    """Its digest, and the script's settings that it reads. The definitions that it uses go to `found`."""
     try:
         text = textwrap.dedent(inspect.getsource(function))
         yield _parsed(text).digest
     except (OSError, SyntaxError):  # it was generated, as a dataclass's methods are, or typed at a prompt
         return
-    for name in sorted({node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}):
-        value = function.__globals__.get(name)
-        if isinstance(value, int | float | str) and name.isupper() and not re.search("SEED|RANK", name):
-            yield f"{name}={value!r}"
-        elif isinstance(value, ModuleType | FunctionType | type):
+    nodes = list(ast.walk(ast.parse(text)))
+    # What the function assigns is its own variable, or a counter that changes as it runs.
+    assigned = {x.id for x in nodes if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)}
+    assigned |= {x.arg for x in nodes if isinstance(x, ast.arg)}
+    names = {x.id for x in nodes if isinstance(x, ast.Name)} - assigned
+    values = {name: function.__globals__.get(name) for name in sorted(names)}
+    settings = {name: x for name, x in values.items() if name.isupper() or not isinstance(x, list | dict)}
+    for node in nodes:  # `args.scale`
+        holder = (
+            values.get(node.value.id)
+            if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)
+            else None
+        )
+        if isinstance(node, ast.Attribute) and (
+            isinstance(holder, Namespace | SimpleNamespace) or is_dataclass(holder)
+        ):
+            settings[f"{ast.unparse(node.value)}_{node.attr}"] = getattr(holder, node.attr, None)
+    yield digest_of_values(settings)
+    for value in values.values():
+        if isinstance(value, ModuleType | FunctionType | type):
             module = value.__name__ if isinstance(value, ModuleType) else value.__module__
             if module == SCRIPT or _is_followed(module or "builtins"):
                 _add_definition(value, found)
+
+
+def digest_of_values(values: dict[str, Any]) -> str:
+    """Of the numbers and text in them. Any other object counts only by its type."""
+    shared = sorted((name, x) for name, x in values.items() if not _OF_ONE_RUN.search(name))
+    try:
+        return _short_digest(json.dumps(shared, skipkeys=True, default=lambda x: type(x).__name__))
+    except ValueError:  # a list that holds itself
+        return _short_digest("")

@@ -17,7 +17,7 @@ from runner.envs.run_envs import RunEnvs
 from runner.envs.wrapper_statistics import RETURNS
 from runner.evaluation.evaluator import Evaluator
 from runner.evaluation.loading import match_of
-from runner.storage import random_state
+from runner.storage import random_state, source_files
 from runner.storage.checkpoints import Checkpoints
 from runner.storage.run_folder import SCRATCH
 from runner.tracking.interface import RunInfo
@@ -48,7 +48,7 @@ log = logging.getLogger(__name__)
 
 def build_trainer(config: Config, request: Request, resources: ExitStack) -> Trainer:
     """In one direction: no step needs what a later one makes."""
-    share = request.share
+    share, start = request.share, source_files.Start()
 
     # The config
     check_learner(config)
@@ -56,7 +56,7 @@ def build_trainer(config: Config, request: Request, resources: ExitStack) -> Tra
         raise InputError("eval.target_return needs evaluations; set eval.episodes to 1 or more")
     random_state.seed_all(config.seed)
     callbacks = Callbacks([*(callback.partial()() for callback in config.callbacks), *request.callbacks])
-    objects = Objects.of(request)
+    objects = Objects.of(request, start)
 
     # The task and the algorithm
     threads = torch.get_num_threads()
@@ -73,6 +73,7 @@ def build_trainer(config: Config, request: Request, resources: ExitStack) -> Tra
     history = {key: state[key] for key in ("logged_frames", "unwritten_rows") if key in state}
     run = replace(request.info, start_frames=state.get("frames", 0), **history)
     former, record = share.agreed(lambda: describe(agent, request, objects, run.start_frames))
+    resources.enter_context(source_files.pinned(record.code.sources if record.code else ()))
 
     # The source
     source = build_source(agent, run, share, resources)

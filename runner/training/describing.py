@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import gymnasium as gym
 import torch
 
 from collectors.errors import InputError
@@ -17,6 +18,7 @@ from runner.config.dotted_keys import flatten, is_among
 from runner.envs.names import UNIDENTIFIED, digest, name_of_callback, name_of_env
 from runner.envs.record import CHANGED_CODE, RunRecord
 from runner.envs.task import OBJECT, Task, differences
+from runner.storage import inputs, source_files
 from runner.storage.code import Code, differing, named
 from runner.tracking.interface import RunInfo
 from runner.training.request import Request
@@ -30,11 +32,13 @@ class Objects:
 
     env: dict[str, str]  # as among a task's findings
     callbacks: list[str]
+    start: source_files.Start
 
     @classmethod
-    def of(cls, request: Request) -> Self:
+    def of(cls, request: Request, start: source_files.Start) -> Self:
         env = {} if request.env is None else {OBJECT: digest(request.env)}
-        return cls(env, [name_of_callback(x) for x in request.callbacks if getattr(x, "of_the_method", True)])
+        callbacks = [name_of_callback(x) for x in request.callbacks if getattr(x, "of_the_method", True)]
+        return cls(env, callbacks, start)
 
 
 def describe(agent: Agent, request: Request, objects: Objects, frames: int) -> tuple[RunRecord, RunRecord]:
@@ -51,7 +55,9 @@ def describe(agent: Agent, request: Request, objects: Objects, frames: int) -> t
         Task(Task.of(new, False).settings, agent.envs.training.task.found | objects.env, is_named),
         Task(Task.of(new, True).settings, agent.envs.evaluation.task.found | scored_on, is_named),
         objects.callbacks,
-        code=Code.of(_definitions(agent, request)),
+        code=Code.of(
+            objects.start.digests(_definitions(agent, request)) | _registered(agent), inputs.digests(new)
+        ),
         shared_machine=request.seat.shared,
     )
     if UNIDENTIFIED in objects.env.values() and not is_named:
@@ -86,12 +92,20 @@ def describe(agent: Agent, request: Request, objects: Objects, frames: int) -> t
         now = replace(now, training=replace(now.training, named=True))
         now = replace(now, evaluation=replace(now.evaluation, named=True))
     assert now.code is not None
-    had |= _code_until_now(then.code, now.code, frames)
+    copied = (
+        {name: x for name, x in then.code.inputs.items() if name.startswith(inputs.COPIED)}
+        if then.code
+        else {}
+    )
+    code = replace(
+        now.code, inputs=now.code.inputs | copied, known_from=then.code.known_from if then.code else frames
+    )
+    had |= _code_until_now(then.code, code, frames)
     changes = [f"{key}={value} until frame {frames}" for key, value in sorted(had.items())]
     return then, replace(
         now,
         earlier=[*dict.fromkeys(then.earlier + changes)],
-        code=replace(now.code, known_from=then.code.known_from if then.code else frames),
+        code=code,
         shared_machine=then.shared_machine or now.shared_machine,
     )
 
@@ -109,14 +123,14 @@ def _code_until_now(then: Code | None, now: Code, frames: int) -> dict[str, str]
     if packages := differing(then.versions, now.versions):
         versions = (f"{name} {then.versions[name]} is now {now.versions[name]}" for name in packages)
         log.warning("Since this run was saved, %s.", ", ".join(versions))
-    if files := differing(then.sources, now.sources):
+    if files := differing(then.digests, now.digests):
         log.warning(
-            "The code in %s has changed since this run was saved. It goes on with the new code from frame "
-            "%d, and a report keeps it apart from runs that had one code throughout.",
+            "Since this run was saved, %s has changed. The run goes on with the new version from frame %d, "
+            "and a report keeps it apart from runs that had one version throughout.",
             named(files),
             frames,
         )
-    return {f"{CHANGED_CODE}{name}": then.sources[name] for name in files}
+    return {f"{CHANGED_CODE}{name}": then.digests[name][:6] for name in files}
 
 
 def _definitions(agent: Agent, request: Request) -> Iterator[Any]:
@@ -137,6 +151,18 @@ def _definitions(agent: Agent, request: Request) -> Iterator[Any]:
             # Text is `module:Name`, or names nothing of the user's.
             if found := sys.modules.get(part.rpartition(":")[0]) if isinstance(part, str) else part:
                 yield found
+
+
+def _registered(agent: Agent) -> dict[str, str]:
+    """The arguments with which each env is registered, as a script may do that outside any definition."""
+    specs = (env.recipe.resolved().spec for env in (agent.envs.training, agent.envs.evaluation))
+    return {
+        f"{spec.id} as registered": source_files.digest_of_values(
+            spec.kwargs | {"limit": spec.max_episode_steps}
+        )
+        for spec in specs
+        if spec and spec.id in gym.registry
+    }
 
 
 def _targets(config: Any) -> Iterator[str]:

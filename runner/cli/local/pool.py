@@ -28,6 +28,7 @@ from runner.cli.local.machine import ANY_GPU, Demand
 from runner.cli.local.scheduler import JOBS_THAT_TAKE_TURNS, Ending, Scheduler, Slot
 from runner.cli.local.status import Row, Status, kind_of_warning
 from runner.cli.sweep_folder import SweepJob
+from runner.storage import redaction
 
 SECONDS_PER_CHECK = 0.1  # of the memory
 SECONDS_TO_LEAVE = 20  # after which a job that was withdrawn is killed
@@ -191,7 +192,14 @@ class Pool:
     def _start(self, task: _Task) -> None:
         ours, theirs = multiprocessing.Pipe(duplex=False)
         seat = self._at_once > 1, max(1, self._scheduler.cores // self._at_once)
-        arguments = cloudpickle.dumps(task.call), theirs, task.job.folder, self._environment(task.slot), *seat
+        arguments = (
+            cloudpickle.dumps(task.call),
+            theirs,
+            task.job.folder,
+            self._environment(task.slot),
+            redaction.secrets(),
+            *seat,
+        )
         with theirs:
             self._attempts[task.slot] = _Attempt(
                 launch("forkserver", job_process.run, *arguments, daemon=False), ours
@@ -257,7 +265,7 @@ class Pool:
         error = "it ran out of memory" if ending is Ending.MEMORY and not attempt.error else attempt.error
         if error:
             self.errors[task.job.folder] = error
-        row.state = "failed" if error else "killed" if was_killed else task.job.status or "not run"
+        row.state = "failed" if error else task.job.status or ("not run" if attempt.result else "killed")
         self._status.ended(row, error)
         task.future.set_result(pickle.loads(attempt.result) if attempt.result else [lost_job()])
 

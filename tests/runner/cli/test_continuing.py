@@ -10,7 +10,7 @@ from runner import load_results
 from runner.report.__main__ import main as report
 from runner.report.comparison import compare
 from runner.report.runs import read_runs
-from tests.runner.runs import DIAL, ROOT, Run, start
+from tests.runner.runs import DIAL, ROOT, TINY_PPO, Run, start
 
 SWEEP = ("-m", *DIAL, "total_frames=20", "hydra/launcher=basic")
 STORED = ROOT / "tests/runner/fixtures/sweeps-1"
@@ -139,7 +139,7 @@ def test_a_change_to_a_helper_makes_another_method_and_a_comment_does_not(train,
     assert "5/5" in capfd.readouterr().out
 
     again = train(*SWEEP, MINE, "seed=0,3")
-    assert "1 of 2 jobs start anew, as the code in my_terms.py has changed." in again.out
+    assert "1 of 2 jobs start anew, as my_terms.py has changed." in again.out
     assert list(methods(sweep.folder).values()) == [[24, 24, 24], [12, 12, 12]]
 
 
@@ -147,9 +147,9 @@ def test_a_resume_on_changed_code_says_so_and_is_recorded(train, resume, edit):
     whole, mixed = (train(*DIAL, MINE, f"seed={n}", "total_frames=20", folder=f"runs/{n}") for n in (0, 1))
     assert "has changed" not in resume(whole, "total_frames=30").err
     edit(bonus=5)
-    assert "The code in my_terms.py has changed" in resume(mixed, "total_frames=30").err
+    assert "my_terms.py has changed" in resume(mixed, "total_frames=30").err
     [entry] = mixed.record["earlier"]
-    assert entry == f"code of my_terms.py={whole.record['code']['sources']['my_terms.py']} until frame 20"
+    assert entry == f"code of my_terms.py={whole.record['code']['sources']['my_terms.py'][:6]} until frame 20"
     assert [len(methods(whole.folder.parent, ignore_code=x)) for x in (False, True)] == [2, 1]
 
 
@@ -158,7 +158,7 @@ def test_a_study_does_not_go_on_with_other_code(train, edit):
     assert train(*args, "hydra.sweeper.n_trials=1").status == 0
     edit(bonus=5)
     sweep = train(*args, "hydra.sweeper.n_trials=2")
-    assert (sweep.status, "the code in my_terms.py has changed" in sweep.err, len(jobs_in(sweep))) == (
+    assert (sweep.status, "my_terms.py has changed" in sweep.err, len(jobs_in(sweep))) == (
         1,
         True,
         1,
@@ -209,7 +209,66 @@ def test_a_job_records_the_code_that_it_ran_when_a_file_of_ours_is_edited_during
     start(*args, cwd=tmp_path).communicate()
     first, second = (Run(tmp_path / "s").job(n).record["code"]["sources"] for n in (0, 1))
     assert first == second
-    assert "the code in runner/algorithms/ppo.py has changed" in start(*args, cwd=tmp_path).communicate()[0]
+    assert "runner/algorithms/ppo.py has changed" in start(*args, cwd=tmp_path).communicate()[0]
+
+
+EDITED_ENV = """
+import importlib
+import gymnasium as gym
+from tests.runner.user_code import Ladder
+
+class Mine(Ladder):
+    def __init__(self):
+        super().__init__(pay=importlib.import_module('my_terms').bonus())
+
+gym.register("Mine-v0", Mine, disable_env_checker=True)
+
+class Editor:
+    def on_start(self, run):
+        open("my_terms.py", "w").write("def bonus():\\n    return 100\\n")
+"""
+
+
+@pytest.mark.slow
+def test_workers_that_start_after_an_edit_run_the_code_that_is_recorded(tmp_path, edit):
+    (tmp_path / "my_env.py").write_text(EDITED_ENV)
+    args = (*SWEEP, "env.id=my_env:Mine-v0", "callbacks=[{_target_:my_env.Editor}]", "collector=multisync")
+    args += ("seed=0,1", "logger=none", "hydra.sweep.dir=s")
+    output = start(*args, cwd=tmp_path).communicate()[0]
+    assert list(methods(tmp_path / "s").values()) == [[9, 9]], output
+    output = start(*args, cwd=tmp_path).communicate()[0]
+    assert "2 of 2 jobs start anew, as my_terms.py has changed" in output
+    assert list(methods(tmp_path / "s").values()) == [[306, 306], [9, 9]]
+
+
+def test_a_file_that_is_edited_while_its_env_is_built_is_refused(train, tmp_path, edit):
+    (tmp_path / "my_terms.py").write_text(
+        "import time\ntime.sleep(0.02)\nopen(__file__, 'a').write('X = 1')\n"
+        "from tests.runner.user_code import *\n"
+    )
+    assert "was edited while the run was starting" in train(*DIAL, "env.id=my_terms:Ladder-v0").err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reads", ["init_from=base", "algo=bc dataset=base/data"])
+def test_a_job_whose_run_or_dataset_was_replaced_is_not_done(train, resume, tmp_path, reads):
+    def sweep_from(seed):
+        shutil.rmtree(tmp_path / "base", ignore_errors=True)
+        train(*TINY_PPO, f"seed={seed}", "record=base/data", folder="base")
+        return train("-m", "hydra/launcher=basic", "total_frames=64", "eval.episodes=1", *reads.split())
+
+    sweep_from(0)
+    sweep = sweep_from(1)
+    assert f"start anew, as {reads.split()[-1].replace('=', f'={tmp_path}/')} has changed" in sweep.out
+    assert len(methods(sweep.folder)) == 2
+    # A run keeps its own copy of the networks that it started from, and reads its dataset again.
+    assert bool(resume(sweep.job(0), "total_frames=4096").record["earlier"]) == ("dataset" in reads)
+
+
+def test_a_sweep_is_refused_the_folder_of_a_single_run(train):
+    before = train(*DIAL, "total_frames=10").files()
+    sweep = train(*SWEEP)
+    assert ("holds a single run" in sweep.err, sweep.files()) == (True, before)
 
 
 @pytest.mark.slow

@@ -136,6 +136,7 @@ def test_a_poor_trial_is_pruned_and_the_best_runs_from_its_file(train, resume):
     assert [(x.state.name, x.value) for x in trials] == [("COMPLETE", 24), ("PRUNED", 6), ("COMPLETE", 30)]
 
     [advice] = [line for line in sweep.out.splitlines() if "best_trial" in line]
+    assert {"logger": "none"} in yaml.safe_load((sweep.folder / "best_trial.yaml").read_text())["defaults"]
     *args, seeds, logger = shlex.split(advice)[4:]
     assert (seeds, logger) == ("seed=range(5,10)", "logger=none")
     again = train(*args, folder="again")  # without the folder that has algo=dial

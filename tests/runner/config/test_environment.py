@@ -1,5 +1,8 @@
 """Text from environment variables is used, and is neither written nor sent."""
 
+import multiprocessing
+import warnings
+
 import gymnasium as gym
 import pytest
 
@@ -18,6 +21,8 @@ class Gate(Ladder):
     """Pays the length of its token."""
 
     def __init__(self, token):
+        if multiprocessing.parent_process():
+            warnings.warn(f"connecting with {token}", stacklevel=1)
         super().__init__(pay=len(token["key"] if isinstance(token, dict) else token))
 
 
@@ -54,9 +59,11 @@ def test_no_file_of_a_sweep_its_loggers_or_its_report_has_the_text(train):
         "hydra.job.env_copy=[MY_TOKEN]",
         "record=${hydra:runtime.output_dir}/data",
     )
+    more += ("collector=multisync",)
     sweep = train("-m", *GATE, caller, *more, "seed=0,1")
     report([str(sweep.folder), "--export", str(sweep.folder / "paper")])
     assert (sweep.status, leaks(sweep)) == (0, []), sweep.err
+    assert f"connecting with {REFERENCE}" in (sweep.folder / "0/console.log").read_text()
     assert list(sweep.folder.glob("0/wandb/*/*.wandb"))
     assert sweep.job(0).config["callbacks"][0]["url"].startswith(f"https://{REFERENCE}/0 #")
     [ranking] = compare("", read_runs(sweep.folder)).rankings

@@ -79,7 +79,7 @@ def test_each_job_names_the_preset_that_it_used_or_none(train, own):
     tuned, plain = sweep.job(0), sweep.job(1)
     assert (tuned.config["choices"]["preset"], tuned.config["algo"]["lr"]) == ("ppo_cartpole", 0.01)
     assert "preset" not in plain.config["choices"]
-    assert sweep.err.index("Preset: ppo_cartpole") < sweep.err.index("Preset: none")
+    assert ("Preset: ppo_cartpole" in tuned.log, "Preset: none" in plain.log) == (True, True)
 
 
 def test_a_run_from_before_a_preset_keeps_its_settings(train, resume):

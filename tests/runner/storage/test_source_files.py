@@ -49,20 +49,25 @@ def test_an_edit_counts_only_once_the_module_is_imported_again(package):
 
 
 SCRIPT = f"""
-import runner
+import argparse, gymnasium, runner
+from tests.runner.user_code import Ladder
 
-SCALE, SEED = {{scale}}, {{seed}}
+scale, args = {{scale}}, argparse.Namespace(shift={{scale}}, seed={{seed}})
+gymnasium.register('Own-v0', Ladder, kwargs=dict(pay=scale), disable_env_checker=True)
 
 def term():
-    return SCALE + SEED
+    return scale + seed
+
+def shift():
+    return args.shift + args.seed
 
 class Bonus:
     def on_log(self, run, row):
-        row["bonus"] = {{sign}}term()
+        row["bonus"] = {{sign}}term() + shift()
 
 for seed in [{{seed}}]:
-    runner.train(*{DIAL[1:]}, "logger=none", "total_frames=10", f"seed={{{{seed}}}}", callbacks=[Bonus()],
-                 folder="{{name}}", config_dir={DIAL[0].partition("=")[2]!r})
+    runner.train(*{DIAL[1:]}, "env.id=Own-v0", "logger=none", "total_frames=10", f"seed={{{{seed}}}}",
+                 callbacks=[Bonus()], folder="{{name}}", config_dir={DIAL[0].partition("=")[2]!r})
 """
 
 
@@ -77,4 +82,5 @@ def test_in_a_script_the_definitions_count_and_the_loop_over_seeds_does_not(tmp_
 
     first, changed = sources("first"), sources("changed", scale=5, sign="-")
     assert sources("other_seed", seed=1) == first
-    assert [name for name in first if first[name] != changed[name]] == ["__main__.Bonus", "__main__.term"]
+    differing = {name for name in first if first[name] != changed[name]}
+    assert differing == {"__main__.Bonus", "__main__.term", "__main__.shift", "Own-v0 as registered"}

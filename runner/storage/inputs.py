@@ -1,0 +1,36 @@
+"""Digests of the stored data that a run starts from, so that a folder which was replaced is noticed."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+COPIED = ("init_from", "algo.teacher")  # the run keeps its own copy, so a resume does not read them again
+KEYS = (*COPIED, "dataset", "eval.opponent")
+TAIL_BYTES = 1 << 18  # Checkpoints and shards are zip files, which end with a checksum of each member.
+
+
+def digests(settings: Mapping[str, Any]) -> dict[str, str]:
+    """By `key=path`, for each of the dotted `settings` that names a folder or a file."""
+    names = (f"{key}={settings[key]}" for key in KEYS if str(settings.get(key)).startswith("/"))
+    return {name: digest for name in names if (digest := digest_now(name))}
+
+
+def digest_now(name: str) -> str | None:
+    """None if the data is gone."""
+    key, _, text = name.partition("=")
+    path, digest = Path(text), hashlib.sha256()
+    if path.is_file():
+        files = [path]
+    elif key == "dataset":
+        files = sorted(x for x in path.rglob("[!.]*") if x.is_file())
+    else:  # a run's newest checkpoint, or the folder of one
+        files = sorted([*path.glob("state.pt"), *path.glob("checkpoints/frames-*/state.pt")])[-1:]
+    try:
+        for file in files:
+            with file.open("rb") as opened:
+                opened.seek(max((size := file.stat().st_size) - TAIL_BYTES, 0))
+                digest.update(f"{size}".encode() + opened.read())
+    except OSError:
+        return None
+    return digest.hexdigest()[:12] if files else None
