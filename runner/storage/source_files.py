@@ -36,7 +36,11 @@ _OF_ONE_RUN = re.compile(r"(?i)seed|rank|device|(^|_)(time|start|started|t0|path
 # The folders that packages are installed in, including any on PYTHONPATH, as a cluster's modules are.
 LIBRARIES = (
     sysconfig.get_path("stdlib") + os.sep,
-    *(str(x) + os.sep for x in map(Path, sys.path) if x.is_absolute() and any(x.glob("*.dist-info"))),
+    *(
+        str(x) + os.sep
+        for x in map(Path, sys.path)
+        if x.is_absolute() and x != Path.cwd() and any(x.glob("*.dist-info"))
+    ),
 )
 
 

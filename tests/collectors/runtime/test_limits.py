@@ -74,3 +74,29 @@ def test_cores_are_those_of_the_affinity_and_of_slurm_shared_among_ranks(monkeyp
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert usable_cores() == cores
+
+
+@pytest.mark.parametrize(
+    ("system", "files"),
+    [
+        (
+            "a container",
+            {
+                "fs/memory.current": "40000000",
+                "fs/memory.stat": "shmem 9\nactive_file 1000\ninactive_file 234",
+            },
+        ),
+        (
+            "slurm, version 1",
+            {
+                "memory/job_7/memory.usage_in_bytes": "40000000",
+                "memory/job_7/memory.stat": "active_file 1\ntotal_active_file 1000\ntotal_inactive_file 234",
+            },
+        ),
+    ],
+)
+def test_the_memory_left_is_the_limit_less_what_cannot_be_dropped(tmp_path, system, files):
+    for name, text in (SYSTEMS[system] | files).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text.format(root=tmp_path) + "\n")
+    assert cgroups.memory_left() == 10_001_234

@@ -50,6 +50,18 @@ class Waits:
             time.sleep(0.5)
 
 
+class StopsAfter:
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def on_start(self, run):
+        self.end = time.monotonic() + self.seconds
+
+    def on_batch(self, run, batch):
+        if time.monotonic() > self.end:
+            run.stop()
+
+
 class FailsInCompany:
     """At frame 20 it raises `error` the first `times` that the job gets there."""
 

@@ -72,6 +72,15 @@ def test_a_job_that_makes_room_starts_again_later_with_the_same_numbers(train, t
     assert sweep.job(1).history() == train(*args, "seed=1", folder="run/alone").history()
 
 
+def test_replay_counts_in_full_before_it_is_filled(train, monkeypatch):
+    """CartPole's 20 million steps take about 1 GB, of which a job that has just started holds nothing."""
+    monkeypatch.setattr(machine, "free_memory", lambda: 1.6e9)
+    stop = f"callbacks=[{{_target_:{CODE}.StopsAfter,seconds:2}}]"
+    large = "algo=dqn", "algo.replay.capacity=20000000", "algo.init_random_frames=1e9", "total_frames=2e9"
+    sweep = train("-m", *large, stop, "seed=0,1", "compile=off", "eval.episodes=0", "checkpoint.keep=0")
+    assert (sweep.status, "too little of the memory" in sweep.out) == (0, True), sweep.err
+
+
 def test_a_job_that_linux_kills_for_memory_is_run_again(train, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "kills_for_memory", lambda: int((tmp_path / "died").exists()))
     sweep = train(
