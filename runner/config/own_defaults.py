@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import pkgutil
+import sys
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
+from collectors.runtime.imports import import_for_good
 from runner.config.text import escaped
 from runner.config.typed import convert
 
@@ -25,10 +27,14 @@ def add_own_defaults(config: DictConfig, overrides: Sequence[str]) -> None:
         target = OmegaConf.select(config, "algo._target_", throw_on_resolution_failure=False)
     if not isinstance(target, str) or target.startswith("runner.algorithms."):
         return  # a built-in's file has every key, and its class would import torch
+    if "torch" not in sys.modules:
+        import_for_good(
+            "runner.algorithms.interface"
+        )  # a second faster than if the user's class imported torch
     try:
         node: Any = OmegaConf.to_container(config.algo)
         defaults = list(_lacking(pkgutil.resolve_name(target).Settings, node, "algo"))
-    except Exception:  # the job meets it again, and leaves a record of it
+    except Exception:  # The job raises and logs this error later.
         return
     for key, default in defaults:
         override, has_default = given.get(key), default is not dataclasses.MISSING
