@@ -6,9 +6,11 @@ CONTAINED := scripts/on-loopback $(BIN)/python
 # The GPU's targets run with PY=python on a machine that has what they need, and otherwise install it.
 PY ?= $(BIN)/python
 GPU_READY := $(if $(filter $(BIN)/python,$(PY)),.venv/gpu.stamp)
+# Each process of the tests holds a CUDA context of its own.
+GPU_JOBS ?= 8
 GPU_PARTS := gpu-collectors gpu-learner gpu-runs gpu-commands gpu-parts
-CUDA_TESTS = scripts/on-loopback $(PY) -m pytest -m cuda -rfE --tb=short \
-	$$(grep -rlE --include='test_*.py' 'mark\.cuda|second_device' $(1))
+CUDA_TESTS = scripts/on-loopback $(PY) -m pytest -m cuda -rfEs --tb=short --numprocesses $(GPU_JOBS) --dist worksteal \
+	$$(grep -rlE --include='test_*.py' 'mark\.cuda|second_device|any_device|CAPTURED' $(1))
 
 .PHONY: run test test-all lint benchmarks test-mjlab benchmark-mjlab gpu gpu-found $(GPU_PARTS)
 

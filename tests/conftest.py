@@ -25,6 +25,13 @@ def stand_in_gpu():
         yield gpu
 
 
+@pytest.fixture(params=["cpu", "stand_in_gpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def any_device(request):
+    if request.param == "stand_in_gpu":
+        request.getfixturevalue(request.param)
+    return torch.device("cpu" if request.param == "cpu" else "cuda:0")
+
+
 @functools.cache
 def start_lazy_backend():
     import torch._lazy.ts_backend

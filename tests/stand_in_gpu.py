@@ -2,11 +2,12 @@
 
 Its tensors are the CPU's, and say that they are on cuda:0. Operations run at once, but each is stamped with
 its stream's vector clock, so two that a GPU could run in either order raise `RaceError`. It shows that our
-calls are in order. It cannot show that CUDA accepts them.
+calls are in order. It cannot show that CUDA accepts them, beyond the few refusals that it has been taught.
 """
 
 import contextlib
 import itertools
+import random
 import weakref
 from collections import Counter, defaultdict
 from types import SimpleNamespace
@@ -21,6 +22,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__"}
+WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+aten = torch.ops.aten
 
 
 class RaceError(BaseException):
@@ -122,6 +125,7 @@ class StandInGpu(TorchDispatchMode):
         self.stream = self.default_stream = Stream(self)
         self.generator, self.capturing = Generator(), None
         self.making_on_gpu = self.moving = False
+        self._disorder = random.Random(0)
         self._pools = defaultdict(lambda: itertools.cycle([Stream(self) for _ in range(32)]))
 
     def holds(self, tensor):
@@ -143,7 +147,7 @@ class StandInGpu(TorchDispatchMode):
         )
         if self.capturing:
             self._undo += [(tensor, tensor.clone()) for tensor in written]
-        result = operation(*args, **kwargs)
+        result = operation(*(self._as_cuda_takes(operation, args) if on_gpu else args), **kwargs)
         old = [tensor.untyped_storage() for tensor in given]
         new = [x for x in tensors(result) if not any(x.untyped_storage() is storage for storage in old)]
         if arrives:
@@ -155,6 +159,16 @@ class StandInGpu(TorchDispatchMode):
             elif not operation.is_view and operation is not torch.ops.aten.set_.source_Storage_storage_offset:
                 self.stream.launch(operation, self._memory_of(given), self._memory_of(written + new))
         return result
+
+    def _as_cuda_takes(self, operation, args):
+        """CUDA lacks some of the CPU's kernels, and its `scatter_add` adds in no fixed order."""
+        if operation is aten._foreach_copy_.default and args[0][0].dtype in WIDE_UNSIGNED:
+            raise NotImplementedError(f'"foreach_tensor_copy" not implemented for {args[0][0].dtype}')
+        if operation in (aten.scatter_add_.default, aten.scatter_add.default):
+            target, dim, index, source = args
+            order = torch.tensor(self._disorder.sample(range(index.shape[dim]), index.shape[dim]))
+            return target, dim, index.index_select(dim, order), source.index_select(dim, order)
+        return args
 
     def _memory_of(self, some):
         return [self.memory.setdefault(x.untyped_storage(), Memory()) for x in some if self.holds(x)]
@@ -191,6 +205,7 @@ class StandInGpu(TorchDispatchMode):
         cuda = {
             "is_available": lambda: True,
             "device_count": lambda: 1,
+            "current_device": lambda: 0,
             "init": lambda: None,
             "mem_get_info": lambda *_: (2**36, 2**36),
             "get_device_properties": lambda _: SimpleNamespace(total_memory=2**36),
@@ -248,7 +263,7 @@ class Placing(TorchFunctionMode):
             result = function(*args, **(kwargs | {"device": CPU} if on_gpu else kwargs))
         finally:
             gpu.making_on_gpu = False
-        if on_gpu and isinstance(result, Tensor):
+        if (on_gpu or (name == "__deepcopy__" and gpu.holds(args[0]))) and isinstance(result, Tensor):
             gpu.on_device.add(result.untyped_storage())
         if name in READS and gpu.holds(args[0]):
             gpu.stream.synchronize()

@@ -33,6 +33,7 @@ from collectors.capture.python_state import (
 from collectors.capture.replay import Backend, CaptureError, Work
 from collectors.capture.workload import Workload
 from collectors.runtime.checks import require_one_of
+from collectors.runtime.devices import parse_device
 
 GRAPH_MODES = ("auto", "on", "off", "check")
 COMPILE_MODES = ("auto", "off", "default", "reduce-overhead")
@@ -69,7 +70,8 @@ class Executor:
     ) -> None:
         require_one_of("graphs", graphs, GRAPH_MODES)
         require_one_of("compile", compile, COMPILE_MODES)
-        self.name, self.device, self.mode, self.workload = name, device, graphs, workload
+        self.name, self.mode, self.workload = name, graphs, workload
+        self.device = parse_device(device) if device.type == "cuda" else device  # with its index
         self.strict, self._warn = graphs in ("on", "check"), warn
         self._find_owners, self._trusted = owners, trusted
         self.functions: dict[Hashable, Captured] = {}
@@ -253,10 +255,14 @@ class Captured:
                 executor.phase = outer, phase  # its pieces may branch on it too
                 return work()
             executor.under_way = self
-            self.pieces.clear()
-            return graph.step(work)
+            return graph.step(functools.partial(self._counting_pieces, work))
         finally:
             executor.phase, executor.under_way = outer, None
+
+    def _counting_pieces(self, work: Work) -> Any:
+        """A capture calls the work several times, and only a piece that recurs within one call repeats."""
+        self.pieces.clear()
+        return work()
 
 
 def piece(method: Function) -> Function:

@@ -8,6 +8,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+_COPIED_SINGLY = (torch.uint16, torch.uint32, torch.uint64)  # CUDA cannot copy a list of these at once
+
 
 def signature_of(nest: Any, tensors: list[Tensor]) -> Any:
     """All about a nest but its tensors' values. The tensors are added to the list.
@@ -48,8 +50,12 @@ class FixedInputs:
 
     def write(self, tensors: list[Tensor]) -> None:
         """One launch for each dtype, where `copy_` would take one for each of a batch's dozen entries."""
-        for targets in self._by_dtype.values():
-            torch._foreach_copy_(list(targets.values()), [tensors[index] for index in targets])
+        for dtype, targets in self._by_dtype.items():
+            if dtype in _COPIED_SINGLY:
+                for index, target in targets.items():
+                    target.copy_(tensors[index])
+            else:
+                torch._foreach_copy_(list(targets.values()), [tensors[index] for index in targets])
 
     def nest(self) -> Any:
         """In new containers each time, since the work may add to them."""

@@ -23,7 +23,7 @@ def split_rows(whole, count):
     return [(part, None) for part in whole[0].tensor_split(count)]
 
 
-BACKENDS = {"check": ("cpu", "check"), "compiled": ("cpu", "on", "default"), "cuda": ("cuda:0", "on")}
+BACKENDS = {"check": ("cpu", "check"), "compiled": ("cpu", "on", "default"), "cuda": ("cuda", "on")}
 
 
 @pytest.fixture(params=["check", "compiled", "stand_in_gpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -52,6 +52,14 @@ def test_each_call_does_the_work_once_and_a_replay_runs_no_python(graphs):
     entered.clear()
     sums += [add(torch.full((), n, device=graphs.device)).item() for n in range(4, 7)]
     assert (sums, entered, replayed(graphs)) == ([0, 2, 6, 12, 20, 30, 42], [], 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32], ids=str)
+def test_an_input_may_be_of_a_wide_unsigned_type_as_a_depth_image_is(graphs, dtype):
+    halve = graphs.capture(lambda depth: depth.float() / 2)
+    depths = [torch.full((2,), 300 + 2 * n, dtype=dtype).to(graphs.device) for n in range(6)]
+    assert [halve(depth)[0].item() for depth in depths] == [150, 151, 152, 153, 154, 155]
+    assert replayed(graphs) == 1
 
 
 def test_replays_draw_the_random_numbers_that_eager_calls_do(graphs):
@@ -312,6 +320,14 @@ def test_work_that_no_graph_can_hold_is_captured_in_its_pieces(graphs, cause, wh
     entered.clear()
     assert totals + work(one).tolist() == list(range(1, 36))
     assert (not entered, replayed(graphs)) == (whole, 1)
+
+
+def test_work_that_calls_a_piece_only_once_stays_whole_however_large(graphs, monkeypatch):
+    monkeypatch.setattr(type(graphs.backend), "max_calls", 1)
+    stepper, one = Stepper(graphs.device), torch.ones((), device=graphs.device)
+    work = graphs.capture(lambda x: stepper.step(x)["total"] * 2)
+    assert [work(one).item() for _ in range(9)] == list(range(2, 20, 2))
+    assert (work.is_split, len(graphs.functions)) == (False, 1)
 
 
 def test_a_number_that_changes_now_and_then_is_captured_anew_and_one_that_always_does_is_not(graphs):

@@ -125,6 +125,7 @@ OPTIONS = [
     ("sac", {"replay": {"sampler": "prioritized"}, "updates_per_frame": 0.7}, {}),
     ("ppo", {"recurrent": "lstm"}, {"precision": "bfloat16"}),
     ("sac", {}, {"precision": "bfloat16"}),
+    ("flashsac", {}, {"precision": "bfloat16"}),
     ("td3", {}, {"precision": "tf32"}),
 ]
 
@@ -175,10 +176,10 @@ def test_an_update_too_large_for_one_graph_is_captured_step_by_step(mode, settin
     ]
 
 
-@pytest.mark.parametrize("name", ["ppo", "sac", "td3"])
+@pytest.mark.parametrize("name", ["ppo", "sac", "td3", "flashsac"])
 @pytest.mark.slow
 def test_the_cuda_code_gives_the_eager_result_on_a_stand_in(name, stand_in_gpu):
-    eager, captured = twins(Mode("on", "cuda:0"), name)
+    eager, captured = twins(Mode("on", "cuda"), name)
     assert_close(train(captured), train(eager), rtol=0, atol=0)
     assert "CUDA graph" in str(captured.update_graphs)
     assert stand_in_gpu.replays

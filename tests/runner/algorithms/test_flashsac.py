@@ -95,10 +95,16 @@ def test_the_actor_follows_the_lower_mean_and_alpha_the_entropy_of_a_narrow_gaus
     same_gradients(reseeded(ours.actor_loss, paper.batch)[0], expected, ours.train_actor.trained)
 
 
-def test_a_value_is_shared_between_its_neighbouring_bins_or_held_at_the_ends():
-    chances, values = torch.tensor([[0.4, 0.1, 0.2, 0.2, 0.1]]), torch.tensor([[-0.75, 1, 2, 9, -9]])
-    assert_close(Bins(5, 2).project(chances, values), torch.tensor([[0.1, 0.3, 0.1, 0.1, 0.4]]))
+def test_a_value_is_shared_between_its_neighbouring_bins_or_held_at_the_ends(any_device):
+    chances, values = torch.tensor([[[0.4, 0.1, 0.2, 0.2, 0.1]], [[-0.75, 1, 2, 9, -9]]]).to(any_device)
+    assert_close(Bins(5, 2).project(chances, values).cpu(), torch.tensor([[0.1, 0.3, 0.1, 0.1, 0.4]]))
     assert Bins(5, 2).project(chances, values * math.nan).isnan().any()
+
+
+def test_the_projection_repeats_to_the_bit_when_many_values_share_a_bin(any_device):
+    chances, values = torch.rand(2, 64, 101).to(any_device)
+    first, second = (Bins(101, 5).project(chances, values / 4) for _ in range(2))
+    assert torch.equal(first, second)
 
 
 def test_weights_keep_their_norms_as_they_learn_and_the_rate_falls_to_half():

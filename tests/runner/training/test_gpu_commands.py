@@ -12,6 +12,7 @@ FOUND = re.findall(
     r"^python -m runner (?!resume)(.*device=cuda[^#\n]*)", PAGES.replace("\\\n", ""), re.MULTILINE
 )
 COMMANDS = sorted({" ".join(shlex.split(line)) for line in FOUND})
+EXTRAS = {"env=atari": "ale_py", "env=halfcheetah": "mujoco", "env=mjlab": "mjlab", "env.backend=jax": "jax"}
 
 
 @pytest.mark.parametrize("line", COMMANDS)
@@ -22,11 +23,15 @@ def test_it_is_a_valid_command(command, line):
 @pytest.mark.cuda
 @pytest.mark.parametrize("line", COMMANDS)
 def test_it_trains_as_cuda_graphs(train, line):
+    for word, module in EXTRAS.items():
+        if word in line:
+            pytest.importorskip(module)
     batch = re.search(r"frames_per_batch=(\d+)", line)
     frames = 6 * int(batch[1]) if batch else 12_288  # enough for any preset to warm up and capture
     frames = 262_144 if "tensor_pendulum" in line else frames
     run = train(*line.split(), f"total_frames={frames}", "eval.episodes=1", "eval.max_steps=50")
     assert run.status == 0, run.err
-    assert re.fullmatch(r"captured as \d+ CUDA graphs?", run.summary["graphs/update"]), run.err
+    compiled = "compiled, and " * ("compile=default" in line)
+    assert re.fullmatch(rf"{compiled}captured as \d+ CUDA graphs?", run.summary["graphs/update"]), run.err
     if "env=atari" in line or "tensor_pendulum" in line:  # any other policy acts on the CPU
         assert re.match(r"captured as \d+ CUDA graphs?", run.summary["graphs/acting"]), run.err

@@ -1,9 +1,10 @@
 import pytest
 import torch
 from torch.testing import assert_close
-from torchrl.objectives.value import functional as torchrl
 
 from runner.algorithms.blocks.estimators import ESTIMATORS, Trajectories, vtrace
+
+ORACLE = "torchrl.objectives.value.functional"
 
 
 def random_steps(envs, time):
@@ -14,7 +15,7 @@ def random_steps(envs, time):
 
 def torchrl_target(name, steps, gamma, lmbda):
     reward, value, next_value, terminated, done = (field[..., None] for field in steps)
-    flags = {"done": done, "terminated": terminated}
+    torchrl, flags = pytest.importorskip(ORACLE), {"done": done, "terminated": terminated}
     if name in ("gae", "vtrace"):  # on-policy, they are one
         return torchrl.generalized_advantage_estimate(gamma, lmbda, value, next_value, reward, **flags)[1]
     if name == "td_lambda":
@@ -41,6 +42,7 @@ def test_vtrace_agrees_with_torchrl_off_policy(shape):
     steps.next_value[:, :-1] = steps.next_value[:, :-1].where(steps.done[:, :-1], steps.value[:, 1:])
     now, then = torch.randn(2, *shape, 1, generator=torch.Generator().manual_seed(0))
     reward, value, next_value, terminated, done = (field[..., None] for field in steps)
+    torchrl = pytest.importorskip(ORACLE)
     expected = torchrl.vtrace_advantage_estimate(0.97, now, then, value, next_value, reward, done, terminated)
     importance = (now - then).exp().clamp(max=1)[..., 0]
     advantage, target = vtrace(steps, 0.97, 1.0, importance)
