@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 
@@ -18,7 +19,6 @@ def lease_stream(holder: object, device: torch.device, priority: int) -> torch.c
 
     Graphs that were captured on one stream share a cuBLAS workspace, and corrupt each other if run at once.
     """
-    gc.collect()  # also, or an earlier run's graphs might be destroyed in mid-capture, which CUDA forbids
     for _ in range(POOLED_STREAMS):
         if (stream := torch.cuda.Stream(device, priority)) not in _holders:
             _holders[stream] = holder
@@ -45,9 +45,14 @@ class CudaGraphs(Backend):
     def __init__(self, device: torch.device, priority: int) -> None:
         self._device, self._priority = device, priority
 
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """An executor runs its graphs one after another, so they can all be captured on one stream."""
+        return lease_stream(self, self._device, self._priority)
+
     def capture(self, trial: Trial) -> Replay:
-        graph = torch.cuda.CUDAGraph()
-        stream = lease_stream(graph, self._device, self._priority)
+        gc.collect()  # this frees old streams, and old graphs, which CUDA forbids destroying in mid-capture
+        graph, stream = torch.cuda.CUDAGraph(), self._stream
         generator = torch.cuda.default_generators[stream.device.index]
         with on_stream(stream):
             trial.work()  # cuBLAS sets up its workspace, and `torch.compile` does what dry runs put off

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_map_only  # which knows TensorDicts
 from collectors.capture.cuda import CudaGraphs
 from collectors.capture.fixed_inputs import FixedInputs, copied, signature_of
 from collectors.capture.fused import Fused, FusedCudaGraphs
-from collectors.capture.graph import EAGER_CALLS, Graph
+from collectors.capture.graph import EAGER_CALLS, CompiledIfFrequent, Graph
 from collectors.capture.native.backend import Compiled
 from collectors.capture.python_state import (
     Owners,
@@ -48,9 +48,11 @@ class Executor:
 
     `graphs` and `compile` are as in the config. `owners` gives the objects whose attributes the work could
     read or change, as a replay would not; unless `trusted`, their classes must opt in. `priority` is that of
-    its CUDA streams.
+    its CUDA stream. On a GPU there may also be a `compiler`, which takes over the most frequent graphs.
     """
 
+    compiler: Backend | None = None
+    calls = 0
     has_failed = False
     _why_split: str | None = None
     inputs_move = False  # set while another process may write to tensors that the work reads
@@ -98,7 +100,10 @@ class Executor:
         if kind == "cuda" and self.mode == "off":
             return Fused()
         if kind == "cuda":
-            return (FusedCudaGraphs if forced else CudaGraphs)(self.device, priority)
+            graphs = CudaGraphs(self.device, priority)
+            if forced or (compile == "auto" and self.workload.pays_to_compile_on_a_gpu):
+                self.compiler = FusedCudaGraphs(graphs)
+            return graphs
         if kind != "cpu":
             return f"it runs on {kind}"
         cause = None if forced else "compile=off" if compile == "off" else self.workload.why_not_compile
@@ -137,7 +142,7 @@ class Executor:
         """Whether the function under way is to be captured in its pieces, and not whole."""
         function = self.under_way
         assert function is not None
-        function.is_split |= function.repeats_a_piece and calls > self.backend.max_calls
+        function.is_split |= function.repeats_a_piece and calls > (self.compiler or self.backend).max_calls
         return function.is_split
 
     def split(self, cause: str) -> None:
@@ -165,6 +170,14 @@ class Executor:
         self.run_eagerly(cause)
         self._warn(f"{self.name} goes on eagerly, as it cannot be captured: {cause}")
 
+    def drop_compiler(self, cause: str) -> None:
+        """For work that the back end can capture, and the compiler cannot compile."""
+        self.compiler = None
+        self.forget()
+        for function in self.functions.values():
+            function.is_split = False  # it may have been split only for the compiler's sake
+        self._warn(f"{self.name} goes on as plain CUDA graphs, as it cannot be compiled: {cause}")
+
     def forget(self) -> None:
         """Capture anew, after a change that neither the owners nor the work's tensors show."""
         self._is_stale = True
@@ -174,12 +187,15 @@ class Executor:
     def __str__(self) -> str:
         if self.eager_because:
             return f"eager ({self.eager_because})"
-        count = sum(case.replay is not None for one in self.functions.values() for case in one.cases.values())
-        if self._why_split and not any(function.cases for function in self.functions.values()):
+        graphs = [graph for function in self.functions.values() for graph in function.cases.values()]
+        count = sum(graph.replay is not None for graph in graphs)
+        if self._why_split and not graphs:
             return f"eager ({self._why_split})"
         if not count:
-            return f"{self.backend.pending} after {EAGER_CALLS} eager calls"
-        return self.backend.done.format(count) + "s" * (count > 1)
+            then = f", and then {self.compiler.pending}" if self.compiler else ""
+            return f"{self.backend.pending} after {EAGER_CALLS} eager calls{then}"
+        maker = self.compiler if any(graph.is_compiled for graph in graphs) else None
+        return (maker or self.backend).done.format(count) + "s" * (count > 1)
 
 
 class Captured:
@@ -249,7 +265,7 @@ class Captured:
         if fixed and not self.is_split:
             graph = self.cases.get(case := (fixed, phase, outer))
             if graph is None and len(self.cases) < MAX_GRAPHS:
-                graph = self.cases[case] = Graph(executor)
+                graph = self.cases[case] = (CompiledIfFrequent if executor.compiler else Graph)(executor)
         try:
             if graph is None:
                 executor.phase = outer, phase  # its pieces may branch on it too

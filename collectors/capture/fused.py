@@ -1,44 +1,87 @@
 """`compile` on a GPU: the work is traced whole, backward pass included, and torch's compiler fuses it."""
 
+import fcntl
+import hashlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from collectors.capture.cuda import CudaGraphs
 from collectors.capture.proof import tensors_of
 from collectors.capture.replay import Backend, Replay, Trial, Work
+from collectors.runtime.devices import matmul_precision
 
 TOLERANCE = 0.05  # fused kernels round otherwise, which TF32 and bfloat16 magnify
+_OPTIONS = {
+    "fallback_random": True,  # it draws the noise that an eager call draws
+    "deterministic": True,  # no timing chooses between kernels that round differently, so a seed repeats
+}
 _DECOUPLED = {torch.ops.aten._fused_adam_.tensor_lr: False, torch.ops.aten._fused_adamw_.tensor_lr: True}
+
+
+class _Precision(TorchFunctionMode):
+    """Notes whether the work turns TF32 on. That is no operation, so a trace does not hold it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lowest = "highest"
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.lowest == "highest":
+            self.lowest = torch.get_float32_matmul_precision()
+        return function(*args, **(kwargs or {}))
 
 
 def fused(trial: Trial) -> Work:
     from torch.fx.experimental.proxy_tensor import make_fx  # here, as it brings in sympy
 
     results: list[Any] = []
+    precision = _Precision()
 
     def tensors_of_work() -> list[Tensor]:
-        results[:] = tree_flatten(trial.work())
+        with precision:
+            results[:] = tree_flatten(trial.work())
         return [leaf for leaf in results[0] if isinstance(leaf, Tensor)]
 
     with torch.compiler.set_stance("force_eager"):
         traced = make_fx(tensors_of_work, {step: partial(_adam, x) for step, x in _DECOUPLED.items()})()
     trial.undo()
     inputs = _constants_as_inputs(traced)
-    with torch.no_grad():
+    with torch.no_grad(), matmul_precision(precision.lowest):
         symbolic = make_fx(traced, tracing_mode="fake")(*inputs)
-        compiled: Any = torch._inductor.compile(symbolic, inputs, {"fallback_random": True})  # eager noise
+        with _one_process_at_a_time(symbolic.code):
+            # Unlike `torch._inductor.compile`, this keeps its result in torch's cache on disk.
+            compiled = torch._inductor.standalone_compile(
+                symbolic, inputs, dynamic_shapes="from_example_inputs", options={"config_patches": _OPTIONS}
+            )
     leaves, spec = results
 
     @torch.no_grad()
     def again() -> Any:
-        tensors = iter(compiled(*inputs))
+        with matmul_precision(precision.lowest):
+            tensors = iter(compiled(*inputs))
         return tree_unflatten([next(tensors) if isinstance(x, Tensor) else x for x in leaves], spec)
 
     return again
+
+
+@contextmanager
+def _one_process_at_a_time(code: str) -> Iterator[None]:
+    """Of a sweep's jobs that have the same graph, one compiles it, and the rest find it in torch's cache."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    with ExitStack() as held:
+        with suppress(OSError):  # where files cannot be locked, each job compiles for itself
+            file = Path(cache_dir(), f"onecopy-{hashlib.sha256(code.encode()).hexdigest()[:32]}.lock")
+            fcntl.lockf(held.enter_context(file.open("w")), fcntl.LOCK_EX)
+        yield
 
 
 def _adam(
@@ -75,18 +118,23 @@ def _constants_as_inputs(traced: torch.fx.GraphModule) -> list[Any]:
     return [tensor for _, tensor in inputs.values()]
 
 
-class FusedCudaGraphs(CudaGraphs):
-    done, tolerance = "compiled, and captured as {} CUDA graph", TOLERANCE
+class FusedCudaGraphs(Backend):
+    done, pending = "compiled, and captured as {} CUDA graph", "compiled"
+    tolerance, is_exact = TOLERANCE, False
+    max_calls = 0  # compiling takes time for every operation, so a step that repeats is compiled alone
+
+    def __init__(self, graphs: CudaGraphs) -> None:
+        self._graphs = graphs
 
     def capture(self, trial: Trial) -> Replay:
-        return super().capture(trial._replace(work=fused(trial)))
+        return self._graphs.capture(trial._replace(work=fused(trial)))
 
 
 class Fused(Backend):
     """With `graphs=off`."""
 
     done, pending, recheck = "compiled as {} graph", "compiling", 8
-    tolerance, is_exact = TOLERANCE, False
+    tolerance, is_exact, max_calls = TOLERANCE, False, 0
 
     def capture(self, trial: Trial) -> Replay:
         again = fused(trial)

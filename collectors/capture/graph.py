@@ -1,5 +1,6 @@
 """The life of one graph: a warm-up, two dry runs, the capture with its proof, and then replays."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -14,12 +15,16 @@ PROOFS = 3  # rounding can tip a comparison, such as a ReLU's, but hardly so oft
 SHORT_LIFE, SHORT_LIVES = 256, 3  # work is given up once so many graphs in a row were outdated so soon
 MANY_CHANGES = 32  # of Python state, each of which costs a dry run
 LONGEST_UNCHECKED = 8192  # calls between dry runs, at which they cost under 1%
+WINDOW = 64  # a graph's calls between two looks at whether it is frequent enough to compile
+RAREST_COMPILED = 8  # it must make at least one in this many of its executor's calls
 
 
 class Owner(Protocol):
     """What a graph needs of its executor."""
 
     backend: Backend
+    compiler: Backend | None
+    calls: int  # of all its graphs, while it has a compiler
     device: torch.device
     state: State  # as of this call
     inputs_move: bool
@@ -31,6 +36,8 @@ class Owner(Protocol):
     def split(self, cause: str) -> None: ...
 
     def fail(self, cause: str) -> None: ...
+
+    def drop_compiler(self, cause: str) -> None: ...
 
 
 class Graph:
@@ -44,6 +51,12 @@ class Graph:
         self._recording: Recording | None = None
         self._outputs: Any = None
         self._unproven: Replay | None = None
+        self._is_to_be_replaced = False
+
+    @property
+    def is_compiled(self) -> bool:
+        """By an executor's `compiler`, in place of its first capture."""
+        return False
 
     def step(self, work: Work) -> Any:
         """Does the work exactly once, by whichever means is due."""
@@ -51,7 +64,7 @@ class Graph:
         change = None if self._state is self._owner.state else self._change()
         if change or self._calls == self._next_check or self._calls - self._born <= EAGER_CALLS:
             return self._dry_run(work, change)
-        if self.replay is None:
+        if self.replay is None or self._is_to_be_replaced:
             return self._capture(work)
         self.replay.run()
         return self.replay.outputs
@@ -99,16 +112,17 @@ class Graph:
         return difference if self._short_lives >= SHORT_LIVES else None
 
     def _capture(self, work: Work) -> Any:
+        return self._capture_with(self._owner.backend, work, self._owner.fail)
+
+    def _capture_with(self, backend: Backend, work: Work, fail: Callable[[str], None]) -> Any:
         owner, recording, error = self._owner, self._recording, None
         assert recording is not None
         snapshot = None
         try:
             snapshot = Snapshot(recording, owner.device, owner.inputs_move)
             if self._unproven is None:
-                self._unproven = owner.backend.capture(
-                    Trial(work, recording, self._outputs, snapshot.restore)
-                )
-            outputs, problem = snapshot.prove(self._unproven, work, owner.backend.tolerance)
+                self._unproven = backend.capture(Trial(work, recording, self._outputs, snapshot.restore))
+            outputs, problem = snapshot.prove(self._unproven, work, backend.tolerance)
         except Exception as raised:  # the work's own error is raised again, by the eager call
             error = str(raised).partition("\n")[0] or repr(raised)
         # Outside the `except`, whose traceback holds the graph's memory and the activations.
@@ -117,12 +131,49 @@ class Graph:
             if snapshot:
                 snapshot.restore()
             del snapshot
-            owner.fail(str(error))
+            fail(str(error))
             return work()
         if problem is None:
             self.replay, self._unproven = self._unproven, None
         elif not snapshot.was_disturbed:
             self._failed_proofs += 1
-            if self._failed_proofs == PROOFS or owner.backend.is_exact:
-                owner.fail(problem)
+            if self._failed_proofs == PROOFS or backend.is_exact:
+                fail(problem)
+        return outputs
+
+
+class CompiledIfFrequent(Graph):
+    """It is captured as it is, and once it has proved to be a step that repeats, compiled.
+
+    Torch's compiler takes many seconds for each graph, which a rare phase or shape would never win back.
+    Calls are counted and not timed, so a seed gives the same run.
+    """
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner)
+        self._compiled: Replay | None = None
+        self._window_began = owner.calls
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.replay is not None and self.replay is self._compiled
+
+    def step(self, work: Work) -> Any:
+        owner = self._owner
+        if self._calls and self._calls % WINDOW == 0:
+            is_frequent = owner.calls - self._window_began <= WINDOW * RAREST_COMPILED
+            self._is_to_be_replaced |= is_frequent and not self.is_compiled
+            self._window_began = owner.calls
+        owner.calls += 1
+        return super().step(work)
+
+    def _capture(self, work: Work) -> Any:
+        owner, plain = self._owner, self.replay
+        if plain is None or owner.compiler is None:
+            return super()._capture(work)
+        if self._unproven is None:
+            self._failed_proofs = 0
+        outputs = self._capture_with(owner.compiler, work, owner.drop_compiler)
+        if self.replay is not plain:
+            self._compiled, self._is_to_be_replaced = self.replay, False
         return outputs

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 # In seconds, on one core. They need only be about right.
 COMPILING = 1.5
 SAVED_PER_STEP, SAVED_PER_ACTION, SAVED_PER_MULTIPLICATION = 1.2e-3, 1e-4, 2e-10
+# The same for torch's compiler on a GPU.
+COMPILING_FOR_GPU, SAVED_PER_GPU_STEP = 40.0, 2e-4
 # The multiplications from which a second thread gains. Torch's take longer to wake than a compiled graph's.
 WIDE_COMPILED, WIDE_EAGER = 20_000_000, 100_000_000
 
@@ -20,6 +22,10 @@ class Workload:
 
     def is_wide(self, compiled: bool) -> bool:
         return self.has_large_images or self.multiplications >= (WIDE_COMPILED if compiled else WIDE_EAGER)
+
+    @property
+    def pays_to_compile_on_a_gpu(self) -> bool:
+        return not self.has_large_images and self.optimiser_steps * SAVED_PER_GPU_STEP >= COMPILING_FOR_GPU
 
     @property
     def why_not_compile(self) -> str | None:

@@ -1,5 +1,8 @@
 """Device names, checked and made comparable."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from collectors.errors import InputError
@@ -40,6 +43,17 @@ def resolve_device(name: DeviceLike) -> torch.device:
         except (RuntimeError, AssertionError, ImportError):
             raise InputError(f"device {name} is not available on this machine; use device=cpu") from None
     return device
+
+
+@contextmanager
+def matmul_precision(precision: str) -> Iterator[None]:
+    """With "high", a GPU multiplies float32 matrices in TF32."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def synchronize(device: torch.device) -> None:

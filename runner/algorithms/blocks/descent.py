@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.optim.adam import adam
 
 from collectors.capture.executor import piece
 from collectors.runtime.checks import require_one_of
+from collectors.runtime.devices import matmul_precision
 from runner.algorithms.interface import Setup
 from runner.learners import current_learners
 
@@ -138,7 +139,7 @@ class Descent(nn.Module):
     @piece
     def _gradients(self, inputs: Sequence[Any]) -> tuple[list[Tensor | None], Metrics]:
         self._zero_grad()
-        with _tensor_cores() if self._tf32 else nullcontext():
+        with matmul_precision("high") if self._tf32 else nullcontext():
             metrics = self._fill_grad(inputs)
         return [parameter.grad for parameter in self.trained], {
             name: x.detach() for name, x in metrics.items()
@@ -232,13 +233,3 @@ def backward(descent: Descent, loss: Tensor, others: Sequence[Tensor] = ()) -> N
     learning = [parameter for parameter in (*descent.trained, *others) if parameter.requires_grad]
     if learning and loss.requires_grad:
         loss.backward(inputs=learning)
-
-
-@contextmanager
-def _tensor_cores() -> Iterator[None]:
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)

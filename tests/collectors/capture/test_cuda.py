@@ -7,9 +7,12 @@ import torch
 from torch import nn
 
 from collectors import Collector
-from collectors.capture import cuda, fused
-from collectors.capture.executor import Executor
+from collectors.capture import cuda, fused, graph
+from collectors.capture.executor import Executor, piece
+from collectors.capture.replay import Trial
+from collectors.capture.workload import Workload
 from collectors.envs.tensor_pendulum import TensorPendulum
+from collectors.runtime.devices import matmul_precision
 from collectors.workers.schedulers import SecondStreamScheduler
 from tests.stand_in_gpu import GPU, RaceError, Stream
 
@@ -34,6 +37,14 @@ def test_no_two_live_graphs_share_a_stream_however_many_others_have_been_made(st
         torch.cuda.Stream(GPU)
     second(4)
     assert len({graph.stream for graph in stand_in_gpu.graphs}) == 2
+
+
+def test_one_executor_may_have_more_graphs_than_torch_has_streams(stand_in_gpu, monkeypatch):
+    monkeypatch.setattr(gc, "collect", lambda: None)
+    executor = Executor("the work", GPU, "on")
+    for _ in range(cuda.POOLED_STREAMS + 1):
+        adding(executor)(4)
+    assert str(executor) == "captured as 33 CUDA graphs"
 
 
 def test_with_no_stream_left_the_work_goes_on_eagerly(stand_in_gpu, monkeypatch):
@@ -70,16 +81,99 @@ def test_a_graph_that_runs_out_of_memory_is_freed_before_the_eager_retry(stand_i
     assert stand_in_gpu.stream is stand_in_gpu.default_stream
 
 
+@pytest.fixture
+def compiled(stand_in_gpu, monkeypatch):
+    """What the compiler is given. It cannot take the stand-in's tensors itself, and is tested on the CPU."""
+    given = []
+    monkeypatch.setattr(fused, "fused", lambda trial: given.append(trial) or trial.work)
+    monkeypatch.setattr(graph, "WINDOW", 4)
+    monkeypatch.setattr(gc, "collect", lambda: None)
+    return given
+
+
 @pytest.mark.parametrize(
     ("graphs", "said"), [("on", "compiled, and captured as 1"), ("off", "compiled as 1")]
 )
-def test_compile_puts_torchs_compiler_inside_the_graph(stand_in_gpu, monkeypatch, graphs, said):
-    """The compiler itself cannot take the stand-in's tensors, and is tested on the CPU."""
-    given = []
-    monkeypatch.setattr(fused, "fused", lambda trial: given.append(trial) or trial.work)
+def test_compile_puts_torchs_compiler_inside_the_graph(compiled, graphs, said):
     executor = Executor("the work", GPU, graphs, "default")
-    assert adding(executor)(6) == [1, 2, 3, 4, 5, 6]
-    assert (len(given), str(executor)[: len(said)]) == (1, said)
+    assert adding(executor)(14) == list(range(1, 15))
+    assert (len(compiled), str(executor)[: len(said)]) == (1, said)
+
+
+@pytest.mark.parametrize(
+    ("mode", "workload", "count"),
+    [
+        ("auto", Workload(1_000_000), 1),
+        ("auto", Workload(10_000), 0),
+        ("auto", Workload(1_000_000, has_large_images=True), 0),
+        ("off", Workload(1_000_000), 0),
+    ],
+)
+def test_auto_compiles_a_long_run_unless_it_is_on_large_images(compiled, mode, workload, count):
+    adding(Executor("the work", GPU, "auto", mode, workload))(6)
+    assert len(compiled) == count
+
+
+class Learner:
+    def __init__(self):
+        self.total = torch.zeros((), device=GPU)
+
+    @piece
+    def prepare(self):
+        return self.total.neg().sign()
+
+    @piece
+    def step(self, sign):
+        return self.total.add_(1) * sign
+
+    def update(self):
+        sign = self.prepare()
+        return [self.step(sign) for _ in range(10)][-1]
+
+
+def test_only_the_step_that_repeats_is_compiled(compiled):
+    executor = Executor("the work", GPU, "on", "default")
+    update = executor.capture(Learner().update)
+    assert [update().item() for _ in range(10)] == [0, *range(-20, -101, -10)]
+    [trial] = compiled
+    assert [call.operation.__name__ for call in trial.recording.calls] == ["add_.Tensor", "mul.Tensor"]
+    assert str(executor) == "compiled, and captured as 2 CUDA graphs"
+
+
+def no_compiler(trial):
+    raise RuntimeError("there is no Triton")
+
+
+def wrong_compiler(trial):
+    return lambda: trial.work() * 2
+
+
+@pytest.mark.parametrize(("compiler", "cause"), [(no_compiler, "Triton"), (wrong_compiler, "other values")])
+def test_a_compiled_graph_that_fails_gives_way_to_one_plain_graph(compiled, monkeypatch, compiler, cause):
+    monkeypatch.setattr(fused, "fused", compiler)
+    executor = Executor("the work", GPU, "on", "default", warn=(warned := []).append)
+    update = executor.capture(Learner().update)
+    assert [update().item() for _ in range(8)] == [0, *range(-20, -81, -10)]
+    assert ["plain CUDA graphs" in warning and cause in warning for warning in warned] == [True]
+    assert [case.replay is not None for case in update.cases.values()] == [True]
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+@pytest.mark.slow
+def test_work_is_compiled_and_run_at_the_precision_that_it_sets_for_itself(monkeypatch, precision):
+    seen, square = [], torch.eye(2)
+
+    def compile(traced, inputs, **options):
+        seen.append(torch.get_float32_matmul_precision())
+        return lambda *inputs: seen.append(torch.get_float32_matmul_precision()) or traced(*inputs)
+
+    def work():
+        with matmul_precision(precision):
+            return square @ square
+
+    monkeypatch.setattr("torch._inductor.standalone_compile", compile)
+    fused.fused(Trial(work, None, None, lambda: None))()
+    assert (seen, torch.get_float32_matmul_precision()) == ([precision] * 2, "highest")
 
 
 class Simulator(TensorPendulum):

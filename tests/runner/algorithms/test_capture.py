@@ -187,8 +187,9 @@ def test_the_cuda_code_gives_the_eager_result_on_a_stand_in(name, stand_in_gpu):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_what_compile_asks_for_on_a_gpu_gives_the_eager_noise_and_weights(device):
+def test_what_compile_asks_for_on_a_gpu_gives_the_eager_noise_and_weights(device, monkeypatch):
     """With no GPU, torch's compiler is given the same trace on the CPU."""
+    monkeypatch.setattr(graph, "WINDOW", 4)
     eager, compiled = twins(
         mode := Mode("auto", device, "reduce-overhead"), "td3", {"policy_delay": 1, "weight_decay": 0.1}
     )

@@ -136,7 +136,8 @@ def test_an_update_reads_no_value_back_to_the_host(name):
 @pytest.mark.cuda
 @pytest.mark.parametrize("mode", ["off", "reduce-overhead"])
 @pytest.mark.parametrize("name", ALL)
-def test_an_update_never_waits_for_the_gpu(name, mode):
+def test_an_update_never_waits_for_the_gpu(name, mode, monkeypatch):
+    monkeypatch.setattr("collectors.capture.graph.WINDOW", 4)
     torch.compiler.reset()
     algorithm = small(name, NORMALIZED, device="cuda", compile=mode, graphs="on")
     batch = rollout(algorithm)
@@ -149,6 +150,7 @@ def test_an_update_never_waits_for_the_gpu(name, mode):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(math.isfinite(value) for value in metrics.values())
+    assert str(algorithm.update_graphs).startswith("captured" if mode == "off" else "compiled")
 
 
 @pytest.mark.parametrize("name", slow_but(ALL, "ppo", "sac"))
