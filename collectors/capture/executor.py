@@ -26,11 +26,11 @@ from collectors.capture.native.backend import Compiled
 from collectors.capture.python_state import (
     Owners,
     State,
-    python_state,
     why_not_capturable,
     why_not_still_capturable,
 )
 from collectors.capture.replay import Backend, CaptureError, Work
+from collectors.capture.unchanged import StateReader
 from collectors.capture.workload import Workload
 from collectors.runtime.checks import require_one_of
 from collectors.runtime.devices import parse_device
@@ -75,7 +75,7 @@ class Executor:
         self.name, self.mode, self.workload = name, graphs, workload
         self.device = parse_device(device) if device.type == "cuda" else device  # with its index
         self.strict, self._warn = graphs in ("on", "check"), warn
-        self._find_owners, self._trusted = owners, trusted
+        self._find_owners, self._trusted, self._state_of = owners, trusted, StateReader()
         self.functions: dict[Hashable, Captured] = {}
         self._is_stale = True
         self.phase: Hashable = None
@@ -136,7 +136,7 @@ class Executor:
                 self._warn(f"{self.name} goes on eagerly, as {cause}")
 
     def read_state(self) -> State:
-        return python_state(self._owners)
+        return self._state_of(self._owners)
 
     def is_too_large(self, calls: int) -> bool:
         """Whether the function under way is to be captured in its pieces, and not whole."""

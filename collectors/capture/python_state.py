@@ -23,8 +23,8 @@ HELD_TENSORS = "[...]"  # after an attribute's name, for the tensors inside it
 _PURE = {f.__name__ for f in (abs, bool, enumerate, float, int, len, list, max, min, range, sum, tuple, zip)}
 _IMPURE = {"IMPORT_NAME", "STORE_ATTR", "STORE_GLOBAL"}
 # Torch has no public way to list hooks.
-_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _MODULE_HOOKS]
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -77,13 +77,13 @@ def python_state(owners: Owners) -> State:
     """
     state: State = {}
     for path, owner in owners.items():
-        attributes = _attributes(owner)
+        attributes = attributes_of(owner)
         if isinstance(owner, nn.Module):
             attributes |= owner._parameters | owner._buffers | owner._modules
-            state[path, "hooks"] = _described_hooks(owner)
+            state[path, "hooks"] = described_hooks(owner)
         for name, value in attributes.items():
             held: list[int] = []
-            state[path, name] = _described(value, held)
+            state[path, name] = described(value, held)
             if held:
                 state[path, name + HELD_TENSORS] = held
     return state
@@ -95,7 +95,7 @@ def first_change(before: State, after: State) -> str | None:
     return ".".join(min(key for key in before | after if before.get(key, ()) != after.get(key, ())))
 
 
-def _attributes(owner: object) -> dict[str, Any]:
+def attributes_of(owner: object) -> dict[str, Any]:
     kind: Any = type(owner)
     unread = _unread_in(kind)
     return {name: value for name, value in getattr(owner, "__dict__", {}).items() if name not in unread}
@@ -112,13 +112,13 @@ class _Callable(NamedTuple):
     holds: Any
 
 
-def _described(value: Any, held: list[int], depth: int = 0) -> Any:
+def described(value: Any, held: list[int], depth: int = 0) -> Any:
     """It looks into small containers, optimisers and a user's helpers. Their tensors are added to `held`."""
     if isinstance(value, Tensor):
         address = value.data_ptr() if value.layout is torch.strided else id(value)
         if depth:
             return held.append(address)
-        return address, value.requires_grad and _described_hooks(value)
+        return address, value.requires_grad and described_hooks(value)
     if isinstance(value, int | float | str | np.generic):
         return repr(value)
     if isinstance(value, np.ndarray):
@@ -127,29 +127,29 @@ def _described(value: Any, held: list[int], depth: int = 0) -> Any:
         if depth == MAX_DEPTH or len(value) > MAX_ITEMS:
             return len(value)
         items = value.values() if isinstance(value, dict) else value
-        return [_described(item, held, depth + 1) for item in items]
+        return [described(item, held, depth + 1) for item in items]
     if isinstance(value, Optimizer):
-        return _described(value.param_groups, held)
+        return described(value.param_groups, held)
     kind: Any = type(value)
     if isinstance(value, torch.Generator) or (is_dataclass(value) and kind.__dataclass_params__.frozen):
         return id(value), value  # compared by identity, and held so that its id is not reused
     opaque = kind.__module__.startswith(_LIBRARIES) or _is_vouched_for(kind) or isinstance(value, nn.Module)
-    inside = _constants_of(value) if kind is FunctionType else None if opaque else _attributes(value)
-    described = _described(inside, held, depth) if inside else None
-    return _Callable(value, described) if callable(value) else described
+    inside = _constants_of(value) if kind is FunctionType else None if opaque else attributes_of(value)
+    contents = described(inside, held, depth) if inside else None
+    return _Callable(value, contents) if callable(value) else contents
 
 
 def _hooks(part: Any) -> list[Any]:
     if isinstance(part, Tensor):
         tables = [part._backward_hooks, part._post_accumulate_grad_hooks]
     else:
-        tables = [getattr(part, name, None) for name in _MODULE_HOOKS]
-        tables += _GLOBAL_HOOKS if isinstance(part, nn.Module) else ()
+        tables = [getattr(part, name, None) for name in MODULE_HOOKS]
+        tables += GLOBAL_HOOKS if isinstance(part, nn.Module) else ()
     return [hook for table in tables if table for hook in table.values()]
 
 
-def _described_hooks(part: Any) -> list[Any]:
-    return [(hook, [_described(x, []) for x in _constants_of(hook) or ()]) for hook in _hooks(part)]
+def described_hooks(part: Any) -> list[Any]:
+    return [(hook, [described(x, []) for x in _constants_of(hook) or ()]) for hook in _hooks(part)]
 
 
 def _constants_of(function: Any) -> list[Any] | None:
