@@ -207,6 +207,8 @@ class StandInGpu(TorchDispatchMode):
             "device_count": lambda: 1,
             "current_device": lambda: 0,
             "init": lambda: None,
+            "memory_reserved": lambda _: 0,
+            "memory_allocated": lambda _: 0,
             "mem_get_info": lambda *_: (2**36, 2**36),
             "get_device_properties": lambda _: SimpleNamespace(total_memory=2**36),
             "cudart": lambda: registry,

@@ -30,7 +30,7 @@ from collectors.replay.buffer import ReplayBuffer
 from collectors.replay.layout import ReplayLayout, missing, to_arrays
 from collectors.replay.storage import Storage
 from collectors.runtime.checks import require_count
-from collectors.runtime.devices import DeviceLike, resolve_device
+from collectors.runtime.devices import DeviceLike, free_gpu_bytes, resolve_device
 from collectors.runtime.shared_memory import format_bytes, require_memory
 
 MAX_N_STEP = 32  # each step is a handful of launches for every sample
@@ -220,8 +220,7 @@ def _require_room(nbytes: int, what: str, device: torch.device) -> None:
     if device.type != "cuda":
         require_memory(nbytes, what, remedy)
         return
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    if nbytes > (free := torch.cuda.mem_get_info(device)[0] + cached):
+    if nbytes > (free := free_gpu_bytes(device)):
         raise InputError(
             f"{what} would take {format_bytes(nbytes)}, and {device} has {format_bytes(free)} free; "
             f"{remedy}, or keep it on the host (algo.replay.on_device=false)"

@@ -12,6 +12,7 @@ import mmap
 import os
 import shutil
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -103,6 +104,11 @@ class Storage:
         """The oldest position, and the one after the newest."""
         return self.counters[OLDEST], self.counters[HEAD]
 
+    @property
+    def nodes_in_use(self) -> int:
+        """The slots, and all the tails that were ever needed at once."""
+        return self.capacity + self.counters[MADE_TAILS] * self.depth
+
     def write(self, steps: FlatSteps, first_env: int) -> None:
         """Evict, fill the slots that are now dead, and only then make them live, with one store."""
         counters, capacity, links = self.counters, self.capacity, self.links
@@ -170,9 +176,12 @@ class Storage:
         self._free_tails(tails)
 
     def read(
-        self, positions: np.ndarray, n_step: int, gamma: float, clip_reward: bool
+        self, positions: np.ndarray, n_step: int, gamma: float, clip_reward: bool, copies: Sequence[Any] = ()
     ) -> dict[Key, np.ndarray]:
-        """Copies of the transitions that start at live positions and go on for up to `n_step` steps."""
+        """Copies of the transitions that start at live positions and go on for up to `n_step` steps.
+
+        Observations are taken from `copies` of the arrays of frames, if those are given.
+        """
         last = slots = positions % self.capacity
         rewards, terminations, truncations, *others = self.columns
 
@@ -193,7 +202,8 @@ class Storage:
         out = {}
         for key, column in zip(self._other_keys, others, strict=True):
             out[key] = column.take(slots, 0)
-        for key, stacked, frames in zip(self.layout.observations, self._stacked, self.frames, strict=True):
+        sources = copies or self.frames
+        for key, stacked, frames in zip(self.layout.observations, self._stacked, sources, strict=True):
             out[key] = frames.take(self._stack(slots) if stacked else slots, 0)
             out["next", *key] = frames.take(self._stack(after) if stacked else after, 0)
         terminated, truncated = terminations.take(last, 0), truncations.take(last, 0)

@@ -56,6 +56,18 @@ def matmul_precision(precision: str) -> Iterator[None]:
         torch.set_float32_matmul_precision(before)
 
 
+def queued_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor on the device. The host does not wait for a transfer to a GPU."""
+    queued = device.type == "cuda" and tensor.is_cpu
+    return (tensor.pin_memory() if queued else tensor).to(device, non_blocking=queued)
+
+
+def free_gpu_bytes(device: torch.device) -> int:
+    """Memory that torch holds and does not use counts as free."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
 def synchronize(device: torch.device) -> None:
     """Finish queued work: another process that reads the same GPU memory does not wait for our stream."""
     if device.type == "cuda":

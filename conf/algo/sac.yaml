@@ -40,7 +40,7 @@ algo:
     beta: 0.4  # that of importance weights, which rises to 1
     frame_stack: 1  # the frames in a stacked observation, of which only one is then stored
     on_disk: false  # map it from files in the run folder
-    on_device: true  # for an env whose tensors are on the learner's device
+    on_device: true  # keep a tensor env's replay, or a copy of large observations, on the learner's device
     hindsight: null  # for a goal env: future or final
     hindsight_fraction: 0.8  # of the samples, which get a goal that their episode achieved
 

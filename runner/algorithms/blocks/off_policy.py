@@ -16,10 +16,11 @@ from torch import Tensor
 
 from collectors.capture.recorder import forbid_in_graph
 from collectors.errors import InputError
-from collectors.replay import DeviceReplay, HindsightReplay, ReplayBuffer
+from collectors.replay import DeviceReplay, HindsightReplay, MirroredReplay, ReplayBuffer
 from collectors.replay.hindsight import STRATEGIES
 from collectors.replay.on_device import MAX_N_STEP
 from collectors.runtime.checks import require
+from collectors.runtime.devices import queued_to
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Metrics
 from runner.algorithms.blocks.learner import Learner
@@ -33,6 +34,7 @@ from runner.networks.nested import Observation, map_tensors, merge_time, split_r
 TD_ERROR = "td_error"  # among a step's metrics, the `[members, batch]` errors that become priorities
 MAX_SAMPLED_NUMBERS = 2**22  # in one draw's observations
 MAX_PRIORITIZED_MINIBATCHES = 8  # in one draw, which uses priorities that its updates then change
+LEAST_MIRRORED = 256  # numbers in an observation; smaller ones cost less to send than to look up on a GPU
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,11 @@ def why_on_host(setup: Setup, settings: Any) -> str | None:
     return next((cause for cause, applies in causes.items() if applies), None)
 
 
+def _gains_from_a_mirror(setup: Setup, replay: Any) -> bool:
+    allowed = setup.device.type == "cuda" and getattr(replay, "on_device", False)
+    return allowed and gym.spaces.flatdim(setup.observation_space) >= LEAST_MIRRORED
+
+
 def build_replay(setup: Setup, settings: Any, on_host: bool) -> ReplayBuffer:
     replay = settings.replay
     returns = {"n_step": settings.n_step, "gamma": settings.gamma, "clip_reward": settings.clip_reward}
@@ -127,6 +134,8 @@ def build_replay(setup: Setup, settings: Any, on_host: bool) -> ReplayBuffer:
         clash = f"cannot be combined with algo.replay.hindsight={strategy}"
         require("algo.n_step", settings.n_step, settings.n_step == 1, "1", clash)
         kind = partial(HindsightReplay, strategy=strategy, fraction=replay.hindsight_fraction)
+    elif _gains_from_a_mirror(setup, replay):
+        kind = partial(MirroredReplay, gpu=setup.device)
     return kind(
         replay.capacity,
         sampler=replay.sampler,
@@ -225,30 +234,40 @@ class OffPolicy(Learner):
             return {}
         so_far = progress(self.frames, self.setup.total_frames)
         self.replay.beta = self.settings.replay.beta + so_far * (1 - self.settings.replay.beta)
+        drawn = None
         with self._updating(so_far):
             for done in range(0, owed, self.minibatches_per_draw):
-                self._learn_from_draw(min(owed - done, self.minibatches_per_draw))
+                self._reprioritize(drawn)
+                drawn = self._learn_from_draw(min(owed - done, self.minibatches_per_draw))
         self.frames = clock.frames
-        return copied(self._logged_by_descents()) | self._metric_means.take()
+        metrics = copied(self._logged_by_descents()) | self._metric_means.take()
+        self._reprioritize(drawn)  # last, so that the host works out the metrics while a GPU is still busy
+        return metrics
 
-    def _learn_from_draw(self, count: int) -> None:
+    def _learn_from_draw(self, count: int) -> Tensor | None:
+        """Gives the `[count, size]` indices of the entries that are to get new priorities, if any are."""
         size = own = self.settings.minibatch_size
         if self.demonstrations:
             own = max(1, size - round(size * self.settings.dataset_fraction))
         sample = collected = self.replay.sample((count, own))
         if self.demonstrations and own < size:
-            sample = _mixed(collected, self.demonstrations.sample((count, size - own)))
+            samples = collected, self.demonstrations.sample((count, size - own))
+            if isinstance(self.replay, MirroredReplay):  # whose observations are on the GPU already
+                samples = samples[0].apply(self.to_device), samples[1].apply(self.to_device)
+            sample = _mixed(*samples)
         captured = self.update_graphs.capture(self._learn_from_minibatch)
         for update in captured.on_parts(self.transitions(sample), count, split_rows):
             self._updates_taken += 1
             self._metric_means.count(
                 *update(frozenset(n for n in self._due_intervals if self._updates_taken % n == 0))
             )
-        if self.prioritized:
-            # The one wait for the device. A run that has diverged is stopped by its loss, not here.
-            self.replay.update_priority(
-                collected["index"], self._newest_errors[-count:, :own].cpu().nan_to_num(0.0, 0.0)
-            )
+        return collected["index"] if self.prioritized else None
+
+    def _reprioritize(self, drawn: Tensor | None) -> None:
+        """The one wait for the device. A run that has diverged is stopped by its loss, not here."""
+        if drawn is not None:
+            count, size = drawn.shape
+            self.replay.update_priority(drawn, self._newest_errors[-count:, :size].cpu().nan_to_num(0.0, 0.0))
 
     def _learn_from_minibatch(self, minibatch: Transitions) -> Any:
         metrics = dict(self.learn(minibatch))
@@ -280,8 +299,7 @@ class OffPolicy(Learner):
 
     def to_device(self, tensor: Tensor) -> Tensor:
         """Without waiting for it."""
-        queued = self.setup.device.type == "cuda" and tensor.is_cpu
-        return (tensor.pin_memory() if queued else tensor).to(self.setup.device, non_blocking=queued)
+        return queued_to(self.setup.device, tensor)
 
     def _normalized(self, batch: Transitions) -> Transitions:
         normalizer = self.policy.normalizer
