@@ -25,6 +25,7 @@ ON_ANY_MACHINE = [
     "steady",
     "threads",
     "launches",
+    "transfers",
     "report",
     "sweeps",
 ]

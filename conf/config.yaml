@@ -16,7 +16,7 @@ total_frames: 100000  # the agent's steps in all envs; offline, updates
 device: auto  # the learner's: auto, or any torch device
 policy_device: null  # where the policy acts: a device, or a list with one per worker
 threads: null  # the learner's; null: one, or for wide networks the cores that the run has to itself
-compile: auto  # the update and acting: auto (long runs, except those on large images), off, default or reduce-overhead
+compile: auto  # the update and acting: auto (most long runs), off, default or reduce-overhead
 graphs: auto  # replay the update and acting as CUDA graphs: auto (on a GPU), on, off, or check (a rehearsal, anywhere)
 precision: float32  # or tf32 or bfloat16
 resume: null  # a run folder to resume

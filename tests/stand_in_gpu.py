@@ -52,6 +52,7 @@ class Stream:
 
     def synchronize(self):
         self.gpu.refuse_in_capture("a wait")
+        self.gpu.traffic["waits"] += 1
         self.gpu.host |= self.clock
 
     def launch(self, what, reads, writes):
@@ -122,6 +123,7 @@ class StandInGpu(TorchDispatchMode):
         self.memory, self.pinned = weakref.WeakKeyDictionary(), weakref.WeakSet()
         self.on_device, self.graphs = weakref.WeakSet(), weakref.WeakSet()
         self.host, self.replays = Counter(), Counter()
+        self.traffic = Counter()  # transfers either way, their bytes, and the host's waits for a stream
         self.stream = self.default_stream = Stream(self)
         self.generator, self.capturing = Generator(), None
         self.making_on_gpu = self.moving = False
@@ -152,6 +154,10 @@ class StandInGpu(TorchDispatchMode):
         new = [x for x in tensors(result) if not any(x.untyped_storage() is storage for storage in old)]
         if arrives:
             self.on_device.update(tensor.untyped_storage() for tensor in new)
+        if operation in (aten.copy_.default, aten._to_copy.default):
+            source = args[operation is aten.copy_.default]
+            if self.holds(source) != self.holds(result):
+                self.traffic.update(transfers=1, bytes=source.nbytes)
         if on_gpu or arrives:
             if self.capturing and (new or written):
                 call = tree_map_only(Tensor, torch.ops.aten.alias.default, (args, kwargs, tensors(result)))

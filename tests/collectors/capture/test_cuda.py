@@ -106,10 +106,11 @@ def test_compile_puts_torchs_compiler_inside_the_graph(compiled, graphs, said):
         ("auto", Workload(1_000_000), 1),
         ("auto", Workload(10_000), 0),
         ("auto", Workload(1_000_000, has_large_images=True), 0),
+        ("auto", Workload(1_000_000, has_epochs=True), 0),
         ("off", Workload(1_000_000), 0),
     ],
 )
-def test_auto_compiles_a_long_run_unless_it_is_on_large_images(compiled, mode, workload, count):
+def test_auto_compiles_a_long_run_unless_it_has_large_images_or_epochs(compiled, mode, workload, count):
     adding(Executor("the work", GPU, "auto", mode, workload))(6)
     assert len(compiled) == count
 

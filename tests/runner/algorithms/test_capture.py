@@ -217,6 +217,14 @@ def test_what_compile_asks_for_on_a_gpu_gives_the_eager_noise_and_weights(device
     assert str(compiled.update_graphs).startswith("compiled")
 
 
+@pytest.mark.parametrize(
+    ("name", "frames", "compiled"), [("sac", 10**7, True), ("sac", 10**5, False), ("ppo", 10**7, False)]
+)
+def test_on_a_gpu_auto_compiles_only_a_long_run_that_learns_from_replay(stand_in_gpu, name, frames, compiled):
+    algorithm = small(name, device="cuda:0", compile="auto", total_frames=frames)
+    assert str(algorithm.update_graphs).endswith("and then compiled") == compiled
+
+
 def test_target_kl_saves_the_later_epochs_where_python_may_branch():
     algorithm, steps = make("ppo", {"target_kl": 1e-9, "epochs": 5}, graphs="off"), []
     algorithm.descend.register_forward_hook(lambda *_: steps.append(1))
