@@ -42,11 +42,11 @@ class Library:
     def _load(self, source: str) -> ctypes.CDLL:
         key = repr((self._command, platform.machine(), platform.libc_ver(), source))
         file = self._folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
-        if not file.exists():
+        if not _is_whole(file):
             self._folder.mkdir(parents=True, exist_ok=True)
             with file.with_suffix(".lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)  # whoever comes second waits, and finds it made
-                if not file.exists():
+                if not _is_whole(file):
                     self._compile(source, file)
         return ctypes.CDLL(str(file))
 
@@ -58,7 +58,19 @@ class Library:
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr.strip()]
             raise CaptureError(f"{command[0]} exited with status {done.returncode}: {errors[0]}".strip(": "))
+        content = draft.read_bytes()
+        draft.write_bytes(content + hashlib.sha256(content).digest())  # The loader ignores what follows.
         draft.replace(file)
+
+
+def _is_whole(file: Path) -> bool:
+    """Whether a library ends with the digest of its content. Loading a damaged one would kill the process."""
+    try:
+        stored = file.read_bytes()
+    except FileNotFoundError:
+        return False
+    size = hashlib.sha256().digest_size
+    return hashlib.sha256(stored[:-size]).digest() == stored[-size:]
 
 
 def library() -> Library:

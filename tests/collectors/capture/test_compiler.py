@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from collectors.capture.executor import Executor
-from collectors.capture.native import backend, operations
+from collectors.capture.native import backend, library, operations
 from tests.compilers import compiler_that
 
 CPU = torch.device("cpu")
@@ -26,6 +26,30 @@ def test_a_compiler_that_does_not_work_is_one_warning(fault, tmp_path, monkeypat
     assert results == [2] * 9
     assert ["compiling failed" in warning for warning in warned] == [True]
     assert "compiled" not in said
+
+
+DAMAGE = {
+    "emptied": lambda content: b"",
+    "cut short": lambda content: content[: len(content) // 2],
+    "a block of zeros": lambda content: content[:4096] + bytes(4096) + content[8192:],
+}
+
+
+def test_a_damaged_library_in_the_cache_is_rebuilt_and_a_sound_one_is_not(tmp_path, monkeypatch):
+    def compile_in(name):
+        """Each cache has a new path, as a process never loads one path twice."""
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / name))
+        return tmp_path / name / "onecopy"
+
+    cache = compile_in("first")
+    library.library()
+    [sound] = cache.glob("*.so")
+    for name, damage in {**DAMAGE, "sound": lambda content: content}.items():
+        (cache := compile_in(name)).mkdir(parents=True)
+        (file := cache / sound.name).write_bytes(damage(sound.read_bytes()))
+        before = file.stat().st_ino
+        assert library.library().addresses["product"]
+        assert (file.read_bytes(), file.stat().st_ino == before) == (sound.read_bytes(), name == "sound")
 
 
 def test_a_wrong_kernel_costs_speed_and_not_a_result(monkeypatch):
