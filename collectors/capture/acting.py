@@ -9,8 +9,8 @@ import torch
 
 from collectors.batches.arrays import Arrays
 from collectors.batches.layout import Key
+from collectors.capture.consent import modules_of, opts_in, why_not_capturable
 from collectors.capture.executor import Executor
-from collectors.capture.python_state import modules_of, opts_in, why_not_capturable
 from collectors.policy.actor import PolicyActor, PolicySpec
 from collectors.policy.calling import Flat
 from collectors.policy.staging import StagedStep

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import torch
 
-from collectors.capture.replay import Backend, CaptureError, Replay, Trial
+from collectors.capture.replay import CALLS_PER_CHECK, Backend, CaptureError, Replay, Trial
 
 POOLED_STREAMS = 32  # torch has this many of each priority, and hands them out in turn
 _holders = weakref.WeakValueDictionary[torch.cuda.Stream, object]()
@@ -40,6 +40,7 @@ def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
 
 class CudaGraphs(Backend):
     done, pending, recheck = "captured as {} CUDA graph", "to be captured as CUDA graphs", 8
+    calls_per_check = CALLS_PER_CHECK
     is_exact = False  # some kernels add up in no fixed order
 
     def __init__(self, device: torch.device, priority: int) -> None:

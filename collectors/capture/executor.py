@@ -18,17 +18,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only  # which knows TensorDicts
 
+from collectors.capture.consent import Owners, classes_of, is_built_in, why_not_capturable
 from collectors.capture.cuda import CudaGraphs
 from collectors.capture.fixed_inputs import FixedInputs, copied, signature_of
 from collectors.capture.fused import Fused, FusedCudaGraphs
 from collectors.capture.graph import EAGER_CALLS, CompiledIfFrequent, Graph
 from collectors.capture.native.backend import Compiled
-from collectors.capture.python_state import (
-    Owners,
-    State,
-    why_not_capturable,
-    why_not_still_capturable,
-)
+from collectors.capture.python_state import State, why_not_still_capturable
 from collectors.capture.replay import Backend, CaptureError, Work
 from collectors.capture.unchanged import StateReader
 from collectors.capture.workload import Workload
@@ -41,6 +37,16 @@ MAX_GRAPHS = 64  # for one function; further shapes and phases run eagerly
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _running: ContextVar[Executor | None] = ContextVar("executor", default=None)
+_interruptions = 0  # how often a user's code has run between batches, in this process
+
+
+def users_code_has_run() -> None:
+    """Says that code such as a callback has run. It may have changed anything that a user's work reads.
+
+    Each graph that holds a user's code is then compared with a call in Python before it runs again.
+    """
+    global _interruptions
+    _interruptions += 1
 
 
 class Executor:
@@ -49,10 +55,12 @@ class Executor:
     `graphs` and `compile` are as in the config. `owners` gives the objects whose attributes the work could
     read or change, as a replay would not; unless `trusted`, their classes must opt in. `priority` is that of
     its CUDA stream. On a GPU there may also be a `compiler`, which takes over the most frequent graphs.
+    With `is_interrupted`, a user's code runs before every batch, without a call of `users_code_has_run`.
     """
 
     compiler: Backend | None = None
     calls = 0
+    doubts = 0  # the batches before which a user's code may have changed what the work does
     has_failed = False
     _why_split: str | None = None
     inputs_move = False  # set while another process may write to tensors that the work reads
@@ -69,6 +77,7 @@ class Executor:
         priority: int = 0,
         warn: Callable[[str], object] = warnings.warn,
         eager_because: str | None = None,
+        is_interrupted: bool = False,
     ) -> None:
         require_one_of("graphs", graphs, GRAPH_MODES)
         require_one_of("compile", compile, COMPILE_MODES)
@@ -77,7 +86,8 @@ class Executor:
         self.strict, self._warn = graphs in ("on", "check"), warn
         self._find_owners, self._trusted, self._state_of = owners, trusted, StateReader()
         self.functions: dict[Hashable, Captured] = {}
-        self._is_stale = True
+        self._is_stale, self._holds_users_code = True, False
+        self._is_interrupted, self._interruptions_seen = is_interrupted, _interruptions
         self.phase: Hashable = None
         self.under_way: Captured | None = None  # the function that is being captured, or tried
         self.eager_because: str | None = None
@@ -130,19 +140,31 @@ class Executor:
         if self._is_stale or self.state != before:  # a module or a hook may have been added
             self._owners, self._is_stale = self._find_owners(), False
             self.state = self.read_state()
+            self._holds_users_code = not all(map(is_built_in, classes_of(self._owners)))
             cause = why_not_capturable(self._owners, self._trusted)
             if cause := cause or why_not_still_capturable(self._first_state, self.state):
                 self.run_eagerly(cause)
                 self._warn(f"{self.name} goes on eagerly, as {cause}")
+        seen, self._interruptions_seen = self._interruptions_seen, _interruptions
+        if self._is_interrupted or (self._holds_users_code and seen != self._interruptions_seen):
+            self.doubts += 1
 
     def read_state(self) -> State:
         return self._state_of(self._owners)
 
+    def doubts_about_work(self) -> int:
+        """The `doubts` that concern the function under way."""
+        return self.doubts if self.under_way and self.under_way.is_checked else 0
+
     def is_too_large(self, calls: int) -> bool:
-        """Whether the function under way is to be captured in its pieces, and not whole."""
+        """Whether the function under way is to be captured in its pieces, and not whole.
+
+        Work that has to be checked between batches is split too, so that a check runs only one of its steps.
+        """
         function = self.under_way
         assert function is not None
-        function.is_split |= function.repeats_a_piece and calls > (self.compiler or self.backend).max_calls
+        is_large = calls > (self.compiler or self.backend).max_calls
+        function.is_split |= function.repeats_a_piece and (is_large or self.doubts > 0)
         return function.is_split
 
     def split(self, cause: str) -> None:
@@ -191,6 +213,8 @@ class Executor:
         count = sum(graph.replay is not None for graph in graphs)
         if self._why_split and not graphs:
             return f"eager ({self._why_split})"
+        if graphs and all(graph.is_too_rare for graph in graphs):
+            return "eager (a user's code runs between batches, and each has too few steps to check a graph)"
         if not count:
             then = f", and then {self.compiler.pending}" if self.compiler else ""
             return f"{self.backend.pending} after {EAGER_CALLS} eager calls{then}"
@@ -211,6 +235,7 @@ class Captured:
         self.cases: dict[Hashable, Graph] = {}
         self.pieces: set[Hashable] = set()  # those that it has called, in the call under way
         self.repeats_a_piece = self.is_split = False
+        self.is_checked = True  # against a call in Python, after a user's code has run
 
     def __call__(self, *inputs: Any, phase: Hashable = None) -> Any:
         if (fixed := self._fix(inputs)) is None:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from collectors.capture.cuda import CudaGraphs
 from collectors.capture.proof import tensors_of
-from collectors.capture.replay import Backend, Replay, Trial, Work
+from collectors.capture.replay import CALLS_PER_CHECK, Backend, Replay, Trial, Work
 from collectors.runtime.devices import matmul_precision
 
 TOLERANCE = 0.05  # fused kernels round otherwise, which TF32 and bfloat16 magnify
@@ -135,6 +135,7 @@ class Fused(Backend):
 
     done, pending, recheck = "compiled as {} graph", "compiling", 8
     tolerance, is_exact, max_calls = TOLERANCE, False, 0
+    calls_per_check = CALLS_PER_CHECK
 
     def capture(self, trial: Trial) -> Replay:
         again = fused(trial)

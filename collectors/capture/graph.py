@@ -15,6 +15,7 @@ PROOFS = 3  # rounding can tip a comparison, such as a ReLU's, but hardly so oft
 SHORT_LIFE, SHORT_LIVES = 256, 3  # work is given up once so many graphs in a row were outdated so soon
 MANY_CHANGES = 32  # of Python state, each of which costs a dry run
 LONGEST_UNCHECKED = 8192  # calls between dry runs, at which they cost under 1%
+USERS_CODE = "something that a user's code has set"
 WINDOW = 64  # a graph's calls between two looks at whether it is frequent enough to compile
 RAREST_COMPILED = 8  # it must make at least one in this many of its executor's calls
 
@@ -31,6 +32,8 @@ class Owner(Protocol):
 
     def read_state(self) -> State: ...
 
+    def doubts_about_work(self) -> int: ...
+
     def is_too_large(self, calls: int) -> bool: ...
 
     def split(self, cause: str) -> None: ...
@@ -45,6 +48,7 @@ class Graph:
 
     def __init__(self, owner: Owner) -> None:
         self.replay: Replay | None = None
+        self.is_too_rare = False  # to be worth a check, so its work runs as plain Python for now
         self._owner, self._state = owner, owner.state
         self._calls, self._next_check, self._changes = 0, 8, 0
         self._born, self._short_lives, self._failed_proofs = 0, 0, 0
@@ -52,6 +56,8 @@ class Graph:
         self._outputs: Any = None
         self._unproven: Replay | None = None
         self._is_to_be_replaced = False
+        self._doubts = owner.doubts_about_work()
+        self._calls_since_doubt, self._is_in_doubt = 0, False
 
     @property
     def is_compiled(self) -> bool:
@@ -60,14 +66,35 @@ class Graph:
 
     def step(self, work: Work) -> Any:
         """Does the work exactly once, by whichever means is due."""
+        if self._waits_for_check():
+            outputs = work()
+            self._owner.is_too_large(0)  # If the work repeats a piece, that piece gets a graph of its own.
+            return outputs
         self._calls += 1
         change = None if self._state is self._owner.state else self._change()
+        self._changes += bool(change)
+        if self._is_in_doubt:
+            change, self._is_in_doubt = change or USERS_CODE, False
         if change or self._calls == self._next_check or self._calls - self._born <= EAGER_CALLS:
             return self._dry_run(work, change)
         if self.replay is None or self._is_to_be_replaced:
             return self._capture(work)
         self.replay.run()
         return self.replay.outputs
+
+    def _waits_for_check(self) -> bool:
+        """Whether this call runs as plain Python, because the graph is in doubt and too seldom used to check.
+
+        The calls between the last two doubts are taken as a forecast of the calls until the next doubt.
+        """
+        least = self._owner.backend.calls_per_check
+        if (doubts := self._owner.doubts_about_work()) != self._doubts:
+            self.is_too_rare = self._calls_since_doubt < least and self._calls >= EAGER_CALLS
+            self._doubts, self._calls_since_doubt, self._is_in_doubt = doubts, 0, True
+        self._calls_since_doubt += 1
+        if self.is_too_rare and self._calls_since_doubt > least:
+            self.is_too_rare = False
+        return self.is_too_rare
 
     def _change(self) -> str | None:
         before, self._state = self._state, self._owner.state
@@ -95,7 +122,6 @@ class Graph:
             owner.split(f"it puts new tensors in {changed}; write them in place instead")
         elif changed:
             fault = fault or f"it changes {changed} in Python; write a tensor in place instead"
-        self._changes += bool(change)
         if self._changes > max(MANY_CHANGES, self._calls // 8):
             owner.split(f"{change} changes so often that checking a graph would cost more than it saves")
         if fault:

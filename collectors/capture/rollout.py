@@ -36,6 +36,8 @@ class CapturedRollout:
         self._queue: list[tuple[Key, int, Tensor]] = []
         self._cursor = torch.zeros(1, dtype=torch.int64, device=actor.device)  # the step under way
         self._captured_steps = actor.executor.capture(self._steps)
+        # A check would run a whole rollout in Python, so this graph follows only its owners' attributes.
+        self._captured_steps.is_checked = False
         self._captured_step = actor.executor.capture(self._step)
 
     def run(self, loop: RolloutLoop, batch: Mapping[Key, Tensor], version: Any) -> tuple[float, float]:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from collectors.capture import python_state as full
-from collectors.capture.python_state import Owners, State
+from collectors.capture.consent import GLOBAL_HOOKS, MODULE_HOOKS, Owners, classes_of
+from collectors.capture.python_state import State
 
 FULL_READS = 16  # after a change, so that state that changes all the time costs little more than those reads
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -44,7 +45,8 @@ class _Known:
         self.owners, self.state = owners, state
         self._getters: list[Callable[[], tuple[Any, ...]]] = []  # of each owner's attributes
         self._namespaces: list[dict[str, Any]] = []
-        self._containers: list[Collection[Any]] = [*full.GLOBAL_HOOKS]
+        self._containers: list[Collection[Any]] = [*GLOBAL_HOOKS]
+        self._containers += [vars(kind).values() for kind in classes_of(owners)]
         self._tensors: list[Tensor] = []
         self._describers: list[Callable[[], Any]] = []  # for what can change inside, as a user's helper can
         for owner in owners.values():
@@ -55,13 +57,11 @@ class _Known:
         namespace, attributes = getattr(owner, "__dict__", {}), full.attributes_of(owner)
         names, values = list(attributes), list(attributes.values())
         if isinstance(owner, nn.Module):
-            names += (*_MODULE_TABLES, *full.MODULE_HOOKS)
-            self._containers += [namespace[name] for name in full.MODULE_HOOKS]
+            names += (*_MODULE_TABLES, *MODULE_HOOKS)
+            self._containers += [namespace[name] for name in MODULE_HOOKS]
             for table in map(namespace.__getitem__, _MODULE_TABLES):
                 self._containers += [table, table.values()] if table else [table]
                 values += table.values()
-            if full.described_hooks(owner):
-                self._describers.append(partial(full.described_hooks, owner))
         self._namespaces.append(namespace)
         if names:  # with a single name, `itemgetter` would give no tuple
             self._getters.append(partial(itemgetter(*names, names[0]), namespace))

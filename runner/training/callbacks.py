@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from collectors.capture.executor import users_code_has_run
 from collectors.errors import InputTypeError
 from runner.algorithms.interface import Algorithm
 from runner.metrics.updates import require_no_axis
@@ -136,6 +137,8 @@ class Callbacks:
                 stale = "; the checkpoint has the last state that it did give" * (hook == "state_dict")
                 self.failure = CallbackError(f"the callback {name}.{hook} raised {error!r}{stale}")
                 self.failure.__cause__ = error
+        finally:
+            users_code_has_run()
 
 
 def _hooks_of(callback: object) -> list[str]:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from collectors.capture.consent import modules_of, why_not_capturable
 from collectors.capture.executor import Executor
 from collectors.capture.native.backend import Compiled
-from collectors.capture.python_state import modules_of, why_not_capturable
 from collectors.capture.replay import CaptureError
 from collectors.capture.workload import Workload
 from collectors.runtime.cores import usable_cores

@@ -16,7 +16,15 @@ from collectors.capture.native.loops import Kernel
 from collectors.capture.native.operations import kernels_for
 from collectors.capture.native.products import with_leaner_products
 from collectors.capture.recorder import Call
-from collectors.capture.replay import Backend, CaptureError, Replay, Trial, in_memory, run_calls
+from collectors.capture.replay import (
+    CALLS_PER_CHECK,
+    Backend,
+    CaptureError,
+    Replay,
+    Trial,
+    in_memory,
+    run_calls,
+)
 
 TRIAL_RUNS = 3  # on one thread, to compare with
 PATIENCE = 0.02  # seconds that further threads may lose before they are given a rest
@@ -25,6 +33,7 @@ REST = 30  # times the seconds that they have lost
 
 class Compiled(Backend):
     done, pending = "compiled as {} graph", "compiling"
+    calls_per_check = CALLS_PER_CHECK
     max_calls, recheck, is_exact = 1000, 8, False
 
     def problem(self) -> str | None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from collectors.capture.consent import is_users_function, modules_of
 from collectors.capture.executor import Executor
-from collectors.capture.python_state import modules_of
 from collectors.capture.workload import Workload
 from runner.algorithms.blocks.descent import Descent
 from runner.algorithms.blocks.sizes import count_in
@@ -19,6 +19,7 @@ from runner.networks.grids import has_images
 log = logging.getLogger(__name__)
 
 LARGE_IMAGE = 1024  # values
+BETWEEN_BATCHES = ("update", "observe_batch")  # the methods that run as Python before each batch's graphs
 
 
 def executor_for(algorithm: Any, updates: float | None) -> Executor:
@@ -34,9 +35,15 @@ def executor_for(algorithm: Any, updates: float | None) -> Executor:
     weights = sum(parameter.numel() for descent in descents for parameter in descent.trained)
     actions = 0 if algorithm.offline else setup.total_frames // (setup.num_envs or 1)  # compiled with it
     workload = Workload(int(updates), actions, weights * rows, has_large_images(setup), has_epochs)
-    owners = partial(_owners, algorithm)
     return Executor(
-        "the update", setup.device, setup.graphs, setup.compile, workload, owners, warn=log.warning
+        "the update",
+        setup.device,
+        setup.graphs,
+        setup.compile,
+        workload,
+        partial(_owners, algorithm),
+        warn=log.warning,
+        is_interrupted=any(is_users_function(getattr(type(algorithm), x, None)) for x in BETWEEN_BATCHES),
     )
 
 

@@ -10,8 +10,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from collectors.capture.consent import opts_in
 from collectors.capture.executor import piece
-from collectors.capture.python_state import opts_in
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.descent import Descent, Metrics
 from runner.algorithms.blocks.estimators import Trajectories

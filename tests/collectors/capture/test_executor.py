@@ -11,10 +11,10 @@ import torch
 from tensordict import TensorDict
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from collectors.capture.executor import MAX_GRAPHS, Executor, break_graph, piece
+from collectors.capture.executor import MAX_GRAPHS, Executor, break_graph, piece, users_code_has_run
 from collectors.capture.graph import EAGER_CALLS
 from collectors.capture.recorder import Recorder
-from collectors.capture.replay import CaptureError
+from collectors.capture.replay import CALLS_PER_CHECK, CaptureError
 
 CPU = torch.device("cpu")
 
@@ -418,3 +418,43 @@ def test_work_whose_owner_changes_at_every_call_is_not_checked_for_ever():
         work()
     assert stepper.total == 40
     assert str(graphs).startswith("eager (stepper.note changes so often")
+
+
+@pytest.mark.parametrize("calls_per_batch", [1, 3, CALLS_PER_CHECK, 40])
+def test_what_a_users_code_changes_between_batches_holds_from_the_next_call(graphs, calls_per_batch):
+    stepper, hidden, warned = Stepper(graphs.device), {"rate": 1.0}, lenient(graphs)
+    graphs._find_owners = lambda: {"stepper": stepper}
+    work = graphs.capture(lambda: stepper.total.add_(hidden["rate"]))
+    for hidden["rate"] in [0.0] * 5 + [1.0] * 5:
+        users_code_has_run()
+        for _ in range(calls_per_batch):
+            work()
+    assert (stepper.total.item(), warned) == (5 * calls_per_batch, [])
+
+
+@pytest.mark.parametrize(("owner", "steps_in_python"), [(Stepper(CPU), 1), (torch.nn.ReLU(), 0)])
+def test_only_work_with_a_users_code_runs_one_step_of_each_batch_in_python(owner, steps_in_python):
+    entered = []
+    _, work = owned(owner, lambda: entered.append(1) or torch.ones(()) + 1)
+    for calls in (70, 20):  # The second batch lies between two of the periodic checks.
+        users_code_has_run()
+        entered.clear()
+        for _ in range(calls):
+            work()
+    assert len(entered) == steps_in_python
+
+
+def test_a_graph_that_was_too_rare_to_check_is_checked_before_it_runs_again():
+    hidden, entered, stepper = {"rate": 1.0}, [], Stepper(CPU)
+    graphs = Executor("the work", CPU, "on", "default", owners=lambda: {"stepper": stepper})
+    work = graphs.capture(lambda: entered.append(1) or torch.ones(()) * hidden["rate"])
+    for _ in range(70):
+        work()
+    users_code_has_run()
+    work()
+    hidden["rate"] = 2.0
+    users_code_has_run()
+    assert (work().item(), str(graphs)[:20]) == (2, "eager (a user's code")
+    assert [work().item() for _ in range(20)] == [2] * 20
+    entered.clear()
+    assert (work().item(), entered) == (2, [])

@@ -68,10 +68,17 @@ def test_graphs_change_no_batch(device, mode, kind, autoreset, options):
 
 
 @CAPTURED
-def test_a_replay_calls_no_python_of_the_pendulum_and_starts_new_episodes(device, mode, monkeypatch):
-    calls, step = Counter(), TensorPendulum.step
-    monkeypatch.setattr(TensorPendulum, "step", lambda *args: calls.update("x") or step(*args))
-    env, policy = TensorPendulum(64, device, max_episode_steps=2), nn.Linear(3, 1).to(device)
+def test_a_replay_calls_no_python_of_the_pendulum_and_starts_new_episodes(device, mode):
+    calls = Counter()
+
+    class Counted(TensorPendulum):
+        capturable = True
+
+        def step(self, action):
+            calls.update("x")
+            return super().step(action)
+
+    env, policy = Counted(64, device, max_episode_steps=2), nn.Linear(3, 1).to(device)
     with Collector(env, policy, frames_per_batch=128, seed=0, cudagraph_policy=mode) as collector:
         cos, sin, speed = torch.cat([next(collector)["observation"][:, 0] for _ in range(7)]).T
     assert calls["x"] == (4 if device == "cpu" else 6) * 2  # three eager rollouts, the proof and any capture

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from collectors.capture import python_state as full
+from collectors.capture.consent import modules_of
 from collectors.capture.unchanged import FULL_READS, StateReader
 
 
@@ -49,7 +50,7 @@ CHANGES = {
 
 
 def settled(net):
-    read, owners = StateReader(), full.modules_of(net, "net")
+    read, owners = StateReader(), modules_of(net, "net")
     return read, owners, [read(owners) for _ in range(FULL_READS + 1)][-1]
 
 
@@ -64,6 +65,13 @@ def test_a_hook_on_all_modules_shows_in_the_next_read():
     read, owners, before = settled(Net())
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
         assert before != read(owners)
+
+
+@pytest.mark.parametrize(("name", "value"), [("forward", lambda net, x: x), ("scale", 2.0)])
+def test_a_change_to_a_class_shows_in_the_next_read(name, value, monkeypatch):
+    read, owners, before = settled(Net())
+    monkeypatch.setattr(nn.ReLU, name, value, raising=False)
+    assert before != read(owners) == full.python_state(owners)
 
 
 def test_training_and_an_unread_counter_cause_no_full_read(monkeypatch):

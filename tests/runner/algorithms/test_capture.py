@@ -242,13 +242,8 @@ def replaced_weight(algorithm):
     weight.data = weight.data * 0.5
 
 
-def doubled_by_hook(algorithm):
-    algorithm.policy.actor.register_forward_hook(lambda layer, inputs, output: 2 * output)
-
-
 CHANGES = {
     "gradient hook": frozen_by_hooks,
-    "forward hook": doubled_by_hook,
     "frozen layer": lambda algorithm: next(algorithm.policy.actor.parameters()).requires_grad_(False),
     "frozen policy": lambda algorithm: algorithm.policy.requires_grad_(False),
     "replaced weight": replaced_weight,
@@ -392,7 +387,7 @@ def test_check_catches_a_subclass_that_opts_in_wrongly(name, cls, cause):
 
 @pytest.mark.parametrize(("name", "cls", "cause"), slow_but(MISTAKES, MISTAKES[0]))
 def test_auto_warns_once_and_goes_on_eagerly_to_the_same_weights(mode, name, cls, cause, caplog):
-    pace = {"updates_per_frame": 0.375} if name == "sac" else {}  # the first batch is enough to capture
+    pace = {"updates_per_frame": 0.5} if name == "sac" else {}  # enough in each batch for a check to pay
     eager, fallen = twins(mode, name, pace, cls=cls)
     fallen.update_graphs.strict = False  # as under auto
     assert_same(mode, train(fallen), train(eager))
@@ -429,6 +424,45 @@ def test_a_class_that_has_not_opted_in_runs_eagerly_and_is_named(mode, name, key
     assert (
         str(algorithm.update_graphs) == f"eager ({culprit} does not say `capturable = True` in its own body)"
     )
+
+
+def test_one_message_names_every_class_that_has_not_opted_in():
+    settings = {"network": {"_target_": f"{__name__}.Encoder"}}
+    algorithm = make("ppo", settings, cls=type("Heir", (PPO,), {}), graphs="check")
+    assert str(algorithm.update_graphs) == (
+        "eager (Heir and Encoder do not say `capturable = True` in their own bodies)"
+    )
+
+
+@pytest.mark.parametrize("disguise", [lambda original: lambda patch: patch, functools.wraps])
+@pytest.mark.parametrize(
+    ("name", "cls", "method", "batches_before"),
+    [("ppo", PPO, "loss", 0), ("ppo", PPO.__base__, "objective", 5), ("sac", SlowTarget, "learn", 5)],
+)
+def test_a_method_that_is_patched_in_is_always_called(
+    name, cls, method, batches_before, disguise, monkeypatch
+):
+    original, calls = getattr(cls, method), []
+
+    @disguise(original)
+    def counting(*arguments):
+        calls.append(1)
+        return original(*arguments)
+
+    def count_calls(graphs):
+        build = functools.partial(make, name, graphs=graphs, cls=PPO if name == "ppo" else cls)
+        if batches_before:
+            train(algorithm := build(), count=batches_before)
+        with monkeypatch.context() as patch:
+            patch.setattr(cls, method, counting)
+            algorithm = algorithm if batches_before else build()
+            calls.clear()
+            train(algorithm, batches_before, 6)
+        return len(calls), str(algorithm.update_graphs)
+
+    (expected, _), (count, said) = count_calls("off"), count_calls("check")
+    assert count == expected > 0
+    assert re.match(rf"eager \(.*{cls.__name__}\.{method} was patched in", said)
 
 
 @pytest.mark.parametrize("kind", slow_but(["forward", "gradient"], "gradient"))

@@ -1,6 +1,7 @@
 """What a run compiles, and its threads."""
 
 import os
+from dataclasses import dataclass
 
 import gymnasium as gym
 import numpy as np
@@ -121,6 +122,61 @@ def test_an_actor_that_a_callback_freezes_does_not_move(all_runs_are_long, at, h
     )
     assert result.summary["graphs/update"].startswith("compiled")
     assert all(map(torch.equal, result.policy.module.parameters(), freeze.weights))
+
+
+@dataclass(slots=True)
+class Knobs:
+    coefficient: float = 0.0
+
+
+COEFFICIENT, KNOBS = 0.0, Knobs()
+SWITCHES = {
+    "a global": lambda patch: patch.setitem(globals(), "COEFFICIENT", 1.0),
+    "a class attribute": lambda patch: patch.setattr(Penalised, "coefficient", 1.0),
+    "a slots dataclass": lambda patch: patch.setattr(KNOBS, "coefficient", 1.0),
+}
+
+
+class Penalised(PPO):
+    capturable = True
+    coefficient = 0.0
+
+    def loss(self, batch, clip):
+        loss, metrics = super().loss(batch, clip)
+        coefficient = torch.full((), COEFFICIENT + self.coefficient + KNOBS.coefficient)
+        return loss + coefficient * loss, {**metrics, "loss/coefficient": coefficient}
+
+
+class SwitchesItself(Penalised):
+    capturable = True
+
+    def update(self, batch, clock):
+        KNOBS.coefficient = float(clock.frames > 320)
+        return super().update(batch, clock)
+
+
+def coefficients(kind, *overrides, **options):
+    target = f"algo._target_={__name__}.{kind.__name__}"
+    result = train(*TINY, "algo.minibatch_size=8", target, *overrides, **options)
+    assert "eager" not in result.summary["graphs/update"]
+    assert "WARNING" not in log_of(result)
+    return [row["loss/coefficient"] for row in result.metrics]
+
+
+@pytest.mark.parametrize("mode", ["graphs=check", pytest.param("compile=default", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("place", SWITCHES)
+def test_a_coefficient_that_a_callback_switches_on_applies_to_that_batch(place, mode, tmp_path, monkeypatch):
+    class Switch(Callback):
+        def on_batch(self, run, batch):
+            if run.frames > 320:
+                SWITCHES[place](monkeypatch)
+
+    assert coefficients(Penalised, mode, callbacks=[Switch()], folder=tmp_path) == [0] * 5 + [1] * 3
+
+
+def test_a_coefficient_that_a_subclass_switches_on_in_update_applies_to_that_batch(tmp_path, monkeypatch):
+    monkeypatch.setitem(globals(), "KNOBS", Knobs())
+    assert coefficients(SwitchesItself, "graphs=check", folder=tmp_path) == [0] * 5 + [1] * 3
 
 
 @pytest.mark.slow
