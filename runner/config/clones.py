@@ -20,7 +20,10 @@ def run_folder_of(source: Path) -> Path | None:
 
 
 def clones_settings(config: dict[str, Any], typed: Collection[str]) -> dict[str, Any]:
-    """Those under `algo` that differ and were not `typed`. A clone is a run of `bc` or `distill`."""
+    """The clone's settings under `algo` that differ from ours and were not `typed`.
+
+    A clone is a run of `bc` or `distill`.
+    """
     ours, theirs, source = config.get("algo"), {}, config.get("init_from")
     if isinstance(source, str) and (folder := run_folder_of(Path(source))):
         with contextlib.suppress(InputError, KeyError):  # The job raises and logs this error later.
@@ -29,5 +32,7 @@ def clones_settings(config: dict[str, Any], typed: Collection[str]) -> dict[str,
         return {}
     theirs["actor_hidden" if "actor_hidden" in ours else "hidden"] = theirs.pop("hidden", None)
     names = [name for name in OF_THE_POLICY.split() if name in ours.keys() & theirs.keys()]
+    if ours.get("norm") is not None:  # It is part of the algorithm, as batch norm is part of CrossQ.
+        names = [name for name in names if name != "norm"]
     free = [name for name in names if not any(is_among(key, [f"algo.{name}"]) for key in typed)]
     return {name: theirs[name] for name in free if theirs[name] != ours[name]}

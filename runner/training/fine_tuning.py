@@ -102,6 +102,8 @@ def _load(agent: Agent, state: dict[str, Any], differing: dict[str, Any]) -> Non
         of_arrays = ["env.grid"] * (dims > 1) + ["env.image_stacks"] * (dims == 4)
         settings = theirs(*SHAPE_KEYS, "algo.activation", *of_arrays)
         remedy = f"that run has {settings}" if settings else "use its kind of algorithm, networks and spaces"
+        if "algo.norm" in differing and (norm := agent.config.algo.arguments.get("norm")):
+            remedy += f"; to keep this run's normalisation, train that run again with algo.norm={norm}"
         raise InputError(f"{error}; {remedy}") from None
     if activation := theirs("algo.activation"):
         raise InputError(f"its weights were learned for another activation; use {activation}")

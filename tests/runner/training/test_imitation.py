@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import runner
 from runner import evaluate
 from runner.algorithms.blocks.descent import Descent
+from runner.config.saved import read_config
 from runner.datasets import write_dataset
 from runner.datasets.recorded import RecordedDataset
 from runner.networks.distributions import build_distribution
@@ -126,6 +127,20 @@ def test_a_clone_of_a_users_arrays_plays_from_images_and_sac_needs_only_its_fold
     run = train("algo=sac", *puzzle, *online, "init_from=clone", "dataset=data")
     assert run.summary["eval/return_mean"] == pytest.approx(clone.summary["eval/return_mean"])
     assert "As in the clone: algo.actor_hidden=[8], algo.activation=elu" in run.log
+
+
+@pytest.mark.parametrize("norm", ["null", "layer", "batch"])
+def test_crossq_from_a_clone_keeps_its_batch_norm_or_is_refused(norm, train, tmp_path):
+    env = gym.make("Pendulum-v1")
+    episode = {"observations": np.eye(3), "actions": [[0.5], [1.0]], "rewards": [1, 1], "terminated": True}
+    write_dataset(tmp_path / "data", env.observation_space, env.action_space, [episode])
+    short = *SMALL, "env=pendulum", "total_frames=4", "collector.frames_per_batch=4"
+    train("algo=bc", *short, "dataset=data", f"algo.norm={norm}", folder="clone")
+    run = train("algo=crossq", *short, "algo.critic_hidden=[4]", "algo.replay.capacity=8", "init_from=clone")
+    if norm == "batch":
+        assert (run.summary["frames"], read_config(run.folder)["algo"]["norm"]) == (4, "batch")
+    else:
+        assert "train that run again with algo.norm=batch" in run.err
 
 
 class Noise(gym.Env):
