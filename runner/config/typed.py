@@ -67,6 +67,8 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
     leaf = key.rpartition(".")[2]
     if elsewhere := [name for name in known if name.rpartition(".")[2] == leaf]:
         return f"unknown key {key}; did you mean {' or '.join(elsewhere)}?"
+    if key.startswith("algo.") and (own := [x[5:] for x in known if x.startswith("algo.") and "._" not in x]):
+        return f"unknown key {key}; the keys of this algorithm are {', '.join(sorted(own))}"
     return f"unknown key {key}; `python -m runner --help` lists the keys"
 
 

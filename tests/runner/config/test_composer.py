@@ -85,3 +85,11 @@ def test_text_that_looks_like_an_interpolation_survives_a_resume(command, resume
     run = command(*DIAL, "logger=none", where, f"name={quoted(text)}", "total_frames=20", folder=folder)
     assert resume(run, "total_frames=40").status == 0
     assert (run.summary["frames"], run.summary["name"], run.config["name"]) == (40, text, text)
+
+
+@pytest.mark.parametrize("plus", ["", "+"])
+@pytest.mark.parametrize(("algo", "own", "foreign"), [("dqn", "dueling", "clip"), ("ppo", "clip", "dueling")])
+def test_the_hint_for_an_unknown_key_lists_the_keys_of_the_chosen_algorithm(train, plus, algo, own, foreign):
+    _, _, listed = train(f"algo={algo}", f"{plus}algo.zzz=1").err.partition("the keys of this algorithm are ")
+    keys = listed.splitlines()[0].split(", ")
+    assert (own in keys, foreign in keys, "_target_" in keys) == (True, False, False)
