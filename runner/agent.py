@@ -11,7 +11,7 @@ from collectors.envs.action_masks import ActionMask
 from collectors.envs.global_state import STATE, without_state
 from collectors.errors import InputError, InputTypeError
 from collectors.runtime.devices import canonical, resolve_device
-from runner.algorithms.interface import Algorithm, Setup
+from runner.algorithms.interface import Algorithm, Setup, evaluated_policy
 from runner.config.saved import ORIGINAL_VALUES
 from runner.config.schema import Config
 from runner.config.typed import convert
@@ -68,7 +68,11 @@ def build_agent(config: Config, envs: RunEnvs, scratch_dir: Path | None = None) 
         num_envs=config.collector.total_envs * env.rows,
         batch_device=canonical(env.device) if env.device and config.collector.kind == "single" else None,
     )
-    return Agent(config, envs, setup, _build_algorithm(config, setup))
+    algorithm = _build_algorithm(config, setup)
+    for policy in (algorithm.policy, evaluated_policy(algorithm)):
+        if isinstance(policy, torch.nn.Module):
+            vars(policy)["acts_in_eval_mode"] = True  # A loaded or exported policy is in that mode too.
+    return Agent(config, envs, setup, algorithm)
 
 
 def learner_device(name: str) -> torch.device:

@@ -13,6 +13,7 @@ from collectors.batches.arrays import Array, Arrays, HostArrays
 from collectors.batches.frames import resident
 from collectors.batches.layout import Field, Key
 from collectors.policy.calling import Flat, check_outputs, is_trusted, padded, wrap
+from collectors.policy.modes import evaluation_mode
 from collectors.policy.staging import StagedStep, is_staged
 from collectors.runtime.devices import CPU, synchronize
 from collectors.runtime.seeding import PrivateRandom
@@ -82,7 +83,9 @@ class PolicyActor:
 
     @contextmanager
     def acting(self) -> Iterator[None]:
-        with torch.no_grad(), set_interaction_type(self.policy_spec.exploration), self._random:
+        """A policy acts in the mode that it is in, unless it says `acts_in_eval_mode = True`."""
+        mode = evaluation_mode(self.policy.modules() if getattr(self.policy, "acts_in_eval_mode", 0) else ())
+        with torch.no_grad(), set_interaction_type(self.policy_spec.exploration), self._random, mode:
             yield
 
     @contextmanager

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from collectors.envs.action_masks import mask_in
 from collectors.errors import InputError, InputTypeError
+from collectors.policy.modes import evaluation_mode
+from runner.networks.frozen import frozen_layers
 from runner.networks.grids import LARGE_SIDE, SMALLEST_GRID, Grid, holds, is_image, layout, one_hot_codes
 from runner.networks.nested import Entries, Observation, only, only_space, subspaces
 
@@ -135,9 +137,9 @@ class Concatenate(nn.Module):
 
 
 class Custom(nn.Module):
-    """A user's encoder. With no gradient it runs in evaluation mode, so acting never alters it.
+    """A user's encoder. It runs in evaluation mode where no gradient is taken, so a target never alters it.
 
-    Each layer's own mode is put back afterwards, as a frozen one must stay in evaluation mode.
+    Its frozen parts always run in evaluation mode, so they stay as they were loaded.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -149,16 +151,9 @@ class Custom(nn.Module):
         self.module = module
 
     def forward(self, observation: Observation) -> Tensor:
-        if torch.is_grad_enabled():
+        resting = frozen_layers(self.module) if torch.is_grad_enabled() else self.module.modules()
+        with evaluation_mode(resting):
             return self.module(observation)
-        learning = [layer for layer in self.module.modules() if layer.training]
-        try:
-            for layer in learning:
-                layer.training = False
-            return self.module(observation)
-        finally:
-            for layer in learning:
-                layer.training = True
 
 
 class Selected(nn.Module):

@@ -83,6 +83,7 @@ class Callbacks:
         self.failure: CallbackError | None = None
         self._hooks: dict[str, dict[str, Callable[..., Any]]] = {hook: {} for hook in HOOKS}
         self._states: dict[str, Any] = {}
+        self._has_run = False
         seen: Counter[str] = Counter()
         for callback in callbacks:
             title = type(callback).__name__
@@ -96,6 +97,11 @@ class Callbacks:
             if self.failure is None:
                 with self._guard(name, hook):
                     method(*args)
+
+    def have_run(self) -> bool:
+        """Whether any hook has been called since this was last asked."""
+        has_run, self._has_run = self._has_run, False
+        return has_run
 
     def amend(self, run: Run, row: dict[str, Any]) -> None:
         for name, method in self._hooks["on_log"].items():
@@ -138,6 +144,7 @@ class Callbacks:
                 self.failure = CallbackError(f"the callback {name}.{hook} raised {error!r}{stale}")
                 self.failure.__cause__ = error
         finally:
+            self._has_run = True
             users_code_has_run()
 
 

@@ -3,9 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 
+from torch import nn
+
 from runner.agent import Agent
+from runner.algorithms.blocks.target import Target
 from runner.metrics.stopwatch import Stopwatch
 from runner.metrics.updates import UpdateMetrics
+from runner.networks.frozen import FrozenModes
 from runner.training.callbacks import Callbacks, Run
 from runner.training.request import Request
 from runner.training.resuming import State
@@ -43,6 +47,9 @@ class LiveRun:
             rank=self.learners.rank,
             world_size=self.learners.count,
         )
+        # A target takes no gradient either, but its mode is for its algorithm to choose.
+        self._frozen_modes = FrozenModes(spared=(Target,))
+        self._frozen_modes.follow(_modules_in(vars(agent.algorithm)))
 
     @property
     def complete(self) -> bool:
@@ -55,6 +62,8 @@ class LiveRun:
 
     def call(self, hook: str, *args: object) -> None:
         self.callbacks.call(hook, self.for_callbacks, *args)
+        if hook == "on_batch" and self.callbacks.have_run():  # One may have frozen or thawed a layer.
+            self._frozen_modes.follow(_modules_in(vars(self.agent.algorithm)))
 
     def catch_up(self) -> None:
         """Waits for the updates that the device still has to do."""
@@ -84,3 +93,10 @@ class LiveRun:
             answers, values = zip(*self.learners.gather((answered, statistics.values)), strict=True)
             statistics.pool(values)
         return all(answers)
+
+
+def _modules_in(value: object) -> list[nn.Module]:
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return [module for item in items for module in _modules_in(item)]
+    return [value] if isinstance(value, nn.Module) else []

@@ -94,3 +94,17 @@ def test_a_layer_that_its_user_froze_stays_frozen():
         with torch.set_grad_enabled(learning):
             encoder(torch.rand(4, 2))
     assert [layer.num_batches_tracked for layer in layers] == [0, 2]
+
+
+def test_an_encoder_that_takes_no_gradient_keeps_its_statistics_and_drops_nothing():
+    frozen = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2, affine=False), nn.Dropout()).requires_grad_(
+        False
+    )
+    learning = nn.BatchNorm1d(2)
+    encoder, _ = build_encoder(Box(0, 1, (2,)), lambda space: nn.Sequential(frozen, learning))
+    observation = torch.rand(4, 2)
+    assert_close(encoder(observation), encoder(observation))
+    assert (frozen[1].num_batches_tracked, learning.num_batches_tracked) == (0, 2)
+    frozen.requires_grad_(True)
+    encoder(observation)
+    assert frozen[1].num_batches_tracked == 1
