@@ -1,13 +1,14 @@
 """The life of one graph: a warm-up, two dry runs, the capture with its proof, and then replays."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 
 from collectors.capture.proof import Snapshot
 from collectors.capture.python_state import HELD_TENSORS, State, first_change
-from collectors.capture.recorder import Recorder, Recording
+from collectors.capture.recorder import Outline, Recorder, Recording
 from collectors.capture.replay import Backend, Replay, Trial, Work
 
 EAGER_CALLS = 3
@@ -53,6 +54,7 @@ class Graph:
         self._calls, self._next_check, self._changes = 0, 8, 0
         self._born, self._short_lives, self._failed_proofs = 0, 0, 0
         self._recording: Recording | None = None
+        self._outline: list[Any] | None = None  # of the last dry run, if that followed a user's code
         self._outputs: Any = None
         self._unproven: Replay | None = None
         self._is_to_be_replaced = False
@@ -74,6 +76,8 @@ class Graph:
         change = None if self._state is self._owner.state else self._change()
         self._changes += bool(change)
         if self._is_in_doubt:
+            if self.replay and self._outline and not change and self._calls != self._next_check:
+                return self._compare_outline(work)
             change, self._is_in_doubt = change or USERS_CODE, False
         if change or self._calls == self._next_check or self._calls - self._born <= EAGER_CALLS:
             return self._dry_run(work, change)
@@ -96,6 +100,15 @@ class Graph:
             self.is_too_rare = False
         return self.is_too_rare
 
+    def _compare_outline(self, work: Work) -> Any:
+        """Does the work in Python. If it differs from the graph's, the doubt stays, and a dry run follows."""
+        outputs = (outline := Outline()).run(work)
+        if outline.steps == self._outline:
+            self._is_in_doubt = False
+        else:
+            self._outline = None
+        return outputs
+
     def _change(self) -> str | None:
         before, self._state = self._state, self._owner.state
         if self._recording and self._recording.has_dead_input:
@@ -108,7 +121,9 @@ class Graph:
         if self._calls == self._next_check:
             self._next_check += min(self._calls * (owner.backend.recheck - 1), LONGEST_UNCHECKED)
         before = owner.read_state()
-        outputs = recorder.run(work)
+        outline = Outline() if self._doubts else None
+        outputs = recorder.run(partial(outline.run, work) if outline else work)
+        self._outline = outline.steps if outline else None
         if owner.is_too_large(len(recorder.recording.calls)) or self._calls == 1:  # the first may set up
             return outputs
         fault, difference = recorder.fault, None

@@ -6,7 +6,7 @@ import functools
 import sys
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -221,6 +221,50 @@ class Recorder(TorchDispatchMode):
             return False
         is_random = torch.Tag.nondeterministic_seeded in operation.tags
         return is_random or any(x.device.type == kind for x in given) or any(x.dim() for x in results)
+
+
+class Outline(TorchDispatchMode):
+    """Notes only enough of a call to tell whether it repeats another, in half the time of a `Recorder`.
+
+    Attributes:
+        steps: Each operation with its arguments. A tensor is known by its address, or the step that made it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Any] = []
+        self._makers: dict[int, tuple[int, int]] = {}  # by a result's address, its step and its position
+
+    def run(self, work: Callable[[], Any]) -> Any:
+        with _not_compiled(), self:
+            outputs = work()
+        self.steps.append(self._known_by(tree_leaves(outputs)))
+        return outputs
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, step = operation(*args, **kwargs or {}), len(self.steps)
+        if operation is aten.lift_fresh.default:  # It was made from Python values, which no operation shows.
+            self.steps.append(result.tolist())
+        elif operation.namespace != "profiler":
+            self.steps.append((operation, self._known_by(args), kwargs and self._known_by(kwargs.items())))
+        for position, tensor in enumerate(result if type(result) in (list, tuple) else (result,)):
+            if isinstance(tensor, Tensor) and tensor.layout is torch.strided:
+                self._makers[tensor.data_ptr()] = step, position
+        return result
+
+    def _known_by(self, values: Iterable[Any]) -> list[Any]:
+        known: list[Any] = []
+        for value in values:
+            if isinstance(value, Tensor):
+                address = value.data_ptr() if value.layout is torch.strided else id(value)
+                known.append((self._makers.get(address, address), value.shape))
+            else:
+                known.append(self._known_by(value) if type(value) in (list, tuple) else value)
+        return known
 
 
 def _not_compiled() -> AbstractContextManager[Any]:

@@ -12,7 +12,7 @@ from collectors.errors import OnecopyError
 
 Work = Callable[[], Any]
 
-CALLS_PER_CHECK = 8  # a check takes about as long as so many calls of a graph save
+CALLS_PER_CHECK = 8  # with fewer calls between its checks, a graph gains little or nothing
 
 
 class CaptureError(OnecopyError, RuntimeError):

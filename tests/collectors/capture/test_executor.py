@@ -458,3 +458,28 @@ def test_a_graph_that_was_too_rare_to_check_is_checked_before_it_runs_again():
     assert [work().item() for _ in range(20)] == [2] * 20
     entered.clear()
     assert (work().item(), entered) == (2, [])
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient * SCALE["now"])
+
+
+WEIGHT, ONE, TWO = torch.ones((), requires_grad=True), torch.ones(()), torch.full((), 2.0)
+HIDING_PLACES = {
+    "a new scalar tensor": lambda: ONE * torch.tensor(SCALE["now"]),
+    "a keyword": lambda: torch.add(ONE - 1, ONE, alpha=SCALE["now"]),
+    "the choice of an input": lambda: (ONE if SCALE["now"] == 1 else TWO) + 0,
+    "the choice of a result": lambda: (ONE + 0, TWO + 0)[SCALE["now"] == 2],
+    "a backward pass": lambda: torch.autograd.grad(Reversed.apply(WEIGHT), WEIGHT)[0],
+}
+
+
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_a_check_sees_a_change_wherever_the_work_uses_it(place, monkeypatch):
+    graphs, work = owned(Stepper(CPU), HIDING_PLACES[place])
+    for scale in (1.0, 1.0, 1.0, 1.0, 2.0):
+        monkeypatch.setitem(SCALE, "now", scale)
+        users_code_has_run()
+        assert [work().item() for _ in range(10)] == [scale] * 10
+    assert replayed(graphs) == 1
