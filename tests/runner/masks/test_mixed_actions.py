@@ -166,3 +166,13 @@ def test_ppo_learns_every_part_of_a_mixed_action(train):
     policy = runner.load_policy(run.folder)
     for sign, side, count in [(-1, 0, 3), (1, 1, 1)]:
         assert policy([sign]) == (side, pytest.approx([sign / 2], abs=0.15), [count])
+
+
+@pytest.mark.slow
+def test_ppo_from_a_clone_stays_compiled_through_its_warm_up_and_after_it(train):
+    train(*MIXED, "record=shown", folder="expert")
+    task = "env=gym", METHOD, f"env.id={ENVS}MixedDoors-v0", "eval.episodes=0"
+    train("algo=bc", *task, "algo.hidden=[8]", "dataset=shown", "total_frames=100", folder="clone")
+    sizes = "collector.frames_per_batch=16", "total_frames=256", "algo.critic_warmup_frames=32"
+    run = train(*MIXED, *sizes, "init_from=clone", "compile=default", "graphs=on")
+    assert [run.summary[f"graphs/{work}"][:11] for work in ("update", "acting")] == ["compiled as"] * 2
