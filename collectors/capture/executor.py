@@ -37,16 +37,22 @@ MAX_GRAPHS = 64  # for one function; further shapes and phases run eagerly
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _running: ContextVar[Executor | None] = ContextVar("executor", default=None)
-_interruptions = 0  # how often a user's code has run between batches, in this process
+_interrupters = 0  # the open `interrupted` blocks; not a context variable, as acting may have a thread
 
 
-def users_code_has_run() -> None:
-    """Says that code such as a callback has run. It may have changed anything that a user's work reads.
+@contextmanager
+def interrupted() -> Iterator[None]:
+    """Within this, a user's code such as a callback may run between any two batches of this process.
 
-    Each graph that holds a user's code is then compared with a call in Python before it runs again.
+    It may change anything that a user's work reads, so each batch compares such work with its graph. Batches
+    that follow no callback do too: some callbacks go by the clock, and a seed must give the same rounding.
     """
-    global _interruptions
-    _interruptions += 1
+    global _interrupters
+    _interrupters += 1
+    try:
+        yield
+    finally:
+        _interrupters -= 1
 
 
 class Executor:
@@ -55,7 +61,7 @@ class Executor:
     `graphs` and `compile` are as in the config. `owners` gives the objects whose attributes the work could
     read or change, as a replay would not; unless `trusted`, their classes must opt in. `priority` is that of
     its CUDA stream. On a GPU there may also be a `compiler`, which takes over the most frequent graphs.
-    With `is_interrupted`, a user's code runs before every batch, without a call of `users_code_has_run`.
+    With `is_interrupted`, its owner runs a user's code before every batch, as within `interrupted`.
     """
 
     compiler: Backend | None = None
@@ -87,7 +93,7 @@ class Executor:
         self._find_owners, self._trusted, self._state_of = owners, trusted, StateReader()
         self.functions: dict[Hashable, Captured] = {}
         self._is_stale, self._holds_users_code = True, False
-        self._is_interrupted, self._interruptions_seen = is_interrupted, _interruptions
+        self._is_interrupted = is_interrupted
         self.phase: Hashable = None
         self.under_way: Captured | None = None  # the function that is being captured, or tried
         self.eager_because: str | None = None
@@ -145,8 +151,7 @@ class Executor:
             if cause := cause or why_not_still_capturable(self._first_state, self.state):
                 self.run_eagerly(cause)
                 self._warn(f"{self.name} goes on eagerly, as {cause}")
-        seen, self._interruptions_seen = self._interruptions_seen, _interruptions
-        if self._is_interrupted or (self._holds_users_code and seen != self._interruptions_seen):
+        if self._is_interrupted or (self._holds_users_code and _interrupters):
             self.doubts += 1
 
     def read_state(self) -> State:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from collectors.capture.executor import interrupted
 from collectors.errors import InputError
 from runner.agent import Agent, build_agent, check_learner
 from runner.config.schema import Config
@@ -56,6 +57,8 @@ def build_trainer(config: Config, request: Request, resources: ExitStack) -> Tra
         raise InputError("eval.target_return needs evaluations; set eval.episodes to 1 or more")
     random_state.seed_all(config.seed)
     callbacks = Callbacks([*(callback.partial()() for callback in config.callbacks), *request.callbacks])
+    if callbacks:
+        resources.enter_context(interrupted())
     objects = Objects.of(request, start)
 
     # The task and the algorithm

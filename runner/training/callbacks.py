@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from collectors.capture.executor import users_code_has_run
 from collectors.errors import InputTypeError
 from runner.algorithms.interface import Algorithm
 from runner.metrics.updates import require_no_axis
@@ -83,7 +82,6 @@ class Callbacks:
         self.failure: CallbackError | None = None
         self._hooks: dict[str, dict[str, Callable[..., Any]]] = {hook: {} for hook in HOOKS}
         self._states: dict[str, Any] = {}
-        self._has_run = False
         seen: Counter[str] = Counter()
         for callback in callbacks:
             title = type(callback).__name__
@@ -92,16 +90,14 @@ class Callbacks:
             for hook in _hooks_of(callback):
                 self._hooks[hook][name] = getattr(callback, hook)
 
+    def __bool__(self) -> bool:
+        return any(self._hooks.values())
+
     def call(self, hook: str, *args: Any) -> None:
         for name, method in self._hooks[hook].items():
             if self.failure is None:
                 with self._guard(name, hook):
                     method(*args)
-
-    def have_run(self) -> bool:
-        """Whether any hook has been called since this was last asked."""
-        has_run, self._has_run = self._has_run, False
-        return has_run
 
     def amend(self, run: Run, row: dict[str, Any]) -> None:
         for name, method in self._hooks["on_log"].items():
@@ -143,9 +139,6 @@ class Callbacks:
                 stale = "; the checkpoint has the last state that it did give" * (hook == "state_dict")
                 self.failure = CallbackError(f"the callback {name}.{hook} raised {error!r}{stale}")
                 self.failure.__cause__ = error
-        finally:
-            self._has_run = True
-            users_code_has_run()
 
 
 def _hooks_of(callback: object) -> list[str]:

@@ -62,7 +62,7 @@ class LiveRun:
 
     def call(self, hook: str, *args: object) -> None:
         self.callbacks.call(hook, self.for_callbacks, *args)
-        if hook == "on_batch" and self.callbacks.have_run():  # One may have frozen or thawed a layer.
+        if hook == "on_batch" and self.callbacks:  # One may have frozen or thawed a layer.
             self._frozen_modes.follow(_modules_in(vars(self.agent.algorithm)))
 
     def catch_up(self) -> None:

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from collectors.capture.executor import MAX_GRAPHS, Executor, break_graph, piece, users_code_has_run
+from collectors.capture.executor import MAX_GRAPHS, Executor, break_graph, interrupted, piece
 from collectors.capture.graph import EAGER_CALLS
 from collectors.capture.recorder import Recorder
 from collectors.capture.replay import CALLS_PER_CHECK, CaptureError
@@ -420,27 +420,29 @@ def test_work_whose_owner_changes_at_every_call_is_not_checked_for_ever():
     assert str(graphs).startswith("eager (stepper.note changes so often")
 
 
+def one_batch(graphs, work, calls):
+    """The results of a batch that follows a user's code."""
+    with interrupted(), graphs.running():
+        return [work().item() for _ in range(calls)]
+
+
 @pytest.mark.parametrize("calls_per_batch", [1, 3, CALLS_PER_CHECK, 40])
 def test_what_a_users_code_changes_between_batches_holds_from_the_next_call(graphs, calls_per_batch):
     stepper, hidden, warned = Stepper(graphs.device), {"rate": 1.0}, lenient(graphs)
     graphs._find_owners = lambda: {"stepper": stepper}
     work = graphs.capture(lambda: stepper.total.add_(hidden["rate"]))
     for hidden["rate"] in [0.0] * 5 + [1.0] * 5:
-        users_code_has_run()
-        for _ in range(calls_per_batch):
-            work()
+        one_batch(graphs, work, calls_per_batch)
     assert (stepper.total.item(), warned) == (5 * calls_per_batch, [])
 
 
 @pytest.mark.parametrize(("owner", "steps_in_python"), [(Stepper(CPU), 1), (torch.nn.ReLU(), 0)])
 def test_only_work_with_a_users_code_runs_one_step_of_each_batch_in_python(owner, steps_in_python):
     entered = []
-    _, work = owned(owner, lambda: entered.append(1) or torch.ones(()) + 1)
+    graphs, work = owned(owner, lambda: entered.append(1) or torch.ones(()) + 1)
     for calls in (70, 20):  # The second batch lies between two of the periodic checks.
-        users_code_has_run()
         entered.clear()
-        for _ in range(calls):
-            work()
+        one_batch(graphs, work, calls)
     assert len(entered) == steps_in_python
 
 
@@ -448,16 +450,13 @@ def test_a_graph_that_was_too_rare_to_check_is_checked_before_it_runs_again():
     hidden, entered, stepper = {"rate": 1.0}, [], Stepper(CPU)
     graphs = Executor("the work", CPU, "on", "default", owners=lambda: {"stepper": stepper})
     work = graphs.capture(lambda: entered.append(1) or torch.ones(()) * hidden["rate"])
-    for _ in range(70):
-        work()
-    users_code_has_run()
-    work()
+    for calls in (70, 1):
+        one_batch(graphs, work, calls)
     hidden["rate"] = 2.0
-    users_code_has_run()
-    assert (work().item(), str(graphs)[:20]) == (2, "eager (a user's code")
-    assert [work().item() for _ in range(20)] == [2] * 20
+    assert (one_batch(graphs, work, 1), str(graphs)[:20]) == ([2], "eager (a user's code")
+    assert one_batch(graphs, work, 20) == [2] * 20
     entered.clear()
-    assert (work().item(), entered) == (2, [])
+    assert (one_batch(graphs, work, 20), entered) == ([2] * 20, [1])
 
 
 class Reversed(torch.autograd.Function):
@@ -480,6 +479,5 @@ def test_a_check_sees_a_change_wherever_the_work_uses_it(place, monkeypatch):
     graphs, work = owned(Stepper(CPU), HIDING_PLACES[place])
     for scale in (1.0, 1.0, 1.0, 1.0, 2.0):
         monkeypatch.setitem(SCALE, "now", scale)
-        users_code_has_run()
-        assert [work().item() for _ in range(10)] == [scale] * 10
+        assert one_batch(graphs, work, 10) == [scale] * 10
     assert replayed(graphs) == 1
