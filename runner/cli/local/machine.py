@@ -19,6 +19,7 @@ from runner.config.schema import check_config
 
 PARALLEL_BACKENDS = ("async", "ale", "envpool")  # which step each env on a process or thread of its own
 ANY_GPU = -1
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 PROBE_SECONDS = 120  # which include the fork server's import of torch
 
 
@@ -44,6 +45,8 @@ class Demand:
             cores = usable_cores()  # it starts a cluster of its own
         acting = config.policy_device if isinstance(config.policy_device, tuple) else [config.policy_device]
         devices = " ".join(map(str, [config.device, *acting, config.env.kwargs.get("device")]))
+        if collector.reserves_gpus:  # Ray gives out the GPUs itself, so the job must see them all.
+            return cls(cores, 1 + workers, 0)
         if indices := re.findall(r"cuda:(\d+)", devices):
             return cls(cores, 1 + workers, int(indices[0]))
         return cls(cores, 1 + workers, ANY_GPU if "cuda" in devices or config.device == "auto" else None)

@@ -50,7 +50,7 @@ def service(gpus: Sequence[machine.Gpu]) -> Iterator[dict[str, str]]:
         raise Unavailable("another daemon is in use, and a machine can have only one")
     folder = tempfile.mkdtemp(prefix="onecopy-mps-", dir=folder_for_sockets(tempfile.gettempdir(), 50))
     variables = {PIPES: folder, LOGS: folder}
-    environment = os.environ | variables | {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}
+    environment = os.environ | variables | {machine.VISIBLE_GPUS: ",".join(gpu.uuid for gpu in gpus)}
     # In a session of its own, so that a Ctrl-C leaves the daemon to the jobs that are saving.
     keeper = subprocess.Popen(
         ["sh", "-c", _KEEPER],

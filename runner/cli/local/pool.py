@@ -24,7 +24,7 @@ from collectors.workers.launch import launch, start_worker_server
 from runner.cli import job_process
 from runner.cli.job import lost_job
 from runner.cli.local import machine, mps
-from runner.cli.local.machine import ANY_GPU, Demand
+from runner.cli.local.machine import ANY_GPU, VISIBLE_GPUS, Demand
 from runner.cli.local.scheduler import JOBS_THAT_TAKE_TURNS, Ending, Scheduler, Slot
 from runner.cli.local.status import Row, Status, kind_of_warning
 from runner.cli.sweep_folder import SweepJob
@@ -175,8 +175,8 @@ class Pool:
                 excess[0], f"it goes on later, as the other jobs leave too little of the {excess[1]}"
             )
         else:
-            while not self._stopping.is_set() and (slot_ := scheduler.start_next(free, time.monotonic())):
-                self._start(self._tasks[slot_])
+            while not self._stopping.is_set() and (chosen := scheduler.start_next(free, time.monotonic())):
+                self._start(self._tasks[chosen])
         self._status.redraw()
         attempts = self._attempts.values()
         pipes = [x.connection for x in attempts if not x.connection.closed]
@@ -212,7 +212,11 @@ class Pool:
         gpus = self._scheduler.gpus
         visible = [gpus[slot.gpu]] if slot.demand.gpu == ANY_GPU else gpus
         variables = mps.without_service() if slot.avoids_mps else self._mps_variables
-        return os.environ | variables | {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in visible)}
+        # Some simulators read this variable as indices, so it is left alone where it can be. MPS renumbers
+        # the GPUs that the user has chosen, and only their ids then keep their meaning.
+        if len(visible) < len(gpus) or (self._scheduler.mps_clients and VISIBLE_GPUS in os.environ):
+            variables = variables | {VISIBLE_GPUS: ",".join(gpu.uuid for gpu in visible)}
+        return os.environ | variables
 
     def _withdraw(self, slot: Slot, reason: str) -> None:
         attempt, slot.leaving = self._attempts[slot], True

@@ -52,7 +52,8 @@ def stand_in(tmp_path, monkeypatch):
     (folder / "log").touch()
     monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
     monkeypatch.setenv("STAND_IN", str(folder))
-    monkeypatch.delenv(mps.PIPES, raising=False)
+    for name in (mps.PIPES, "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(mps, "_daemon_is_running", lambda: False)  # another test's stand-in may be
     make_up_gpus(monkeypatch.setattr)
     return folder
@@ -88,7 +89,7 @@ def test_a_daemon_that_was_there_is_used_and_left(train, stand_in):
     (stand_in / "default/pid").write_text("someone else's")
     sweep = train(*SWEEP)
     assert (sweep.status, "through MPS" in sweep.out, commands(stand_in)) == (0, True, [])
-    assert mps.PIPES not in starts(sweep.job(0))[0]
+    assert not {mps.PIPES, "CUDA_VISIBLE_DEVICES"} & starts(sweep.job(0))[0].keys()
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ def fill(scheduler, free=PLENTY, now=0):
         ("device=cpu collector=multiasync collector.num_workers=4 threads=2", Demand(6, 5, None)),
         ("device=cpu collector=multisync collector.overlap=true policy_device=cuda", Demand(3, 3, ANY_GPU)),
         ("device=cpu env.backend=async collector.num_envs=8", Demand(8, 1, None)),
+        ("collector=ray collector.address=auto +collector.resources.GPU=1", Demand(1, 1, 0)),
         ("seed=-1", Demand()),
     ],
 )
