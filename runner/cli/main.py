@@ -1,7 +1,6 @@
-"""`python -m runner`: from the arguments to one job, a sweep of them, or Hydra's own help."""
+"""`python -m runner`: reads the arguments, and runs one job, runs a sweep or prints Hydra's help."""
 
 import argparse
-import io
 import os
 import signal
 import sys
@@ -19,8 +18,8 @@ from runner.storage.redaction import without_passwords
 
 
 def main(argv: list[str]) -> int:
-    """Returns the exit status."""
-    sys.argv[:] = map(without_passwords, sys.argv)  # W&B sends a run's command line
+    """Runs the command and returns its exit status."""
+    sys.argv[:] = map(without_passwords, sys.argv)  # W&B uploads the command line of a run.
     parser = get_args_parser()
     parser.prog = "python -m runner"
     args = parser.parse_intermixed_args(argv)
@@ -28,24 +27,13 @@ def main(argv: list[str]) -> int:
         parser.error("use --config-dir for your own config files, and resume=RUN_DIR to resume a run")
     status = run_command(lambda: _dispatch(parser, args, argv))
     if "WANDB_SWEEP_ID" in os.environ and status - 128 in (signal.SIGINT, signal.SIGTERM):
-        die_by(status - 128)  # an agent counts any exit status but 0 as a crash, and quits after a few
+        # A W&B agent counts any exit status but 0 as a crash, and quits after a few crashes.
+        die_by(status - 128)
     return status
 
 
-def _as_typed(argument: str) -> str:
-    """An ASCII locale leaves the bytes of an accent undecoded, which suits a path but no other text."""
-    return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
-
-
 def _dispatch(parser: argparse.ArgumentParser, args: argparse.Namespace, argv: list[str]) -> int:
-    only_shown = args.help or args.cfg or args.info
-    if only_shown and isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
-        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)  # as a config file is
-    arguments = [
-        _as_typed(x) if x.startswith("name=") or (only_shown and not x.startswith("resume=")) else x
-        for x in args.overrides
-    ]
-    config_name, overrides = read_overrides(arguments, args.config_name or "config")
+    config_name, overrides = read_overrides(args.overrides, args.config_name or "config")
     if args.multirun and config_name == RESUMED:
         raise InputError("resume= takes one run at a time; leave out -m")
     args.overrides = overrides
@@ -70,7 +58,7 @@ def _dispatch(parser: argparse.ArgumentParser, args: argparse.Namespace, argv: l
 
 
 def _launch(hydra: Hydra, config_name: str, overrides: list[str], multirun: bool) -> int:
-    # Only a config file or an override can ask for a sweep without -m, and composing takes a while.
+    # Composing is slow, so the config is previewed only if a file or an override could ask for a sweep.
     may_sweep = config_name != "config" or any(("experiment=" in x or "hydra.mode=" in x) for x in overrides)
     if multirun or may_sweep:
         config = composer.preview(hydra, config_name, overrides)
