@@ -1,58 +1,50 @@
-"""A learner's copy of the algorithm, which must stay the same as every other's."""
+"""Keeps the copies of an algorithm equal when several learners train it."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor, nn
 
 from collectors.errors import InputError
-from runner.algorithms.blocks import OffPolicy
-from runner.algorithms.interface import Algorithm, Clock
+from runner.algorithms.interface import Algorithm
 from runner.compat.search import find_parts
 from runner.distributed.share import Share
 from runner.learners import Learners
 from runner.storage.checkpoints import named_tensors, portable, restored
 
-ROUNDING = 1e-4  # relative; processors of two kinds may round one step differently
+ROUNDING = 1e-4  # This tolerance is relative. Two kinds of processor may round a step differently.
 
 
-class SoleCopy:
-    def __init__(self, algorithm: Algorithm) -> None:
-        self._algorithm = algorithm
+class Replica:
+    """Wraps each update of one learner among several. A run with a single learner has no replica."""
 
-    def update(self, batch: TensorDict | None, clock: Clock) -> Mapping[str, Tensor | float]:
-        algorithm = self._algorithm
-        if batch is not None and isinstance(algorithm, OffPolicy):
-            algorithm.observe_batch(batch)
-        return algorithm.update(batch if algorithm.replay is None else None, clock)  # replay has it already
-
-    def align(self, starting: bool = False) -> None:
-        """There is nothing to differ from."""
-
-
-class Replica(SoleCopy):
     def __init__(self, algorithm: Algorithm, learners: Learners) -> None:
-        super().__init__(algorithm)
+        self._algorithm = algorithm
         self._learners, self._updates = learners, 0
         parts = [part for part in find_parts(algorithm).values() if isinstance(part, nn.Module)]
         layers = dict.fromkeys(layer for part in parts for layer in part.modules())
         self._batch_norms = [layer for layer in layers if getattr(layer, "track_running_stats", False)]
 
-    def update(self, batch: TensorDict | None, clock: Clock) -> Mapping[str, Tensor | float]:
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """An update inside this block averages its gradients and its statistics over all learners."""
         with self._learners.as_current():
-            metrics = super().update(batch, clock)
+            yield
         for layer in self._batch_norms:
             for statistic in filter(torch.is_floating_point, layer.buffers()):
                 statistic.copy_(self._learners.mean(statistic))
         self._updates += 1
-        if self._updates.bit_count() == 1:  # soon enough to refuse a mistake, and then ever more rarely
+        # Comparing after 1, 2, 4, 8, ... updates finds a mistake early and costs little in a long run.
+        if self._updates.bit_count() == 1:
             self.align()
-        return metrics
 
     def align(self, starting: bool = False) -> None:
-        """Takes rank 0's state if any differs. Once training has begun, more than rounding is an error."""
+        """Loads the state of rank 0 if the learners' states differ.
+
+        Once training has begun, a difference that is larger than rounding is an error.
+        """
         learners, state = self._learners, portable(self._algorithm.state_dict())
         mine = dict(named_tensors(state))
         if len(set(learners.gather(_checksum(mine)))) == 1:
@@ -71,8 +63,8 @@ class Replica(SoleCopy):
             self._algorithm.load_state_dict(restored(first))
 
 
-def replica_of(algorithm: Algorithm, share: Share) -> SoleCopy:
-    return SoleCopy(algorithm) if share.learners.count == 1 else Replica(algorithm, share.learners)
+def replica_of(algorithm: Algorithm, share: Share) -> Replica | None:
+    return Replica(algorithm, share.learners) if share.learners.count > 1 else None
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> int:

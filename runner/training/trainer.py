@@ -1,10 +1,16 @@
 """The one training loop. It knows no algorithm, collector or logger in particular."""
 
 import logging
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 
-from runner.algorithms.interface import Clock
-from runner.distributed.replicas import SoleCopy
+from tensordict import TensorDict
+from torch import Tensor
+
+from runner.algorithms.blocks import OffPolicy
+from runner.algorithms.interface import Algorithm, Clock
+from runner.distributed.replicas import Replica
 from runner.metrics.updates import DivergedError
 from runner.training.evaluating import Evaluating
 from runner.training.failures import one_line
@@ -16,15 +22,25 @@ from runner.training.saving import Saving
 log = logging.getLogger(__name__)
 
 
+def learn_from(algorithm: Algorithm, batch: TensorDict | None, clock: Clock) -> Mapping[str, Tensor | float]:
+    """Updates the algorithm. If it has a replay buffer, the collector has already put the batch there."""
+    if algorithm.replay is None:
+        return algorithm.update(batch, clock)
+    if batch is not None and isinstance(algorithm, OffPolicy):
+        algorithm.observe_batch(batch)
+    return algorithm.update(None, clock)
+
+
 @dataclass
 class Trainer:
-    """While the weights are sound, `train` saves them however it ends.
+    """Collects, updates, evaluates and saves. However training ends, sound weights are saved.
 
-    Every learner runs this loop, and none branches on what only it knows: it asks `learners.any` first.
+    With several learners, every one runs this loop and must take the same branches. A fact that only one
+    learner knows is therefore shared through `learners.any` before the loop acts on it.
     """
 
     run: LiveRun
-    replica: SoleCopy
+    replica: Replica | None  # It is None unless the run has several learners.
     intervals: Intervals
     evaluating: Evaluating | None
     saving: Saving
@@ -38,16 +54,16 @@ class Trainer:
             self._step()
             row, evaluate, save = self.intervals.due(run.frames)
             going, save = self._vote(save)
-            run.watch.lap("update")  # the wait for the other learners' to end
+            run.watch.lap("update")  # The vote has waited for the other learners' updates.
             if not going:
                 break
             if not (row or save):
                 self.reporting.show_progress()
             elif run.source.acts_during_update and not (evaluate or save):
-                self.reporting.begin_row()  # to finish it now would be to wait for the update
+                self.reporting.begin_row()  # Finishing the row now would wait for the update.
             else:
                 self._pause(evaluate, save)
-                going, _ = self._vote()  # a callback or the score may have stopped the run
+                going, _ = self._vote()  # A callback or the score may have stopped the run.
 
     def _step(self) -> None:
         run = self.run
@@ -64,16 +80,18 @@ class Trainer:
             return
         run.watch.lap("other")
         run.scores.outdate()
-        run.updates.add(frames, self.replica.update(batch, Clock(frames, run.source.policy_version)))
-        run.frames = frames  # only now, so that a resume makes up for a batch that was not learned from
+        with self.replica.updating() if self.replica else nullcontext():
+            metrics = learn_from(run.agent.algorithm, batch, Clock(frames, run.source.policy_version))
+        run.updates.add(frames, metrics)
+        run.frames = frames  # Frames count only once learned from, so a resume replaces a lost batch.
         with run.waiting_for_envs():
-            run.source.publish_weights()  # on a GPU, this is where the host waits for the update
+            run.source.publish_weights()  # On a GPU, the host waits here for the update.
         run.watch.lap("update")
         run.seconds_to_last_update = run.watch.training
 
     def _pause(self, evaluate: bool, save: bool) -> None:
         self.run.catch_up()
-        if evaluate or save:
+        if self.replica and (evaluate or save):
             self.replica.align()
         if evaluate and self.evaluating:
             self.evaluating.evaluate_or_warn()
@@ -83,7 +101,7 @@ class Trainer:
             self.saving.save_or_warn()
 
     def _vote(self, save_due: bool = False) -> tuple[bool, bool]:
-        """Whether to go on, and whether to save. Saves go by the clock of the first learner."""
+        """Returns whether to go on and whether to save. The first learner's clock times the saves."""
         run = self.run
         run.for_callbacks.stopping, ending, save = run.learners.any(
             run.for_callbacks.stopping,
@@ -93,21 +111,22 @@ class Trainer:
         return not (run.complete or ending), save
 
     def train(self) -> bool:
-        """Trains to the end, or until it is asked to stop and returns False."""
+        """Returns True if the run has trained to its end, and False if it was asked to stop earlier."""
         run = self.run
         self.saving.checkpoints.set_aside_after(run.frames)
         run.scores.begin()
         run.source.begin()
         run.call("on_start")
-        run.callbacks.state_dict()  # one that cannot be saved fails now, and not at the first checkpoint
-        self.replica.align(starting=True)
+        run.callbacks.state_dict()  # A callback that cannot be saved fails now, before any training.
+        if self.replica:
+            self.replica.align(starting=True)
         try:
             self._loop()
             finished = self._finish()
         except KeyboardInterrupt:
             if run.stop.received:
-                raise  # a second Ctrl-C
-            run.learners.leave("it was interrupted")  # wherever in the loop it was
+                raise  # This is a second Ctrl-C, which ends the run without saving.
+            run.learners.leave("it was interrupted")  # The other learners may be anywhere in the loop.
             self._finish(cut_short=True)
             self._end()
             raise
@@ -123,10 +142,11 @@ class Trainer:
         run = self.run
         run.catch_up()
         run.for_callbacks.frames = run.frames
-        self.replica.align()
+        if self.replica:
+            self.replica.align()
         [failed] = run.learners.any(run.callbacks.failure)
         if self.evaluating and run.complete and not (run.score or cut_short or failed):
-            self.saving.save_or_warn()  # an env in this process can take it down
+            self.saving.save_or_warn()  # An evaluation env could crash this process.
             self.evaluating.evaluate()
             if run.score:
                 self.reporting.write_row()
@@ -144,7 +164,7 @@ class Trainer:
             if self.reporting.behind and not run.complete:
                 self.reporting.write_row()
             self.saving.save(last=True)
-        except Exception as second:  # the first is the one to report
+        except Exception as second:  # The caller raises the first error, which is the cause.
             log.warning("The run could not be saved: %s", one_line(second))
         else:
             if self.saving.checkpoints.keep:
@@ -155,4 +175,4 @@ class Trainer:
         self.reporting.add_to_last_row()
         if failure := self.run.callbacks.failure:
             raise failure
-        self.run.learners.barrier()  # another's callback may have failed
+        self.run.learners.barrier()  # This raises if another learner's callback has failed.

@@ -7,7 +7,7 @@ import torch
 
 from collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 from runner.algorithms.interface import Clock
-from runner.distributed.replicas import SoleCopy
+from runner.training.trainer import learn_from
 from tests.runner.algorithms.building import OFF_POLICY, OFFLINE, ON_POLICY, build, same_state, slow_but
 from tests.runner.tiny_envs import ANSWERS, CLUES, LENGTH, Puzzle, Recall
 
@@ -56,7 +56,7 @@ def train(name, env, frames=2048, kind=Collector, seed=0, options=None, **settin
         **(options or {}),
     ) as collector:
         for version, batch in enumerate(collector):
-            SoleCopy(algorithm).update(batch, Clock((version + 1) * BATCH, version))
+            learn_from(algorithm, batch, Clock((version + 1) * BATCH, version))
             collector.update_policy_weights_()
     return algorithm
 

@@ -7,8 +7,8 @@ from torch.testing import assert_close
 from runner.algorithms.blocks import OffPolicy
 from runner.algorithms.ddpg import DDPGSettings
 from runner.algorithms.interface import Clock
-from runner.distributed.replicas import SoleCopy
 from runner.networks.replay_policies import ActionScale, DeterministicPolicy
+from runner.training.trainer import learn_from
 from tests.runner.algorithms.building import feed, rollout, small
 
 
@@ -146,5 +146,5 @@ def test_a_learner_sees_each_batch_once_whoever_puts_it_into_replay():
     first, second = rollout(dqn), rollout(dqn)
     dqn.update(first, Clock(16, 0))
     dqn.replay.extend(second)  # as a collector does
-    SoleCopy(dqn).update(second, Clock(32, 0))
+    learn_from(dqn, second, Clock(32, 0))
     assert (list(map(id, seen)), len(dqn.replay)) == ([id(first), id(second)], 32)
