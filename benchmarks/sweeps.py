@@ -16,7 +16,7 @@ from benchmarks.commands import PEERS, config_file, seconds
 from benchmarks.harness import Result, interleave
 from benchmarks.page import ROOT
 from benchmarks.training import speedup
-from collectors.runtime.cores import usable_cores
+from collectors.runtime.limits import usable_cores
 
 SAC, SEEDS = ["algo=sac", "env=pendulum", "device=cpu"], range(6)
 BASIC = "hydra/launcher=basic"

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from collectors.errors import InputError
-from collectors.runtime import cgroups, file_locks
+from collectors.runtime import file_locks, limits
 
 
 class SharedBlock:
@@ -69,7 +69,7 @@ class Descriptor:
 
 def memory_limit() -> int:
     """Bytes of memory in this machine, or in this container or Slurm job if that is less."""
-    return int(min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), cgroups.memory_bytes()))
+    return int(min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), limits.memory_bytes()))
 
 
 def format_bytes(nbytes: float) -> str:

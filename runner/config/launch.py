@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from collectors.errors import InputError
-from collectors.runtime.cores import usable_cores
+from collectors.runtime.limits import usable_cores
 from runner.config import composer
 from runner.config.clones import clones_settings
 from runner.config.dotted_keys import flatten

@@ -3,7 +3,7 @@
 from typing import Any
 
 from collectors.errors import InputError
-from collectors.runtime.cores import usable_cores
+from collectors.runtime.limits import usable_cores
 
 AUTO = "auto"
 

@@ -10,8 +10,7 @@ import torch
 from collectors.errors import InputError
 from runner.agent import Agent, build_agent, check_learner
 from runner.config.schema import Config
-from runner.distributed.checkpoints import checkpoints_of, resume_randomness
-from runner.distributed.replay_shares import ReplayShares
+from runner.distributed.checkpoints import ReplayShares, checkpoints_of, resume_randomness
 from runner.distributed.replicas import replica_of
 from runner.envs.run_envs import RunEnvs
 from runner.envs.wrapper_statistics import RETURNS
@@ -30,13 +29,12 @@ from runner.training.evaluating import Evaluating
 from runner.training.fine_tuning import initialize
 from runner.training.hindsight import connect_hindsight
 from runner.training.intervals import Intervals
-from runner.training.live_run import LiveRun
+from runner.training.live_run import LiveRun, Scores
 from runner.training.observations import report_encoders
 from runner.training.reporting import Reporting
 from runner.training.request import Request
 from runner.training.resuming import State, resume
 from runner.training.saving import Saving
-from runner.training.scores import Scores
 from runner.training.seat import Seat
 from runner.training.source_builder import build_source, check_source, policy_devices
 from runner.training.speed import update_executor, use_threads

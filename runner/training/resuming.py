@@ -8,7 +8,7 @@ from collectors.errors import InputError
 from runner.agent import Agent
 from runner.config.saved import read_config
 from runner.config.schema import check_config
-from runner.distributed.replay_shares import ReplayShares
+from runner.distributed.checkpoints import ReplayShares
 from runner.storage.checkpoints import REPLAY, Checkpoints
 from runner.storage.run_folder import read_summary
 

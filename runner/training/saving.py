@@ -4,7 +4,7 @@ import contextlib
 import logging
 from typing import Any
 
-from runner.distributed.replay_shares import ReplayShares
+from runner.distributed.checkpoints import ReplayShares
 from runner.metrics.updates import diverged
 from runner.storage import random_state
 from runner.storage.checkpoints import Checkpoints, tensors_in

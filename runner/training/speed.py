@@ -11,7 +11,7 @@ from collectors.capture.native.backend import Compiled
 from collectors.capture.python_state import modules_of, why_not_capturable
 from collectors.capture.replay import CaptureError
 from collectors.capture.workload import Workload
-from collectors.runtime.cores import usable_cores
+from collectors.runtime.limits import usable_cores
 from collectors.runtime.threads import threads_that_sleep
 from runner.agent import Agent
 from runner.algorithms.blocks.capture import has_large_images

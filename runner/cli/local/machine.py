@@ -12,8 +12,7 @@ from typing import Any, Self
 
 import psutil
 
-from collectors.runtime import cgroups
-from collectors.runtime.cores import usable_cores
+from collectors.runtime.limits import memory_left, usable_cores
 from collectors.workers.launch import launch
 from runner.config.schema import check_config
 
@@ -59,7 +58,7 @@ class Gpu:
 
 
 def free_memory() -> float:
-    return min(psutil.virtual_memory().available, cgroups.memory_left())
+    return min(psutil.virtual_memory().available, memory_left())
 
 
 def memory_of(pid: int) -> int:

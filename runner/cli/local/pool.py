@@ -19,7 +19,7 @@ from typing import Any
 import cloudpickle
 
 from collectors.runtime.checks import require
-from collectors.runtime.cores import usable_cores
+from collectors.runtime.limits import usable_cores
 from collectors.workers.launch import launch, start_worker_server
 from runner.cli import job_process
 from runner.cli.job import lost_job

@@ -6,8 +6,8 @@ import pytest
 
 from collectors import Collector
 from collectors.replay import ReplayBuffer
-from collectors.runtime import cgroups
-from collectors.runtime.cores import usable_cores
+from collectors.runtime import limits
+from collectors.runtime.limits import usable_cores
 from tests.collectors.tiny_envs import Counter
 
 # Each allows 50 MB and two and a half cores.
@@ -44,7 +44,7 @@ SYSTEMS = {
 
 @pytest.fixture(autouse=True)
 def twelve_cores(monkeypatch, tmp_path):
-    monkeypatch.setattr(cgroups, "PROC", tmp_path)
+    monkeypatch.setattr(limits, "PROC", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)))
     for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "LOCAL_WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
@@ -99,4 +99,4 @@ def test_the_memory_left_is_the_limit_less_what_cannot_be_dropped(tmp_path, syst
     for name, text in (SYSTEMS[system] | files).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text.format(root=tmp_path) + "\n")
-    assert cgroups.memory_left() == 10_001_234
+    assert limits.memory_left() == 10_001_234
