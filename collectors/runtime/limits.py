@@ -1,4 +1,8 @@
-"""The limits that a container, systemd or Slurm has put on this process, under cgroups of either version."""
+"""The cores and the memory that this process may use, which may be less than the machine has.
+
+A container, systemd or Slurm sets such limits through cgroups of version 1 or 2. `joblib.cpu_count` reads
+only the topmost cgroup, so it would miss the quota of a systemd unit or of a Slurm job.
+"""
 
 import math
 import os
@@ -10,7 +14,7 @@ PROC = Path("/proc/self")
 
 
 def usable_cores() -> int:
-    """Within its affinity, cgroup and Slurm allocation, and sharing with the other ranks under torchrun."""
+    """The cores that the affinity, the cgroups and Slurm allow, divided among the ranks of a torchrun."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     slurm = _count("SLURM_CPUS_PER_TASK") or _count("SLURM_CPUS_ON_NODE") or allowed
     return max(1, int(min(allowed, slurm, cpu_quota())) // (_count("LOCAL_WORLD_SIZE") or 1))
@@ -22,7 +26,7 @@ def _count(variable: str) -> int:
 
 
 def memory_bytes() -> float:
-    """Infinite where there is no limit."""
+    """The tightest limit on memory, or infinity if there is no limit."""
     files = (
         folder / name for folder in _folders("memory") for name in ("memory.max", "memory.limit_in_bytes")
     )
@@ -30,7 +34,7 @@ def memory_bytes() -> float:
 
 
 def memory_left() -> float:
-    """The bytes that the tightest limit still allows, once cached files are dropped. Infinite without one."""
+    """The bytes that the tightest limit still allows, or infinity. Cached files count as free memory."""
     left = [math.inf]
     for folder in _folders("memory"):
         limits = _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
@@ -43,7 +47,7 @@ def memory_left() -> float:
 
 
 def cpu_quota() -> float:
-    """In cores, and infinite where there is no limit."""
+    """The tightest quota of CPU time, in cores, or infinity if there is no quota."""
     quotas = [math.inf]
     for folder in _folders("cpu"):
         old = _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
@@ -52,11 +56,11 @@ def cpu_quota() -> float:
 
 
 def _folders(controller: str) -> Iterator[Path]:
-    """This process's group and every visible one above it, since a limit on any of them binds."""
+    """Yields this process's cgroup and every visible cgroup above it, since the limits of all apply."""
     groups = {}
     for line in _read(PROC / "cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
-        groups.update(dict.fromkeys(controllers.split(","), Path(group)))  # version 2 names none
+        groups.update(dict.fromkeys(controllers.split(","), Path(group)))  # Version 2 names no controller.
     for line in _read(PROC / "mountinfo").splitlines():
         if " - cgroup" not in line:
             continue
@@ -69,7 +73,7 @@ def _folders(controller: str) -> Iterator[Path]:
 
 
 def _numbers(file: Path) -> list[int]:
-    """Without "max" and -1, which mean no limit."""
+    """The numbers in a file. "max" and -1 mean that there is no limit, so they are left out."""
     return [int(word) for word in _read(file).split() if word.isdecimal()]
 
 

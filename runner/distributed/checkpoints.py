@@ -1,4 +1,8 @@
-"""The first learner writes checkpoints for them all, and only its random state is in them."""
+"""Checkpoints of a run with several learners. Rank 0 writes them for all.
+
+A checkpoint holds the random state of rank 0 only. The replay buffer of rank 0 is in replay/, and that of
+every other rank is in replay/RANK/.
+"""
 
 import logging
 import shutil
@@ -18,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class _ReadOnly(Checkpoints):
+    """The checkpoints of a rank other than 0, which can resume from them but writes nothing."""
+
     def _nothing(self, *_: Any) -> None:
         pass
 
@@ -29,13 +35,16 @@ def checkpoints_of(share: Share, run: Path, keep: int) -> Checkpoints:
 
 
 def resume_randomness(share: Share, seed: int, state: Mapping[str, Any]) -> None:
-    if share.learners.rank:  # its networks were built from the run's seed, but its noise must be its own
+    # Every rank builds its networks from the run's seed, but each needs noise of its own.
+    if share.learners.rank:
         random_state.seed_all(share.seed(seed + state.get("frames", 0)))
     elif state:
         random_state.restore(state["random"])
 
 
 class ReplayShares:
+    """Saves and restores the replay buffers of all learners, whose number may change at a resume."""
+
     def __init__(self, replay: ReplayBuffer, share: Share, checkpoints: Checkpoints) -> None:
         self._replay, self._learners, self._checkpoints = replay, share.learners, checkpoints
         self._scratch = checkpoints.folder.parent / SCRATCH
@@ -43,7 +52,7 @@ class ReplayShares:
         self._handed_in = False
 
     def hand_in(self, frames: int) -> None:
-        """Every rank but the first writes its own, for `save` to take."""
+        """Every rank but rank 0 writes its buffer to the scratch folder, from where `save` moves it."""
         rank, failure = self._learners.rank, None
         self._handed_in = False
         saved_already, *others = self._learners.gather(self._checkpoints.folder_at(frames).exists())
@@ -59,7 +68,7 @@ class ReplayShares:
         self._handed_in = True
 
     def save(self, folder: Path) -> None:
-        """A share that a rank has not written is taken from the last checkpoint: old steps beat none."""
+        """Saves all buffers. A share that was not handed in is copied from the last checkpoint."""
         self._replay.save(folder)
         before = [path / REPLAY for path in self._checkpoints.newest_first()[:1]]
         for name in self._others:

@@ -1,6 +1,7 @@
-"""This process's share of a run: all of it, unless torchrun has started several learners.
+"""This process's share of a run, which is the whole run unless torchrun has started several learners.
 
-Whatever prepares a run asks this, and so knows nothing of ranks. It imports no torch.
+The sizes in the config are totals, so the number of learners changes no setting. The code that prepares a
+run asks a `Share`, and so needs to know nothing of ranks. This module does not import torch.
 """
 
 import copy
@@ -22,7 +23,7 @@ from runner.storage.lock import LOCK
 
 log = logging.getLogger(__name__)
 
-SECONDS_TO_SEE_FOLDER = 5.0  # a network file system shows a new file late
+SECONDS_TO_SEE_FOLDER = 5.0  # A network file system may show a new file late.
 
 
 @dataclass(frozen=True)
@@ -30,32 +31,35 @@ class Share:
     learners: Learners
 
     def once(self, work: Callable[[], T]) -> T | None:
-        """For what a run must not do twice, such as writing its files. Other processes get None at once."""
+        """Does work that a run must not do twice, on rank 0. The other ranks get None without waiting."""
         return None if self.learners.rank else work()
 
     def agreed(self, work: Callable[[], T]) -> T:
-        """It is done `once`, and every process waits for the result."""
+        """Does the work on rank 0. Every rank waits for the result and returns it."""
         result: Any = self.once(work)
         return self.learners.from_first(result)
 
     @contextmanager
     def in_folder(self, own: Path, logger: logging.Logger) -> Iterator[Path]:
-        """The run's folder, once it has been taken. Each further learner has a log of its own there."""
+        """Yields the run's folder, which rank 0 has locked. Every other rank writes its own log there."""
         folder, rank = folder_of_first(own, self.learners), self.learners.rank
         own_log = run_folder.logging_to(folder / f"runner-{rank}.log", logger, warnings_from=f"rank {rank}")
         with own_log if rank else nullcontext():
             yield folder
 
     def restarted(self) -> bool:
-        """Whether Slurm or torchrun has started this run before. A torchrun counts only its own failures."""
+        """Whether Slurm or torchrun has started this run before.
+
+        All ranks are asked, because each torchrun counts only its own restarts.
+        """
         return any(self.learners.gather(run_folder.requeued()))
 
     def config(self, plain: dict[str, Any]) -> Config:
-        """With this share's sizes."""
+        """The checked config, with the sizes of this share."""
         return config_of_rank(plain, self.learners)
 
     def part_of(self, frames: int) -> int:
-        """Of a number of the whole run's, rounded up."""
+        """This share of a number of frames of the whole run, rounded up."""
         return -(-frames // self.learners.count)
 
     def whole_of(self, frames: int) -> int:
@@ -65,7 +69,7 @@ class Share:
         return self.learners.seed(seed)
 
     def averaging(self) -> AbstractContextManager[None]:
-        """An algorithm that is built in it learns from the whole run's data."""
+        """An algorithm that is built inside this block learns from the data of all learners."""
         return self.learners.as_current()
 
     def require_same_checkpoint(self, frames: int | None, folder: Path) -> None:
@@ -73,7 +77,7 @@ class Share:
             raise InputError(f"the machines see different checkpoints in {folder}; resume again")
 
     def wait_for_all(self) -> None:
-        """Raises if the run has failed elsewhere."""
+        """Waits for every learner, and raises if the run has failed on another one."""
         self.learners.barrier()
 
     def leave(self, reason: str) -> None:
@@ -81,7 +85,7 @@ class Share:
 
 
 def config_of_rank(plain: dict[str, Any], learners: Learners) -> Config:
-    """With this rank's share of the envs, the batch, the minibatch and replay, and with its own device."""
+    """The config with this rank's device, and its share of the envs, batch, minibatch and replay buffer."""
     whole = check_config(plain)
     if (count := learners.count) == 1:
         return whole
@@ -97,7 +101,7 @@ def config_of_rank(plain: dict[str, Any], learners: Learners) -> Config:
         )
     mine: dict[str, Any] = copy.deepcopy(plain) | {"device": learners.place(whole.device)}
     shared = {"algo.minibatch_size": mine["algo"].get("minibatch_size")}
-    if not whole.offline:  # offline, a frame is an update, and every rank takes part in each
+    if not whole.offline:  # Offline, a frame stands for one update, in which every rank takes part.
         shared |= {f"collector.{n}": getattr(whole.collector, n) for n in ("num_envs", "frames_per_batch")}
     shares = {
         key: divide(key, int(size), "learners", count) for key, size in shared.items() if _is_count(size)
@@ -112,18 +116,18 @@ def config_of_rank(plain: dict[str, Any], learners: Learners) -> Config:
 
 
 def _is_count(value: Any) -> bool:
-    """Anything else is for the algorithm to refuse."""
+    """Whether the value is a size that can be divided. The algorithm refuses any other value later."""
     return type(value) in (int, float) and value >= 1 and value % 1 == 0
 
 
 def folder_of_first(own: Path, learners: Learners) -> Path:
-    """The run's folder, which rank 0 has locked. Every rank must see that very one."""
+    """Returns the folder that rank 0 has locked, after checking that this rank sees the same folder."""
     if learners.count == 1:
         return own
     folder, record = learners.from_first((own, _lock_record(own)))
     if folder != own:
         with suppress(OSError):
-            own.rmdir()  # Hydra has made it, under this process's own default name
+            own.rmdir()  # Hydra has made this empty folder under the default name of this process.
     deadline = time.monotonic() + SECONDS_TO_SEE_FOLDER
     while _lock_record(folder) != record:
         if time.monotonic() > deadline:

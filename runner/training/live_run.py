@@ -1,4 +1,4 @@
-"""What the loop and its parts share: the run, and how far it has got."""
+"""The state that the loop and its parts share: the run, its progress and its scores."""
 
 import contextlib
 import logging
@@ -22,15 +22,17 @@ log = logging.getLogger(__name__)
 
 
 class Scores:
+    """A run's latest and best scores. A score holds only for the weights and the task that gave it."""
+
     def __init__(self, former: Task, task: Task, checkpoints: Checkpoints, state: Mapping[str, Any]) -> None:
-        """`state` is the checkpoint to resume from, and `former` the task that the run had until now."""
+        """`state` is the checkpoint to resume from. `former` is the task that the run had until now."""
         self._former, self._task, self._checkpoints = former, task, checkpoints
         self._latest: dict[str, float] = state["evaluation"] if state and self._is_ours(state) else {}
         self._best = -math.inf
         self.has_success = "eval/success_rate" in self._latest
 
     def _is_ours(self, state: Mapping[str, Any]) -> bool:
-        stored = state.get("task")  # an older checkpoint has none, or text
+        stored = state.get("task")  # A stored checkpoint may have no task, or have it as text.
         return not differences(Task(**stored) if isinstance(stored, dict) else self._former, self._task)
 
     def begin(self) -> None:
@@ -43,12 +45,12 @@ class Scores:
             log.warning("The task has changed, so earlier scores no longer count; %s is now %s.", BEST, name)
 
     def at(self, frames: int) -> dict[str, float]:
-        """The `eval/*` metrics of the weights at `frames`; empty if they have not been evaluated."""
+        """The `eval/*` metrics of the weights at `frames`. There are none if no evaluation was made."""
         latest = dict(self._latest)
         return latest if latest.pop("frames", None) == frames else {}
 
     def add(self, frames: int, figures: Mapping[str, float]) -> bool:
-        """Whether it is the best so far. Of equal scores the later wins, having trained for longer."""
+        """Records a score, and returns whether it is the best so far. The later of equal scores wins."""
         self._latest, score = {"frames": frames, **figures}, figures["eval/return_mean"]
         self.has_success |= "eval/success_rate" in figures
         if not math.isfinite(score):
@@ -58,7 +60,7 @@ class Scores:
         return score == self._best
 
     def outdate(self) -> None:
-        """The weights are about to change."""
+        """Forgets the latest score, because the weights are about to change."""
         self._latest = {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -75,10 +77,10 @@ class LiveRun:
         request: Request,
         state: State,
     ) -> None:
-        """`state` is the checkpoint to resume from, which the other arguments have loaded."""
+        """`state` is the checkpoint to resume from. The other arguments have already loaded it."""
         self.agent, self.source, self.callbacks, self.scores = agent, source, callbacks, scores
         self.stop, self.learners = request.stop, request.share.learners
-        self.frames: int = state.get("frames", 0)  # those that have been learned from
+        self.frames: int = state.get("frames", 0)  # Only frames that were learned from are counted.
         self.updates, self.watch = UpdateMetrics(), Stopwatch(state.get("seconds", {}))
         self.seconds_to_last_update = self.watch.training
 
@@ -101,7 +103,7 @@ class LiveRun:
 
     @property
     def score(self) -> dict[str, float]:
-        """The `eval/*` metrics of the present weights; empty if they have not been evaluated."""
+        """The `eval/*` metrics of the present weights. There are none if no evaluation was made."""
         return self.scores.at(self.frames)
 
     def call(self, hook: str, *args: object) -> None:
@@ -114,17 +116,17 @@ class LiveRun:
 
     @contextlib.contextmanager
     def waiting_for_envs(self) -> Iterator[None]:
-        """A signal that stops the run may also have ended its workers, which is then no failure."""
+        """Ignores an error that a stop request explains, since a signal may also end the workers."""
         try:
             with self.stop.waiting_for_envs():
                 yield
         except (Exception, Abandoned) as error:
-            self.updates.read()  # if the weights have diverged, that is the cause
+            self.updates.read()  # This raises if the weights have diverged, which is then the real cause.
             if not self.stop.explains(error):
                 raise
 
     def gather_wrapper_statistics(self) -> bool:
-        """Whether every learner's envs have answered."""
+        """Pools the statistics of normalising wrappers, and returns whether all learners' envs answered."""
         statistics, answered = self.agent.env.statistics, False
         try:
             with self.waiting_for_envs():

@@ -1,4 +1,4 @@
-"""From a run's config to its data source: a collector with its options, or a dataset."""
+"""Builds a run's data source from its config: a collector with its options, or a dataset."""
 
 import hashlib
 import logging
@@ -34,7 +34,7 @@ from runner.training.speed import acting_options
 log = logging.getLogger(__name__)
 
 WORKER_OPTIONS = ("num_workers", "timeout", "max_restarts")
-# Each kind's class, and the options that it takes besides those that all do.
+# Each kind of collector has a class, and options that it takes in addition to SHARED_OPTIONS.
 COLLECTORS = {
     "single": ("Collector", ()),
     "multisync": ("MultiSyncCollector", (*WORKER_OPTIONS, "start_method")),
@@ -56,7 +56,7 @@ def check_source(agent: Agent) -> None:
         raise InputError(
             f"{name} learns from a dataset; give dataset=DIR, which runner.evaluate --record writes"
         )
-    if algorithm.offline:  # no memory limits a batch of updates, and nothing interrupts one
+    if algorithm.offline:  # Memory does not limit a batch of updates, and nothing can interrupt it.
         require_count("collector.frames_per_batch", config.collector.frames_per_batch, most=100_000_000)
     if algorithm.offline and config.record is not None:
         raise InputError(f"{name} collects nothing to record; leave out record={config.record}")
@@ -80,7 +80,7 @@ def build_source(agent: Agent, run: RunInfo, share: Share, resources: ExitStack)
     if config.dataset is not None:
         dataset = open_dataset(config.dataset, setup.observation_space, setup.action_space)
         if not algorithm.offline:
-            seed = share.seed(config.seed) + run.start_frames  # a resumed run must not repeat its draws
+            seed = share.seed(config.seed) + run.start_frames  # A resumed run must draw new samples.
             algorithm.demonstrations = _demonstrations(dataset, algorithm.replay, seed)
         elif held_out := getattr(algorithm, "held_out", None):
             fill(algorithm.replay, dataset, held_out, algorithm.settings.held_out_fraction)
@@ -94,7 +94,7 @@ def build_source(agent: Agent, run: RunInfo, share: Share, resources: ExitStack)
 
 
 def _demonstrations(dataset: Dataset, replay: ReplayBuffer, seed: int) -> ReplayBuffer:
-    """A buffer of their own, so that they are never overwritten. It is like `replay`, and lies beside it."""
+    """Loads demonstrations into a buffer like `replay`. It is separate, so they are never overwritten."""
     like: dict[str, Any] = {name: getattr(replay, name) for name in ("n_step", "gamma", "clip_reward")}
     if replay.device is None:
         buffer = ReplayBuffer(1, frame_stack=replay.frame_stack, folder=replay.folder, seed=seed, **like)
@@ -125,7 +125,7 @@ def _collector_source(agent: Agent, run: RunInfo, share: Share, resources: ExitS
     options |= speedups
     if agent.env.device is None and not config.collector.overlap:
         source.waits_for = setup.device
-    # A policy that has been trained fills replay itself. Its updates still wait for as many frames.
+    # A trained policy takes no random actions. Its updates still wait for `init_random_frames` frames.
     random_frames = algorithm.init_random_frames if config.init_from is None else 0
     source.collector = getattr(collectors, name)(
         agent.env.recipe,
@@ -154,7 +154,10 @@ def _collector_source(agent: Agent, run: RunInfo, share: Share, resources: ExitS
 def lag_options(
     collector: CollectorConfig, algorithm: Algorithm, device: torch.device, agents: int
 ) -> dict[str, Any]:
-    """The collector's arguments that decide the policy's lag."""
+    """The collector's arguments that decide the policy's lag.
+
+    The collector must never work so far ahead of the learner that the algorithm would skip frames.
+    """
     max_lag = getattr(getattr(algorithm, "lag_limit", None), "max_lag", None)
     if collector.asynchronous:
         return _asynchronous(collector, algorithm.replay is None, max_lag, agents)
@@ -195,9 +198,10 @@ def _asynchronous(
 
 
 def policy_devices(agent: Agent) -> torch.device | list[torch.device] | None:
-    """Where the policy acts; None is wherever the learner is."""
+    """The device or devices on which the policy acts. None means the learner's device."""
     config, setup = agent.config, agent.setup
-    if config.collector.reserves_gpus and config.policy_device is not None:  # this machine may have none
+    # The GPUs are on the machines of the actors, so the names are not checked against this machine.
+    if config.collector.reserves_gpus and config.policy_device is not None:
         names = config.policy_device
         if isinstance(names, tuple):
             return [parse_device(name) for name in names]
@@ -207,17 +211,20 @@ def policy_devices(agent: Agent) -> torch.device | list[torch.device] | None:
     if config.policy_device is not None:
         return learner_device(config.policy_device)
     if agent.env.device is not None and config.collector.kind != "ray":
-        return agent.env.device  # a step's tensors then go nowhere
+        return agent.env.device  # A step's tensors then need no transfer.
     if setup.device.type == "cpu" or config.weights.strategy == "central":
         return None
-    # A small network's step costs less on the CPU than its trip to the accelerator. Ray's actors have
-    # no accelerator unless they reserve one.
+    # A small network acts on the CPU in less time than a transfer to the GPU takes. Ray's actors have
+    # no GPU unless they reserve one.
     stays = has_images(setup.observation_space, setup.grid)
     return setup.device if stays and config.collector.kind != "ray" else torch.device("cpu")
 
 
 def _recording_id(folder: Path) -> str:
-    """Neither a copy of the run nor a later one in its place shares it, so neither may cut its dataset."""
+    """Identifies the run that records a dataset.
+
+    A copy of the run, or a later run in the same folder, has another id and so may not truncate the dataset.
+    """
     file = folder / RECORDING
     if not file.exists():
         file.write_text(secrets.token_hex(8))
