@@ -148,10 +148,12 @@ def build_replay(setup: Setup, settings: Any, on_host: bool) -> ReplayBuffer:
     )
 
 
-def _mixed(collected: TensorDict, shown: TensorDict) -> TensorDict:
+def _mixed(collected: TensorDict, shown: TensorDict, gpu: torch.device | None = None) -> TensorDict:
     """Demonstrations end each minibatch. They are drawn uniformly, and weigh as much as the average step."""
     if "weight" in collected:
         shown["weight"] = collected["weight"].mean(1, keepdim=True).expand(*shown.shape, 1)
+    if gpu:  # Only now, as a GPU would round that mean differently.
+        collected, shown = (part.apply(partial(queued_to, gpu)) for part in (collected, shown))
     return TensorDict.cat([collected.select(*shown.keys(True, True)), shown], dim=1)
 
 
@@ -251,10 +253,9 @@ class OffPolicy(Learner):
             own = max(1, size - round(size * self.settings.dataset_fraction))
         sample = collected = self.replay.sample((count, own))
         if self.demonstrations and own < size:
-            samples = collected, self.demonstrations.sample((count, size - own))
-            if isinstance(self.replay, MirroredReplay):  # whose observations are on the GPU already
-                samples = samples[0].apply(self.to_device), samples[1].apply(self.to_device)
-            sample = _mixed(*samples)
+            # A mirrored replay's observations are on the GPU already.
+            gpu = self.setup.device if isinstance(self.replay, MirroredReplay) else None
+            sample = _mixed(collected, self.demonstrations.sample((count, size - own)), gpu)
         captured = self.update_graphs.capture(self._learn_from_minibatch)
         for update in captured.on_parts(self.transitions(sample), count, split_rows):
             self._updates_taken += 1

@@ -13,6 +13,7 @@ FOUND = re.findall(
 )
 COMMANDS = sorted({" ".join(shlex.split(line)) for line in FOUND})
 EXTRAS = {"env=atari": "ale_py", "env=halfcheetah": "mujoco", "env=mjlab": "mjlab", "env.backend=jax": "jax"}
+EXTRAS |= {"collector=ray": "ray"}
 
 
 @pytest.mark.parametrize("line", COMMANDS)
