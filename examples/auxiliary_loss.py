@@ -22,7 +22,7 @@ class ReconstructingPPO(PPO):
 
     def __init__(self, setup, settings):
         super().__init__(setup, settings)
-        # A layer that is an attribute is trained and saved with the rest.
+        # A layer that is an attribute is saved. PPO has only one optimiser, so the layer joins it.
         self.head = nn.Linear(self.policy.feature_count, setup.observation_space.shape[0]).to(setup.device)
 
     def loss(self, batch, clip):

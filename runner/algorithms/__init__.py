@@ -1,3 +1,1 @@
 """One file for each algorithm, and in `blocks` the bases and the mathematics that they share."""
-
-import runner.compat  # noqa: F401

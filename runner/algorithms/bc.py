@@ -37,6 +37,8 @@ class BC(OffPolicy):
     masks_actions = True
     unread_by_graphs = ("_held_out_steps",)
 
+    not_saved = ("held_out",)
+
     def __init__(self, setup: Setup, settings: BCSettings) -> None:
         super().__init__(setup, settings)
         self.held_out = ReplayBuffer(

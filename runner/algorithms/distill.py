@@ -42,7 +42,7 @@ class Distill(RolloutLearner):
     Settings = DistillSettings
     capturable = True
     masks_actions = True
-    unread_by_graphs = ("relabel",)
+    unread_by_graphs = not_saved = ("relabel",)
     relabel: Callable[[TensorDict], TensorDict]  # gives a batch the teacher's actions; only training sets it
 
     def build(self, plan: Architecture) -> None:

@@ -32,6 +32,7 @@ class PPOSettings(OnPolicySettings, Epochs):
 class PPO(OnPolicy):
     Settings = PPOSettings
     capturable = True
+    not_saved = ("_kl_factor",)  # `state_dict` holds it as a number.
     loss_is_mean = True  # over steps, so a CPU may take a huge minibatch in chunks
 
     def build(self, plan: Architecture) -> None:

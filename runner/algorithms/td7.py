@@ -40,7 +40,7 @@ class TD7Settings(ReplayLearnerSettings, Pace, AssessmentSettings, ActorCriticSe
 class TD7(OffPolicy):
     Settings = TD7Settings
     capturable = True
-    unread_by_graphs = ("assessment",)
+    unread_by_graphs = not_saved = ("assessment",)
 
     def build(self, plan: Architecture) -> None:
         settings, device = self.settings, self.setup.device

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from collectors.errors import InputError
+from runner.algorithms.blocks.parts import find_parts
 from runner.algorithms.interface import Algorithm
-from runner.compat.search import find_parts
 from runner.distributed.share import Share
 from runner.learners import Learners
 from runner.storage.checkpoints import named_tensors, portable, restored

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from collectors.errors import InputError
 from runner.algorithms.blocks.learner import Learner
+from runner.algorithms.blocks.parts import find_parts
 from runner.algorithms.blocks.state import upgraded
 from runner.algorithms.blocks.target import Target
 from runner.algorithms.blocks.temperature import Temperature
-from runner.compat.search import find_parts
 from runner.networks.distributions import Gaussian, MultiCategorical
 from runner.networks.encoders import OneHot
 from runner.networks.mlp import MLP
@@ -37,7 +37,9 @@ MOMENT = re.compile(r"(mean|square|steps)(\d+|_.*)?")  # a buffer of a `Descent`
 def transfer(algorithm: Any, state: Mapping[str, Any]) -> None:
     """A part that both sides have must fit whole, unless it is a critic. Nothing changes unless all do."""
     parts: dict[str, Any] = {name: x for name, x in vars(algorithm).items() if isinstance(x, nn.Module)}
-    parts |= {name: x for name, x in find_parts(algorithm).items() if isinstance(x, nn.Module | Tensor)}
+    for name, part in find_parts(algorithm).items():
+        if isinstance(part, nn.Module | nn.Parameter) or (isinstance(part, Tensor) and part.requires_grad):
+            parts[name] = part
     mine = _without_optimizers(_tensors_of(parts))
     theirs = _without_optimizers({**upgraded(algorithm, state["tensors"]), **state.get("added", {})})
     is_clone = any(name.endswith(".squashed") for name in theirs) and not any(

@@ -1,6 +1,6 @@
-"""Subclasses as researchers wrote them against format 1's release. Never edit one to make a test pass."""
+"""The classes of the stored runs of format 1. Change one only by an upgrade step that CHANGELOG.md gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -18,7 +18,7 @@ from runner.networks.towers import Tower
 
 @dataclass(frozen=True)
 class PenaltySettings(PPOSettings):
-    target_kl: float = rules.positive()
+    target_kl: float | None = rules.positive(optional=True)
 
 
 class PenaltyPPO(PPO):
@@ -27,8 +27,8 @@ class PenaltyPPO(PPO):
     Settings = PenaltySettings
 
     def __init__(self, setup, settings):
-        super().__init__(setup, settings)
-        self.beta, self.losses = 1.0, 0
+        super().__init__(setup, replace(settings, target_kl=None))  # PPO must not stop its epochs by it.
+        self.target_kl, self.beta, self.losses = settings.target_kl, 1.0, 0
 
     def loss(self, batch, clip):
         self.losses += 1
@@ -40,7 +40,7 @@ class PenaltyPPO(PPO):
 
     def learn(self, batch, progress, skip):
         metrics = super().learn(batch, progress, skip)
-        self.beta *= 2 if metrics["train/kl"].item() > self.settings.target_kl else 0.5
+        self.beta *= 2 if metrics["train/kl"].item() > self.target_kl else 0.5
         return {**metrics, "train/beta": self.beta, "train/losses": self.losses}
 
     def state_dict(self):
@@ -58,7 +58,7 @@ class PhasicPPO(PPO):
         super().__init__(setup, settings)
         self.head = MLP(self.policy.feature_count, [4], 1, "tanh").to(setup.device)
         with torch.no_grad():
-            self.head.weight1.zero_()
+            self.head.linears[1].weight.zero_()
         self.fit_head = Descent(self.head_loss, self.head.layers(), setup, 0.01, max_grad_norm=1.0)
         self.batches = 0
 

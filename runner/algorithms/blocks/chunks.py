@@ -42,6 +42,6 @@ class ChunkedDescent(Descent):
         for chunk in split_rows(batch, rows // CHUNK_ROWS):
             loss, metrics = compute_loss(self, [chunk, *rest])
             share = len(chunk.weight) / rows
-            self.backward(self, share * loss)
+            self.backward(share * loss)
             means = {name: means.get(name, 0) + share * mean.detach() for name, mean in metrics.items()}
         return means

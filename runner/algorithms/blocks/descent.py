@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from collectors.capture.executor import piece
+from collectors.errors import InputError, InputTypeError
 from collectors.runtime.checks import require_one_of
 from collectors.runtime.devices import matmul_precision
 from runner.algorithms.interface import Setup
@@ -33,7 +35,7 @@ class Descent(nn.Module):
     """
 
     steps: Tensor
-    unread_by_graphs = ("_lr", "rate_factor")  # they read `rate`
+    unread_by_graphs = ("_lr", "rate_factor")  # Graphs read the tensor `rate` instead.
 
     def __init__(
         self,
@@ -57,15 +59,17 @@ class Descent(nn.Module):
         self.betas = tuple(betas or ((0.9, 0.999) if optimizer == "adam" else (0.0, 0.99)))
         self.weight_decay, self.prefix, self.norm_metric = weight_decay, prefix, norm_metric
         self._logs_betas = betas is not None
-        self._other_rates: dict[str, float] = {}  # as multiples of `rate`
-        self._multiples: dict[int, float] = {}  # the same, by the `id` of a parameter
-        self._restraints: dict[int, Tensor] = {}  # further factors, likewise
-        self.penalty: nn.Module | None = None  # gives a further term, from the inputs of `loss`
+        self._other_rates: dict[str, float] = {}  # Each is a multiple of `rate`.
+        self._multiples: dict[int, float] = {}  # The same multiples, by the `id` of a parameter.
+        self._restraints: dict[int, Tensor] = {}  # Further factors, by the `id` of a parameter.
+        self.penalty: nn.Module | None = None  # It adds a term, from the inputs of `loss`.
         self.rate_factor: Any = 1.0
         self.rate = torch.full((), lr, device=setup.device)
         self.device_type, self.autocast = setup.device.type, setup.precision == "bfloat16"
         self._tf32 = setup.precision == "tf32" and self.device_type == "cuda"
-        self.backward: Callable[[Descent, Tensor], None] = backward
+        self._nameless: list[
+            Tensor
+        ] = []  # These are not among the algorithm's parts, as after a replacement.
 
         self.trained = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
         self.means = [self._zeros(f"mean{index}", like) for index, like in enumerate(self.trained)]
@@ -79,15 +83,55 @@ class Descent(nn.Module):
         self.register_buffer(name, torch.zeros_like(like))
         return self.get_buffer(name)
 
-    def add(self, parameter: Tensor, name: str) -> None:
-        """Train one more parameter from now on. Its state is saved under `name`."""
-        self.trained.append(parameter)
-        self.means.append(self._zeros(f"mean{name}", parameter))
-        self.squares.append(self._zeros(f"square{name}", parameter))
-        self._counts.append(self._zeros(f"steps{name}", self.steps))
+    def add(self, module_or_parameter: nn.Module | Tensor) -> None:
+        """Trains a parameter too, or a module's unfrozen parameters. It skips those that it has."""
+        parameters: list[Tensor]
+        if isinstance(module_or_parameter, nn.Module):
+            parameters = [x for x in module_or_parameter.parameters() if x.requires_grad]
+        elif isinstance(module_or_parameter, Tensor):
+            parameters = [module_or_parameter]
+        else:
+            kind = type(module_or_parameter).__name__
+            raise InputTypeError(f"add takes a module or a parameter, not a {kind}; call it once for each")
+        known = set(self.trained)
+        for parameter in parameters:
+            if parameter not in known:
+                self.trained.append(parameter)
+                self.means.append(torch.zeros_like(parameter))
+                self.squares.append(torch.zeros_like(parameter))
+                self._counts.append(torch.zeros_like(self.steps))
+
+    def replace(self, old: Tensor, new: Tensor) -> None:
+        """If it trains `old`, `new` takes over the moments and learning rate, as after a reset in place."""
+        if old not in set(self.trained):
+            return
+        if new in set(self.trained):  # It was also given to `add`, and must not be stepped twice.
+            index = list(map(id, self.trained)).index(id(new))
+            for states in (self.trained, self.means, self.squares, self._counts):
+                del states[index]
+        self.trained[list(map(id, self.trained)).index(id(old))] = new
+        if id(old) in self._multiples:
+            self._multiples[id(new)] = self._multiples.pop(id(old))
+        if id(old) in self._restraints:
+            self._restraints[id(new)] = self._restraints.pop(id(old))
+
+    def name_parameters(self, names: Mapping[Tensor, str]) -> None:
+        """Takes the names of the algorithm's parameters. An added one's moments are saved under its name."""
+        self._nameless = [parameter for parameter in self.trained if parameter not in names]
+        for key in [key for key in self._buffers if key.startswith(("mean_", "square_", "steps_"))]:
+            delattr(self, key)
+        for index in range(len(self._copies_of_steps), len(self.trained)):
+            if name := names.get(self.trained[index]):
+                states = self.means[index], self.squares[index], self._counts[index]
+                for key, state in zip(moment_names(name), states, strict=True):
+                    self.register_buffer(key, state)
+
+    def has_rate(self, lr: float) -> bool:
+        """Whether any of its parameters has this learning rate, before the schedule."""
+        return any(math.isclose(self.lr * multiple, lr) for multiple in (1, *self._other_rates.values()))
 
     def set_apart(self, name: str, parameters: Iterable[Tensor], lr: float) -> None:
-        """Give some of its parameters another rate. They follow one schedule, and are clipped together."""
+        """Gives some parameters another learning rate. They follow one schedule, and are clipped together."""
         if lr != self.lr:
             self._other_rates[name] = lr / self.lr
             self._multiples |= dict.fromkeys(map(id, parameters), lr / self.lr)
@@ -97,7 +141,7 @@ class Descent(nn.Module):
         self._restraints |= dict.fromkeys(map(id, parameters), factor)
 
     def logged(self) -> dict[str, Any]:
-        """As metrics: its rates, and its betas and weight decay if it was given any."""
+        """Returns its learning rates as metrics, with its betas and weight decay if it was given any."""
         values: dict[str, Any] = {"lr": self.rate}
         values |= {f"{name}_lr": self.rate * multiple for name, multiple in self._other_rates.items()}
         if self._logs_betas:
@@ -133,7 +177,7 @@ class Descent(nn.Module):
         metrics = current_learners().average_step(self, self.trained, metrics)
         with torch.no_grad():
             norm = self._step(skip)
-        self._zero_grad()  # a subclass's own optimiser may share these parameters
+        self._zero_grad()  # A subclass's own optimiser may share these parameters.
         return metrics if self.norm_metric is None or norm is None else {**metrics, self.norm_metric: norm}
 
     @piece
@@ -147,8 +191,21 @@ class Descent(nn.Module):
 
     def _fill_grad(self, inputs: Sequence[Any]) -> Metrics:
         loss, metrics = compute_loss(self, inputs)
-        self.backward(self, loss)
+        self.backward(loss)
         return metrics
+
+    def backward(self, loss: Tensor) -> None:
+        """Fills the gradients of its own parameters, any or all of which may have been frozen since."""
+        learning = [parameter for parameter in self.trained if parameter.requires_grad]
+        if learning and loss.requires_grad:
+            loss.backward(inputs=learning)
+        for parameter in self._nameless:
+            if parameter.grad is not None:
+                raise InputError(
+                    f"{getattr(self.loss, '__qualname__', 'a loss')} trains a parameter of shape "
+                    f"{list(parameter.shape)} that no checkpoint would hold; "
+                    "make it an attribute of the algorithm"
+                )
 
     def _zero_grad(self) -> None:
         for parameter in self.trained:
@@ -164,7 +221,7 @@ class Descent(nn.Module):
         if not reached:
             return None
         for _, gradient, mean, square, _ in reached:
-            if mean.dim() > 3 and mean.stride() != gradient.stride():  # since made channels_last
+            if mean.dim() > 3 and mean.stride() != gradient.stride():  # The layer is now channels_last.
                 mean.data, square.data = (torch.empty_like(gradient).copy_(old) for old in (mean, square))
         norm = excess = None
         if self.max_grad_norm is not None or self.norm_metric is not None:
@@ -172,7 +229,7 @@ class Descent(nn.Module):
             if self.max_grad_norm is not None:
                 excess = (norm / self.max_grad_norm).clamp_(min=1.0)
         fused = self.device_type in ("cpu", "cuda")
-        if not fused:  # only the fused kernel clips and skips by itself
+        if not fused:  # Only the fused kernel clips and skips by itself.
             if skip is not None and skip.item():
                 return norm
             if excess is not None:
@@ -193,7 +250,7 @@ class Descent(nn.Module):
                 counts,
                 fused=fused,
                 capturable=fused,
-                grad_scale=excess,  # the gradients are divided by it
+                grad_scale=excess,  # The gradients are divided by it.
                 found_inf=skip,
                 lr=rate if fused else rate.item(),
                 beta1=self.betas[0],
@@ -207,7 +264,7 @@ class Descent(nn.Module):
         return norm
 
     def _groups(self, states: Sequence[Any]) -> dict[tuple[float, Tensor | None, float], list[Any]]:
-        """By their factors of the rate, and their weight decay. Each state starts with its parameter."""
+        """Groups states by learning rate and weight decay. Each state starts with its parameter."""
         groups: dict[tuple[float, Tensor | None, float], list[Any]] = {}
         for state in states:
             key, decay = id(state[0]), self.weight_decay if self.weight_decay and state[0].dim() else 0.0
@@ -218,7 +275,7 @@ class Descent(nn.Module):
 
 
 def compute_loss(descent: Descent, inputs: Sequence[Any]) -> tuple[Tensor, Metrics]:
-    # A graph cannot cache.
+    # A graph cannot hold autocast's cache of weights.
     with (
         torch.autocast(descent.device_type, torch.bfloat16, cache_enabled=False)
         if descent.autocast
@@ -228,8 +285,6 @@ def compute_loss(descent: Descent, inputs: Sequence[Any]) -> tuple[Tensor, Metri
         return loss if descent.penalty is None else loss + descent.penalty(*inputs), metrics
 
 
-def backward(descent: Descent, loss: Tensor, others: Sequence[Tensor] = ()) -> None:
-    """A parameter may have been frozen since its optimiser was made, and so may all."""
-    learning = [parameter for parameter in (*descent.trained, *others) if parameter.requires_grad]
-    if learning and loss.requires_grad:
-        loss.backward(inputs=learning)
+def moment_names(parameter: str) -> list[str]:
+    """Returns the names of the buffers that hold an added parameter's two moments and its count of steps."""
+    return [f"{kind}_{parameter.replace('.', '/')}" for kind in ("mean", "square", "steps")]

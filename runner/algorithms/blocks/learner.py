@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from collectors.capture.executor import Executor
+from collectors.errors import InputError
 from runner.algorithms.blocks import settings as rules
 from runner.algorithms.blocks.capture import executor_for
 from runner.algorithms.blocks.critic_warmup import CriticWarmup
 from runner.algorithms.blocks.descent import Descent, Loss
+from runner.algorithms.blocks.first_update import Watch, has_users_code
 from runner.algorithms.blocks.learner_settings import architecture
+from runner.algorithms.blocks.parts import Parts
 from runner.algorithms.blocks.schedules import SCHEDULES
 from runner.algorithms.blocks.sizes import require_fit
-from runner.algorithms.blocks.state import Parts, seeded
+from runner.algorithms.blocks.state import load_parts, save_parts, seeded
 from runner.algorithms.interface import Setup
 from runner.networks.towers import Architecture
+
+T = TypeVar("T")
 
 
 class Learner:
     Settings: ClassVar[type]
     offline: ClassVar[bool] = False
-    parts_kind: ClassVar[type[Parts]] = Parts
-    unread_by_graphs: ClassVar[tuple[str, ...]] = ("own_parts",)
+    # These attributes are left out of the parts. A subclass lists only its own.
+    not_saved: ClassVar[tuple[str, ...]] = ("policy_state", "replay", "warmup", "update_graphs")
+    unread_by_graphs: ClassVar[tuple[str, ...]] = ("own_parts", "_watched_phases")
     policy: Any
     policy_state: Any = None
     warmup: CriticWarmup | None = None
@@ -34,11 +41,18 @@ class Learner:
     def __init__(self, setup: Setup, settings: Any, from_replay: bool) -> None:
         self.setup, self.settings = setup, settings
         require_fit(settings, setup.device, samples=from_replay)
-        self.actor_lr = rules.optional(settings, "actor_lr") or settings.lr
-        self.critic_lr = rules.optional(settings, "critic_lr") or settings.lr
+        self._watched_phases: set[Hashable] = set()
         self.descents: list[Descent] = []
         with seeded(setup.seed):
             self.build(architecture(settings, setup.observation_space, setup.grid))
+
+    @cached_property
+    def actor_lr(self) -> float:
+        return rules.optional(self.settings, "actor_lr") or self.settings.lr
+
+    @cached_property
+    def critic_lr(self) -> float:
+        return rules.optional(self.settings, "critic_lr") or self.settings.lr
 
     def build(self, plan: Architecture) -> None:
         """Make `policy`, the other networks and the optimisers, as attributes and on `setup.device`."""
@@ -54,7 +68,7 @@ class Learner:
         settings, name = self.settings, getattr(loss, "__name__", "other").removesuffix("_loss")
         prefix = f"train/{name}_" if self.descents else "train/"
         configured: dict[str, Any] = {
-            "lr": {"actor": self.actor_lr, "critic": self.critic_lr}.get(name, settings.lr),
+            "lr": getattr(self, f"{name}_lr") if name in ("actor", "critic") else settings.lr,
             "betas": rules.optional(settings, "betas"),
             "weight_decay": rules.optional(settings, "weight_decay") or 0.0,
             "max_grad_norm": settings.max_grad_norm,
@@ -68,7 +82,7 @@ class Learner:
         return self.descents[-1]
 
     def warm_up_critic(self) -> None:
-        """The actor is a trained one, and the critic is to catch up with it first."""
+        """Holds a trained actor still until the critic has caught up with it."""
         if self.warmup is None and hasattr(self.settings, "critic_warmup_frames"):
             self.warmup = CriticWarmup(self)
 
@@ -81,8 +95,9 @@ class Learner:
 
     @contextmanager
     def _updating(self, so_far: float) -> Iterator[None]:
-        """Around the optimiser steps that a batch earns, when the fraction `so_far` of the run has passed."""
-        if schedule := SCHEDULES.get(self.settings.lr_schedule):  # any other is the algorithm's to follow
+        """Surrounds a batch's optimiser steps, when the fraction `so_far` of the run has passed."""
+        self._check_parts()
+        if schedule := SCHEDULES.get(self.settings.lr_schedule):  # The algorithm follows any other itself.
             for descent in self._scheduled_descents():
                 descent.scale_rate(schedule(so_far))
         if self.warmup and self.warmup.advance(round(so_far * self.setup.total_frames)):
@@ -90,28 +105,58 @@ class Learner:
             self.update_graphs.forget()
         with self.update_graphs.running():
             yield
-        self.own_parts.after_update()
+
+    def _check_parts(self) -> None:
+        if self.own_parts.check():
+            self.update_graphs.forget()
+
+    def _watched(self, work: Callable[[], T], batch: Any, phase: Hashable = None) -> T:
+        """Does the work. With a user's code in it, a phase's first call refuses state that is not saved."""
+        if phase in self._watched_phases:
+            return work()
+        self._watched_phases.add(phase)
+        if not has_users_code(self, self.own_parts):
+            return work()
+        with Watch() as watch:
+            result = work()
+        watch.refuse_strays(type(self).__name__, self.own_parts, batch)
+        return result
+
+    def _refuse_unused_rates(self) -> None:
+        """A learning rate is in use if its property has been read, or if an optimiser has its value."""
+        for name in ("actor_lr", "critic_lr"):
+            if (lr := rules.optional(self.settings, name)) is None or name in vars(self):
+                continue
+            optimisers = [part for part in self.own_parts.find().values() if isinstance(part, Optimizer)]
+            rates = [x.get("initial_lr", x["lr"]) for optimiser in optimisers for x in optimiser.param_groups]
+            if lr not in rates and not any(descent.has_rate(lr) for descent in self.descents):
+                raise InputError(
+                    f"algo.{name}={lr} is used by none of {type(self).__name__}'s optimisers; give one "
+                    f"self.descent(..., lr=self.{name}), or set algo.{name}=null"
+                )
 
     def _updates_from_replay(self) -> int | None:
-        """In the whole run."""
+        """Returns their number in the whole run, or None for an algorithm that has no replay."""
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        return self.own_parts.state_dict() | ({"warming_up": True} if self.warmup else {})
+        saved = save_parts(self, self.own_parts.follow_changes())
+        return saved | ({"warming_up": True} if self.warmup else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("warming_up"):
             self.warm_up_critic()
-        if not self.own_parts.load_state_dict(state):
+        if not load_parts(self, self.own_parts.follow_changes(), state) and "update_graphs" in vars(self):
             self.update_graphs.forget()
 
     # These are made on first use, when a subclass has finished building.
 
     @cached_property
     def own_parts(self) -> Parts:
-        return self.parts_kind(self)
+        return Parts(self)
 
     @cached_property
     def update_graphs(self) -> Executor:
-        self.own_parts.before_update()
+        self.own_parts.check()
+        self._refuse_unused_rates()
         return executor_for(self, self._updates_from_replay())

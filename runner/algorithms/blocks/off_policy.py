@@ -98,9 +98,7 @@ class Transitions(NamedTuple):
 
 
 def hindsight_of(settings: Any) -> str | None:
-    return (
-        rules.optional(settings.replay, "hindsight") if isinstance(settings.replay, ReplaySettings) else None
-    )
+    return rules.optional(settings.replay, "hindsight")
 
 
 def why_on_host(setup: Setup, settings: Any) -> str | None:
@@ -164,6 +162,7 @@ class OffPolicy(Learner):
     """
 
     unread_by_graphs: ClassVar[tuple[str, ...]] = ("_frames_learned", "_updates_taken")
+    not_saved: ClassVar[tuple[str, ...]] = ("demonstrations", "_metric_means", "_newest_errors")
     demonstrations: ReplayBuffer | None = None  # of `dataset=`, for an algorithm that also collects
 
     def __init__(self, setup: Setup, settings: Any) -> None:
@@ -197,7 +196,7 @@ class OffPolicy(Learner):
         """Whether this update is a multiple of `interval`. Each answer gets a graph of its own."""
         if interval not in self._due_intervals:
             self._due_intervals.add(interval)
-            self.update_graphs.forget()  # they were told apart without it
+            self.update_graphs.forget()  # The existing graphs do not know this interval.
         return self._updates_taken % interval == 0
 
     @property
@@ -233,6 +232,7 @@ class OffPolicy(Learner):
             self.observe_batch(batch)
         owed = self._updates_earned(clock.frames) - self._updates_earned(self.frames)
         if owed <= 0 or current_learners().any(len(self.replay) == 0)[0]:
+            self._check_parts()  # The policy is published even when there is no update.
             return {}
         so_far = progress(self.frames, self.setup.total_frames)
         self.replay.beta = self.settings.replay.beta + so_far * (1 - self.settings.replay.beta)
@@ -259,10 +259,12 @@ class OffPolicy(Learner):
         captured = self.update_graphs.capture(self._learn_from_minibatch)
         for update in captured.on_parts(self.transitions(sample), count, split_rows):
             self._updates_taken += 1
-            self._metric_means.count(
-                *update(frozenset(n for n in self._due_intervals if self._updates_taken % n == 0))
-            )
+            self._metric_means.count(*update(self._phase()))
         return collected["index"] if self.prioritized else None
+
+    def _phase(self) -> frozenset[int]:
+        """Returns the intervals for which `is_due` is true in this update."""
+        return frozenset(n for n in self._due_intervals if self._updates_taken % n == 0)
 
     def _reprioritize(self, drawn: Tensor | None) -> None:
         """The one wait for the device. A run that has diverged is stopped by its loss, not here."""
@@ -271,7 +273,7 @@ class OffPolicy(Learner):
             self.replay.update_priority(drawn, self._newest_errors[-count:, :size].cpu().nan_to_num(0.0, 0.0))
 
     def _learn_from_minibatch(self, minibatch: Transitions) -> Any:
-        metrics = dict(self.learn(minibatch))
+        metrics = dict(self._watched(partial(self.learn, minibatch), minibatch, self._phase()))
         if TD_ERROR not in metrics:
             if self.prioritized:
                 raise InputError(

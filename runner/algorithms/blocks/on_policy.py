@@ -75,6 +75,7 @@ class OnPolicy(RolloutLearner):
 
     Settings: ClassVar[type] = OnPolicySettings
     masks_actions: ClassVar[bool] = True
+    not_saved: ClassVar[tuple[str, ...]] = ("_variance_explained",)
     policy: StochasticPolicy
     critic: Any
     loss: Loss

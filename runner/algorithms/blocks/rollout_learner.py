@@ -64,6 +64,7 @@ class RolloutLearner(Learner):
     """
 
     Settings: ClassVar[type] = RolloutSettings
+    not_saved: ClassVar[tuple[str, ...]] = ("lag_limit", "_run_progress", "_newest_version")
     init_random_frames = 0
     replay = None
     descend: Descent
@@ -87,6 +88,9 @@ class RolloutLearner(Learner):
             return copied(learn_from(batch, self._run_progress if opts_in(self) else so_far))
 
     def _learn_from_batch(self, batch: TensorDict, so_far: float | Tensor) -> Metrics:
+        return self._watched(lambda: self._learn_and_diagnose(batch, so_far), batch)
+
+    def _learn_and_diagnose(self, batch: TensorDict, so_far: float | Tensor) -> Metrics:
         experience, fresh = self._fresh_experience(batch)
         metrics = self.learn(experience, so_far, skip=none_counts(experience.weight))
         stale = 1 - fresh.float().mean()

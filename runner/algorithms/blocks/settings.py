@@ -15,7 +15,7 @@ MAX_REPEATS = 1_000_000
 def rule(wanted: str, accepts: Callable[[Any], bool], optional: bool = False) -> Any:
     if optional:
         return rule(f"{wanted}, or null", lambda value: value is None or accepts(value))
-    return field(metadata={"wanted": wanted, "accepts": accepts})
+    return field(kw_only=True, metadata={"wanted": wanted, "accepts": accepts})
 
 
 def positive(optional: bool = False) -> Any:
@@ -59,14 +59,13 @@ def factory() -> Any:
 
 
 def with_default(setting: Any, default: Any) -> Any:
-    """For a setting that is newer than a release: users' own files and stored runs lack it."""
+    """Gives a field a default, so that a config file may leave it out."""
     return field(default=default, kw_only=True, metadata=setting.metadata)
 
 
 def optional(settings: Any, name: str) -> Any:
-    """The value of a setting that not every class has. None if it lacks it, or means something else by it."""
-    ours = any(setting.name == name and "own" not in setting.metadata for setting in fields(settings))
-    return getattr(settings, name) if ours else None
+    """Returns a setting that not every class has, or None if this class lacks it."""
+    return getattr(settings, name, None)
 
 
 def check(settings: Any, node: str = "algo") -> None:

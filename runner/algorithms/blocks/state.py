@@ -1,19 +1,26 @@
-"""Building, saving and loading an algorithm, whose state is in those of its attributes that are modules."""
+"""Seeds the building of an algorithm, and saves and loads its parts."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from collectors.errors import InputError
-from runner.algorithms.blocks.descent import Descent
+from runner.algorithms.blocks.descent import Descent, moment_names
+from runner.algorithms.blocks.parts import modules_in, not_saved, parameters_in
 from runner.networks.memory import Memory
 from runner.networks.mlp import MLP
 from runner.storage import migrations
+from runner.storage.checkpoints import portable, restored
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -25,7 +32,8 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def _modules(owner: object) -> dict[str, nn.Module]:
-    return {name: part for name, part in vars(owner).items() if isinstance(part, nn.Module)}
+    skipped = not_saved(type(owner))
+    return {name: x for name, x in vars(owner).items() if isinstance(x, nn.Module) and name not in skipped}
 
 
 def _tensors(owner: object) -> dict[str, Tensor]:
@@ -36,16 +44,87 @@ def _tensors(owner: object) -> dict[str, Tensor]:
     }
 
 
-def save_modules(owner: object) -> dict[str, Any]:
-    return {name: tensor.to("cpu", copy=True) for name, tensor in _tensors(owner).items()}
+def _added_tensors(owner: object, parts: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Returns the tensors that are parts themselves, and those of the modules in lists and dicts."""
+    tensors: dict[str, Tensor] = {}
+    for name, part in parts.items():
+        if isinstance(part, nn.Module) and name not in vars(owner):
+            tensors |= part.state_dict(prefix=f"{name}.")
+        elif isinstance(part, Tensor):
+            tensors[name] = part
+    return tensors
 
 
-def load_modules(owner: object, saved: Mapping[str, Tensor]) -> None:
-    """Copy in place, since a collector or a graph may use the storage. Nothing changes unless all fits."""
-    tensors, saved = _tensors(owner), upgraded(owner, saved)
-    check_fit(tensors, saved)
+def _torch_optimizers(parts: Mapping[str, Any]) -> dict[str, Optimizer | LRScheduler]:
+    return {name: part for name, part in parts.items() if isinstance(part, Optimizer | LRScheduler)}
+
+
+def save_parts(owner: object, parts: Mapping[str, Any]) -> dict[str, Any]:
+    optimizers = {name: part.state_dict() for name, part in _torch_optimizers(parts).items()}
+    return portable(
+        {"tensors": _tensors(owner), "added": _added_tensors(owner, parts), "optimizers": optimizers}
+    )
+
+
+@torch.no_grad()
+def load_parts(owner: object, parts: Mapping[str, Any], state: Mapping[str, Any]) -> bool:
+    """Copies in place, as a collector or a graph may use the storage. Returns whether none had to move.
+
+    No weight changes unless the modules fit. Another part that the checkpoint lacks stays as it was built.
+    """
+    title, added = type(owner).__name__, state.get("added", {})
+    saved = upgraded(owner, state["tensors"]) | added
+    unstepped = _add_as_saved(parts, saved)
+    others = {name: tensor for name, tensor in _added_tensors(owner, parts).items() if name in saved}
+    tensors = _tensors(owner) | others
+    saved = {name: torch.zeros_like(tensors[name]) for name in unstepped if name in tensors} | saved
+    lost = [name for name in added if name not in tensors]
+    # A plain tensor may have been bound anew with another shape, and an expanded one cannot be written.
+    rebound = [
+        name
+        for name, tensor in others.items()
+        if name in parts and not isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        if tensor.shape != saved[name].shape or 0 in tensor.stride()
+    ]
+    check_fit(
+        *({k: x for k, x in side.items() if k not in lost and k not in rebound} for side in (tensors, saved))
+    )
     for name, tensor in tensors.items():
-        tensor.copy_(saved[name].to(tensor.device))
+        if name in rebound:
+            tensor.data = saved[name].to(tensor.device, copy=True)
+        else:
+            tensor.copy_(saved[name].to(tensor.device))
+
+    optimizers, theirs = _torch_optimizers(parts), state.get("optimizers", {})
+    for name in optimizers.keys() & theirs.keys():
+        optimizers[name].load_state_dict(_on_devices_of(optimizers[name], restored(theirs[name])))
+    if lost := lost + [name for name in theirs if name not in optimizers]:
+        log.warning("%s has no %s yet, so it is not loaded; make it in __init__ or build", title, min(lost))
+    return not (optimizers or rebound)
+
+
+def _add_as_saved(parts: Mapping[str, Any], saved: Mapping[str, Tensor]) -> list[str]:
+    """Repeats each `add` that the checkpoint shows. Returns the names of the moments that it has none for."""
+    names, unstepped = parameters_in(parts), []
+    for path, descent in modules_in(parts).items():
+        if isinstance(descent, Descent):
+            for parameter, name in names.items():
+                keys = [f"{path}.{key}" for key in moment_names(name)]
+                if keys[0] in saved:
+                    descent.add(parameter)
+                else:
+                    unstepped += keys
+            descent.name_parameters(names)
+    return unstepped
+
+
+def _on_devices_of(optimizer: Optimizer | LRScheduler, state: dict[str, Any]) -> dict[str, Any]:
+    """Torch moves the moments to the parameters' device, but not a learning rate that is a tensor."""
+    groups = getattr(optimizer, "param_groups", ())  # A scheduler has no groups.
+    for mine, saved in zip(groups, state.get("param_groups", ()), strict=False):
+        if isinstance(mine["lr"], Tensor):
+            saved["lr"] = mine["lr"].fill_(saved["lr"]).clone()
+    return state
 
 
 def check_fit(tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
@@ -73,27 +152,3 @@ def upgraded(owner: object, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
         elif isinstance(module, Descent):
             migrations.upgrade_descent(module, state, f"{name}.", cells)
     return state
-
-
-class Parts:
-    """What an algorithm is made of, for saving and capturing it: those of its attributes that are modules."""
-
-    def __init__(self, algorithm: object) -> None:
-        self.algorithm = algorithm
-
-    def find(self) -> dict[str, Any]:
-        return _modules(self.algorithm)
-
-    def before_update(self) -> None:
-        """The algorithm has been built whole."""
-
-    def after_update(self) -> None:
-        """Its optimisers have taken a step or more."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"tensors": save_modules(self.algorithm)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
-        """Returns whether every tensor stayed in place."""
-        load_modules(self.algorithm, state["tensors"])
-        return True

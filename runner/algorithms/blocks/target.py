@@ -3,21 +3,57 @@
 from __future__ import annotations
 
 import copy
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from collectors.policy.tensors import weights_of
+
+# A layer keeps its first description, so that only a replacement counts as a change.
+_DESCRIPTIONS = weakref.WeakKeyDictionary[nn.Module, str]()
+
+
+def layout_of(network: nn.Module) -> dict[str, str]:
+    """Describes each layer and each tensor's shape, by name. A copy can follow while these hold."""
+    layers = {
+        name: _DESCRIPTIONS.setdefault(layer, f"{type(layer).__name__}({layer.extra_repr()})")
+        for name, layer in network.named_modules()
+        if name
+    }
+    return layers | {name: str(list(tensor.shape)) for name, tensor in weights_of(network).items()}
+
+
+def first_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+    for name in {**now, **before}:
+        if before.get(name) != now.get(name):
+            return f"{name} was {before.get(name, 'absent')} and is now {now.get(name, 'absent')}"
+    return None
+
 
 class Target(nn.Module):
     """A copy of a network that takes no gradient, and moves only when told to follow."""
 
+    unread_by_graphs = ("layout", "_sources")
+
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.copy: Any = copy.deepcopy(network).requires_grad_(False)
-        self.weights = list(self.copy.parameters()), list(network.parameters())
-        self.statistics = list(zip(self.copy.buffers(), network.buffers(), strict=True))
+        self.layout = layout_of(network)
+        self._sources = [network]  # The list keeps it from becoming a submodule, which would be saved twice.
+        self.pair_tensors()
+
+    @property
+    def source(self) -> nn.Module:
+        return self._sources[0]
+
+    def pair_tensors(self) -> None:
+        """Pairs the copy's tensors with those that the network has now."""
+        self.weights = list(self.copy.parameters()), list(self.source.parameters())
+        self.statistics = list(zip(self.copy.buffers(), self.source.buffers(), strict=True))
 
     @torch.no_grad()
     def forward(self, *inputs: Any) -> Tensor:

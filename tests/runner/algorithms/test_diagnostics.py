@@ -91,7 +91,7 @@ def test_q_mean_td_error_and_the_rate(name):
     assert (metrics["train/q_mean"], metrics["train/td_error"]) == pytest.approx((3.0, 0.5))
     assert metrics["train/lr"] == pytest.approx(1e-9, rel=1e-6, abs=0)
     if name in ("ddpg", "td3", "sac", "redq"):  # only each member's last bias has a slope, of 2 * 0.5
-        assert metrics["train/grad_norm"] == pytest.approx(math.sqrt(len(critics.mlp.bias0)))
+        assert metrics["train/grad_norm"] == pytest.approx(math.sqrt(len(critics.mlp.linears[0].bias)))
 
 
 class Scripted(PPO):
@@ -154,10 +154,10 @@ def test_a_loss_that_gives_no_kl_cannot_be_stopped_by_it():
         feed(ppo, rollout(ppo))
 
 
-def test_settings_that_had_their_own_target_kl_keep_it_wherever_it_stands():
+def test_a_subclass_may_give_a_built_in_setting_another_default_and_it_is_obeyed():
     @dataclass(frozen=True)
     class Settings(PPOSettings):
-        beta: float
+        beta: float = 0.0
         target_kl: float = 0.5
 
     ours = small("ppo").settings
@@ -165,4 +165,4 @@ def test_settings_that_had_their_own_target_kl_keep_it_wherever_it_stands():
     ppo = Scripted(small("ppo").setup, Settings(**given | {"epochs": 2}, beta=1.0))
     ppo.kls = [9] * 4
     feed(ppo, rollout(ppo))
-    assert (ppo.settings.target_kl, ppo.descend.steps) == (0.5, 4)
+    assert (ppo.settings.target_kl, ppo.descend.steps) == (0.5, 2)  # The first epoch's KL ends the update.

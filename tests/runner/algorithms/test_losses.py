@@ -41,7 +41,7 @@ def pair(name, settings=None, **keywords):
     ours = build(name, {"hidden": [16, 16], **(settings or {})}, **keywords)
     if ours.replay is None:
         with torch.no_grad():
-            ours.policy.actor.weight2.mul_(100)  # far from uniform
+            ours.policy.actor.linears[2].weight.mul_(100)  # far from uniform
     theirs = twin(name, ours)
     if ours.replay is not None:
         shrink_targets(ours, theirs)
@@ -94,7 +94,7 @@ def test_dqn_agrees_with_torchrl(double):
 def test_dueling_values_are_the_state_value_plus_centred_advantages():
     q = build("dqn", {"dueling": True, "hidden": []}).policy.q
     with torch.no_grad():
-        q.tower.mlp.bias0.copy_(torch.tensor([10.0, 1.0, 2.0, 6.0]))
+        q.tower.mlp.linears[0].bias.copy_(torch.tensor([10.0, 1.0, 2.0, 6.0]))
     close(q(torch.zeros(1, 3)), torch.tensor([8.0, 9.0, 13.0]))
 
 
@@ -140,7 +140,7 @@ class Paper:
         torch.manual_seed(0)
         self.ours = ours = build(name, {"hidden": [16, 16], "initial_alpha": 0.3, **settings})
         shrink_targets(ours)
-        self.batch, members = minibatch(ours, SIZE), range(len(ours.critics.mlp.weight0))
+        self.batch, members = minibatch(ours, SIZE), range(len(ours.critics.mlp.linears[0].weight))
         self.actor = MeanAndStd(plain(ours.policy.actor.mlp))
         self.critics = [Q(plain(ours.critics.mlp, member)) for member in members]
         self.targets = [Q(plain(ours.target.copy.mlp, member)) for member in members]

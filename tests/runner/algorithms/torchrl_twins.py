@@ -61,7 +61,7 @@ def stochastic_actor(net, distribution, keys=("loc", "scale")):
 
 
 def q_networks(critics):
-    members = range(len(critics.mlp.weight0))
+    members = range(len(critics.mlp.linears[0].weight))
     return [ValueOperator(Q(plain(critics.mlp, m)), ["observation", "action"]) for m in members]
 
 

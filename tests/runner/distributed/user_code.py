@@ -42,13 +42,15 @@ gym.register("PaidByHost-v0", PaidByHost, disable_env_checker=True)
 
 
 class Curious(PPO):
-    """A head with a torch optimiser, a parameter with none, and one of each that only some data reaches."""
+    """A head with a torch optimiser, a parameter for PPO's, and one of each that only some data reaches."""
 
     def __init__(self, setup, settings):
         super().__init__(setup, settings)
         self.head, self.shift, self.rare = nn.Linear(3, 1), nn.Parameter(torch.ones(())), nn.Linear(3, 1)
         self.late = nn.Parameter(torch.ones(()))
         self.fit = torch.optim.SGD([*self.head.parameters(), *self.rare.parameters()], lr=0.1)
+        self.descend.add(self.shift)
+        self.descend.add(self.late)
 
     def loss(self, batch, clip):
         loss, metrics = super().loss(batch, clip)

@@ -37,7 +37,9 @@ def test_bfloat16_is_close_to_float32_but_not_it():
     fine = mlp(x)
     assert not torch.equal(coarse, fine)
     assert_close(coarse, fine, rtol=0, atol=0.01)
-    (coarse_gradient,), (fine_gradient,) = (torch.autograd.grad(y.sum(), mlp.weight1) for y in (coarse, fine))
+    (coarse_gradient,), (fine_gradient,) = (
+        torch.autograd.grad(y.sum(), mlp.linears[1].weight) for y in (coarse, fine)
+    )
     assert (coarse_gradient - fine_gradient).norm() < 0.05 * fine_gradient.norm()
 
 

@@ -21,6 +21,8 @@ class WithHeads(PPO):
         self.head, self.heads = torch.nn.Linear(3, 1), [torch.nn.Linear(3, 1)]
         self.offset = torch.nn.Parameter(torch.randn(()))
         self.own = torch.optim.Adam(self.head.parameters())
+        self.descend.add(self.offset)
+        self.descend.add(self.heads[0])
 
     def learn(self, batch, progress, skip):
         self.head(batch.observation).square().mean().backward()

@@ -1,12 +1,9 @@
-from dataclasses import dataclass
-
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from collectors import Collector, EnvRecipe
 from collectors.errors import InputError
-from runner.algorithms.ppo import PPO, PPOSettings
 from runner.storage.checkpoints import Checkpoints, read_state
 from runner.storage.spaces import restored_space, stored_space
 from tests.collectors.simulators import Clocks
@@ -83,15 +80,6 @@ def test_a_users_network_is_shown_only_its_entries():
     algorithm = small("ppo", GROUPS | {"network": {"_target_": f"{__name__}.Spy"}}, **SPACES)
     feed(algorithm, batch_for(algorithm))
     assert (inputs_of(algorithm, "policy"), inputs_of(algorithm, "critic")) == ({1}, {2})
-
-
-def test_a_subclass_keeps_its_own_meaning_for_the_names():
-    @dataclass(frozen=True)
-    class Own(PPOSettings):
-        critic_observations: int
-
-    algorithm = small("ppo", {"critic_observations": 3}, cls=type("Mine", (PPO,), {"Settings": Own}))
-    assert algorithm.settings.critic_observations == 3
 
 
 def test_entries_need_a_dict():

@@ -100,11 +100,11 @@ def test_the_actor_waits_for_policy_delay(name):
 
 def test_the_dqn_target_holds_still_between_its_updates():
     dqn = small("dqn", {"target_update_interval": 4})
-    start = dqn.target.copy.tower.mlp.weight0.clone()
+    start = dqn.target.copy.tower.mlp.linears[0].weight.clone()
     feed(dqn, rollout(dqn))
-    assert torch.equal(dqn.target.copy.tower.mlp.weight0, start)
+    assert torch.equal(dqn.target.copy.tower.mlp.linears[0].weight, start)
     feed(dqn, rollout(dqn), frames=32)
-    assert torch.equal(dqn.target.copy.tower.mlp.weight0, dqn.policy.q.tower.mlp.weight0)
+    assert torch.equal(dqn.target.copy.tower.mlp.linears[0].weight, dqn.policy.q.tower.mlp.linears[0].weight)
 
 
 class Cloning(OffPolicy):

@@ -22,8 +22,8 @@ def experience(algorithm, batch):
 
 def set_value(algorithm, value):
     with torch.no_grad():
-        algorithm.critic.weight1.zero_()
-        algorithm.critic.bias1.fill_(value)
+        algorithm.critic.linears[1].weight.zero_()
+        algorithm.critic.linears[1].bias.fill_(value)
 
 
 @pytest.mark.parametrize("estimator", ["td0", "td1", "td_lambda", "gae", "vtrace"])
@@ -68,7 +68,7 @@ def lagging(algorithm):
     """A batch from before the learner moved on, and its log-probabilities now and then."""
     batch = rollout(algorithm)
     with torch.no_grad():
-        algorithm.policy.actor.bias1 += 0.3
+        algorithm.policy.actor.linears[1].bias += 0.3
     mean = batch["distribution"][..., :2]
     return batch, *(Normal(mean + shift, 1.0).log_prob(batch["sample"]).sum(-1) for shift in (0.3, 0))
 
@@ -121,7 +121,7 @@ def test_the_reward_scale_follows_episodes_that_move_between_rows_and_batches():
 def test_unrolling_a_batch_gives_the_probabilities_that_acting_did(kind):
     ppo = small("ppo", {**RAW, "recurrent": kind, "recurrent_size": 4})
     with torch.no_grad():
-        ppo.policy.actor.weight1.mul_(100)
+        ppo.policy.actor.linears[1].weight.mul_(100)
         batch = rollout(ppo)
         batch["is_init"][:, 0] = False
         hidden = torch.randn_like(batch["hidden"][:, 0])
@@ -139,7 +139,7 @@ def test_unrolling_a_batch_gives_the_probabilities_that_acting_did(kind):
 def test_the_first_step_of_adam_is_the_scheduled_rate(schedule, factor):
     a2c = small("a2c", {"optimizer": "adam", "lr": 0.1, "lr_schedule": schedule}, total_frames=300)
     feed(a2c, rollout(a2c), frames=216)  # the batch began two thirds of the way through
-    assert a2c.critic.bias1.abs().item() == pytest.approx(0.1 * factor, rel=1e-2)
+    assert a2c.critic.linears[1].bias.abs().item() == pytest.approx(0.1 * factor, rel=1e-2)
 
 
 def test_each_epoch_uses_each_step_once():
@@ -154,7 +154,7 @@ def test_importance_weights_are_one_for_the_present_policy_although_its_normalis
     ppo = small("ppo", {**RAW, "normalize_observations": True, "estimator": "td0"})
     set_value(ppo, 0.0)
     with torch.no_grad():
-        ppo.policy.actor.weight1.mul_(100)
+        ppo.policy.actor.linears[1].weight.mul_(100)
     batch = rollout(ppo)
     assert_close(experience(ppo, batch).advantage, batch["next", "reward"].flatten())
     assert_close(ppo.policy.normalizer.mean, batch["observation"].mean((0, 1)))

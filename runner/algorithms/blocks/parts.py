@@ -1,0 +1,289 @@
+"""What an algorithm is made of, and the rules that keep all of it trained, followed and saved.
+
+A part is a module, tensor, optimiser or scheduler that is an attribute of the algorithm, or that lies in its
+lists, tuples and dicts. A torch optimiser or scheduler may also be an attribute of one of those modules.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import chain
+from operator import attrgetter, is_
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from collectors.errors import InputError
+from runner.algorithms.blocks.descent import Descent
+from runner.algorithms.blocks.target import Target, first_difference, layout_of
+
+_KINDS = (nn.Module, Tensor, Optimizer, LRScheduler)
+_SEARCHED = (*_KINDS, dict, list, tuple)
+_MODULE_TABLES = frozenset(vars(nn.Module()))
+_REQUIRES_GRAD = attrgetter("requires_grad")
+
+
+def find_parts(algorithm: object) -> dict[str, Any]:
+    """Returns each part once, by its dotted path. What a module has registered is not listed again."""
+    parts: dict[str, Any] = {}
+    seen: set[int] = set()
+    # A part that has several names goes by its shortest path, and a tensor by the module that holds it.
+    declared = sorted(_declared(algorithm), key=lambda x: (x[0].count("."), not isinstance(x[1], nn.Module)))
+    for name, part in declared:
+        if id(part) in seen:
+            continue
+        parts[name] = part
+        seen.add(id(part))
+        if isinstance(part, nn.Module):
+            seen.update(map(id, chain(part.modules(), part.parameters(), part.buffers())))
+    for name, value in _in_modules(dict(parts)):
+        if isinstance(value, Optimizer | LRScheduler) and id(value) not in seen:
+            parts[name] = value
+            seen.add(id(value))
+    return parts
+
+
+def parameters_in(parts: Mapping[str, Any]) -> dict[Tensor, str]:
+    """Returns the name of each parameter, frozen or not, and of each other tensor that takes a gradient."""
+    names: dict[Tensor, str] = {}
+    for name, part in parts.items():
+        if isinstance(part, nn.Module):
+            for path, parameter in part.named_parameters(name):
+                names.setdefault(parameter, path)
+        elif isinstance(part, nn.Parameter) or _learns(part):
+            names.setdefault(part, name)
+    return names
+
+
+def modules_in(parts: Mapping[str, Any]) -> dict[str, nn.Module]:
+    return {
+        path: module
+        for name, part in parts.items()
+        if isinstance(part, nn.Module)
+        for path, module in part.named_modules(prefix=name)
+    }
+
+
+def tensors_in(parts: Iterable[Any]) -> Iterator[Tensor]:
+    """Yields the tensors of these parts, with the buffers that a module has chosen not to save."""
+    for part in parts:
+        if isinstance(part, nn.Module):
+            yield from chain(part.parameters(), part.buffers())
+        elif isinstance(part, Optimizer):
+            held = [("", [part.param_groups, list(part.state.values())])]
+            yield from (tensor for _, tensor in _within(held) if isinstance(tensor, Tensor))
+        elif isinstance(part, Tensor):
+            yield part
+
+
+class Parts:
+    """Checks an algorithm's parts before each batch. It is made once the algorithm has been built whole."""
+
+    def __init__(self, algorithm: Any) -> None:
+        self._algorithm, self._title = algorithm, type(algorithm).__name__
+        self._policy, self._policy_layout = algorithm.policy, layout_of(algorithm.policy)
+        self._snapshot: _Snapshot | None = None
+        self._unsaved: list[tuple[str, Tensor, int]] = []  # Each has its name and its count of writes.
+        self._checked: list[list[Tensor]] = []  # What each optimiser trained at the last full check.
+        parts = self.find()
+        self._names = parameters_in(parts)
+        optimisers = _optimisers(parts)
+        if len(optimisers) == 1 and isinstance(only := next(iter(optimisers.values())), Descent):
+            for parameter in self._names:
+                if parameter.requires_grad:
+                    only.add(parameter)
+
+    def find(self) -> dict[str, Any]:
+        return find_parts(self._algorithm)
+
+    def left_out(self) -> list[Any]:
+        """Returns what lies in the attributes that the algorithm's class lists in `not_saved`."""
+        names = not_saved(type(self._algorithm))
+        attributes = [(name, value) for name, value in vars(self._algorithm).items() if name in names]
+        return [part for _, part in chain(_within(attributes), _in_helpers(attributes))]
+
+    def follow_changes(self) -> dict[str, Any]:
+        """Gives each replaced parameter's place in its optimiser to the new one, and returns the parts."""
+        parts = self.find()
+        before, names = self._names, parameters_in(parts)
+        by_name = {name: parameter for parameter, name in names.items()}
+        descents = [part for part in _optimisers(parts).values() if isinstance(part, Descent)]
+        for old, name in before.items():
+            new = by_name.get(name)
+            if old not in names and new is not None and new not in before and _alike(old, new):
+                for descent in descents:
+                    descent.replace(old, new)
+        for descent in descents:
+            descent.name_parameters(names)
+        self._names, self._snapshot = names, None
+        return parts
+
+    def check(self) -> bool:
+        """Refuses whatever would not be trained, followed or saved. Returns whether a parameter changed."""
+        for name, tensor, writes in self._unsaved:
+            if tensor._version != writes:
+                raise InputError(
+                    f"{self._title}.{name} changes, but no checkpoint would hold it; "
+                    + how_to_save(self._title)
+                )
+        if self._snapshot is not None and self._snapshot.holds_for(self._algorithm):
+            return False
+        parts = self.follow_changes()
+        self._check_policy()
+        self._check_helpers(parts)
+        self._check_optimisers(parts)
+        self._check_targets(parts)
+        self._snapshot = _Snapshot(self._algorithm, parts)
+        before, self._checked = self._checked, [_trained_by(part) for part in _optimisers(parts).values()]
+        return not _same(chain(*before), list(chain(*self._checked)))
+
+    def _check_policy(self) -> None:
+        policy = self._algorithm.policy
+        if policy is not self._policy:
+            raise InputError(
+                f"{self._title}.policy was replaced, but the collectors act with the former one; "
+                "use policy.load_state_dict(other.state_dict())"
+            )
+        if change := first_difference(self._policy_layout, layout_of(policy)):
+            raise InputError(
+                f"{self._title}.policy.{change}, which neither a collector's copy nor a resumed run could "
+                "follow; make that change in `build`, or keep the layer's class and arguments"
+            )
+
+    def _check_helpers(self, parts: Mapping[str, Any]) -> None:
+        """Looks one level into other objects, only in order to refuse what is kept there."""
+        left_out = self.left_out()
+        known = {id(x) for x in chain(parts.values(), left_out, tensors_in([*parts.values(), *left_out]))}
+        self._unsaved = []
+        for name, value in chain(_in_helpers(vars(self._algorithm).items()), _in_modules(parts)):
+            tensors = [tensor for tensor in tensors_in([value]) if id(tensor) not in known]
+            if any(map(_learns, tensors)) or (isinstance(value, Optimizer) and id(value) not in known):
+                raise InputError(
+                    f"{self._title}.{name} would be neither trained nor saved; make the object that holds it "
+                    "an nn.Module, nn.ModuleList or nn.ModuleDict, or call requires_grad_(False) on it"
+                )
+            self._unsaved += [(name, x, x._version) for x in tensors if not x.is_inference()]
+
+    def _check_optimisers(self, parts: Mapping[str, Any]) -> None:
+        optimisers = _optimisers(parts)
+        owned = {parameter for part in optimisers.values() for parameter in _trained_by(part)}
+        for parameter, name in self._names.items():
+            if parameter.requires_grad and parameter not in owned:
+                layer = name if name in parts else name.rpartition(".")[0]
+                calls = [f"{key}.add(...)" for key, part in optimisers.items() if isinstance(part, Descent)]
+                raise InputError(
+                    f"{self._title}.{name} belongs to no optimiser; give {layer} to one with "
+                    f"{' or '.join(calls) or 'self.descent(...)'}, or call requires_grad_(False) on it"
+                )
+
+    def _check_targets(self, parts: Mapping[str, Any]) -> None:
+        for name, target in modules_in(parts).items():
+            if not isinstance(target, Target):
+                continue
+            remedy = f"make {name} a new Target(...) of the network as it is now"
+            if any(parameter not in self._names for parameter in target.source.parameters()):
+                raise InputError(f"{self._title}.{name} follows a network that has been replaced; {remedy}")
+            if change := first_difference(target.layout, layout_of(target.source)):
+                raise InputError(f"{self._title}.{name} cannot follow its network, whose {change}; {remedy}")
+            target.pair_tensors()
+
+
+def how_to_save(title: str) -> str:
+    return (
+        f"make it an attribute of {title} or a buffer of one of its modules, or if it needs no saving, list "
+        "the attribute that holds it in `not_saved`"
+    )
+
+
+class _Snapshot:
+    """All that a full check has read, in flat lists that take microseconds to compare."""
+
+    def __init__(self, algorithm: object, parts: Mapping[str, Any]) -> None:
+        self._tables: list[Collection[Any]] = []
+        for module in modules_in(parts).values():
+            self._tables += [module._modules.values(), module._parameters.values(), module._buffers.values()]
+        for part in _optimisers(parts).values():
+            if isinstance(part, Descent):
+                self._tables.append(part.trained)
+            else:
+                self._tables += [part.param_groups, *(group["params"] for group in part.param_groups)]
+        self._objects = list(self._present(algorithm))
+        self._parameters = list(parameters_in(parts))
+        self._flags = list(map(_REQUIRES_GRAD, self._parameters))
+
+    def _present(self, algorithm: object) -> Iterator[Any]:
+        # A plain tensor may be bound anew for each batch, and no rule but saving applies to it.
+        declared = [x for _, x in _declared(algorithm) if not isinstance(x, Tensor) or _learns(x)]
+        return chain(declared, chain.from_iterable(self._tables))
+
+    def holds_for(self, algorithm: object) -> bool:
+        same_objects = _same(self._present(algorithm), self._objects)
+        return same_objects and list(map(_REQUIRES_GRAD, self._parameters)) == self._flags
+
+
+def _same(objects: Iterable[Any], others: list[Any]) -> bool:
+    objects = list(objects)
+    return len(objects) == len(others) and all(map(is_, objects, others))
+
+
+def _alike(old: Tensor, new: Tensor) -> bool:
+    return (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+
+
+def _learns(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and value.is_leaf
+
+
+def _optimisers(parts: Mapping[str, Any]) -> dict[str, Descent | Optimizer]:
+    found = modules_in(parts) | dict(parts)
+    return {name: part for name, part in found.items() if isinstance(part, Descent | Optimizer)}
+
+
+def _trained_by(optimiser: Descent | Optimizer) -> list[Tensor]:
+    if isinstance(optimiser, Descent):
+        return list(optimiser.trained)
+    return [parameter for group in optimiser.param_groups for parameter in group["params"]]
+
+
+def not_saved(kind: Any) -> frozenset[str]:
+    """Returns the attributes that a class and its bases leave out of its parts."""
+    return _listed_by(kind)
+
+
+@functools.cache
+def _listed_by(kind: Any) -> frozenset[str]:
+    return frozenset(name for base in kind.__mro__ for name in vars(base).get("not_saved", ()))
+
+
+def _declared(algorithm: object) -> Iterator[tuple[str, Any]]:
+    skipped = not_saved(type(algorithm))
+    return _within(item for item in vars(algorithm).items() if item[0] not in skipped)
+
+
+def _within(items: Iterable[tuple[Any, Any]], prefix: str = "", outer: Any = ()) -> Iterator[tuple[str, Any]]:
+    """Yields the parts among named values and in their containers. `outer` stops at a cycle."""
+    for key, value in items:
+        if not issubclass(type(value), _SEARCHED) or id(value) in outer:
+            continue
+        if isinstance(value, _KINDS):
+            yield f"{prefix}{key}", value
+        else:
+            inner = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from _within(inner, f"{prefix}{key}.", (*outer, id(value)))
+
+
+def _in_modules(parts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yields what the modules hold without having registered it."""
+    for path, module in modules_in(parts).items():
+        if not isinstance(module, Descent | Target):
+            yield from _within((x for x in vars(module).items() if x[0] not in _MODULE_TABLES), f"{path}.")
+
+
+def _in_helpers(attributes: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Yields what is held by those attributes that are neither parts nor containers."""
+    for name, value in attributes:
+        if not isinstance(value, (*_SEARCHED, Parts)):
+            yield from _within(getattr(value, "__dict__", {}).items(), f"{name}.")
