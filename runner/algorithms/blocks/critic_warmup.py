@@ -12,18 +12,21 @@ from runner.algorithms.blocks.temperature import Temperature
 from runner.networks.replay_policies import BoundedPolicy
 from runner.networks.towers import Tower
 
-AUTO_STEPS, AUTO_SHARE = 3000, 0.2  # by default, so many optimiser steps, or at most that share of the run
-RELEASE, FADE = 3, 12  # of the rate and of the anchor, in lengths of the wait
-LAST_HOLD = 1e-3  # of the anchor's first weight
+AUTO_STEPS, AUTO_SHARE = 3000, 0.2  # The default wait, in optimiser steps and at most as a share of the run.
+RELEASE, FADE = 3, 12  # How many waits the learning rate takes to rise, and the anchor to fade.
+LAST_HOLD = 1e-3  # The anchor's last weight, as a fraction of its first.
 
 
 class Anchor(nn.Module):
     """Penalises actions that differ from those at the start, in proportion to Q, as TD3+BC does."""
 
+    weight: Tensor
+
     def __init__(self, policy: Any, weight: Tensor) -> None:
         super().__init__()
-        self.start, self.size, self.weight = Target(policy.actor), policy.scale.size, weight
-        self.actor = policy.actor.forward  # not the module, which is the policy's to save
+        self.start, self.size = Target(policy.actor), policy.scale.size
+        self.register_buffer("weight", weight, persistent=False)  # The warm-up fills it for each batch.
+        self.actor = policy.actor.forward  # The module itself would be saved a second time.
 
     def forward(self, batch: Any, *_: Any) -> Tensor:
         now, then = (actor(batch.observation)[:, : self.size].tanh() for actor in (self.actor, self.start))

@@ -201,7 +201,7 @@ class OffPolicy(Learner):
 
     @property
     def updates(self) -> int:
-        """So far, and inside `learn` counting the one under way."""
+        """The number of updates so far. Inside `learn`, it counts the one under way."""
         forbid_in_graph("it reads self.updates, which a graph would keep as it was; use self.is_due(n)")
         return self._updates_taken
 
@@ -211,7 +211,7 @@ class OffPolicy(Learner):
 
     @property
     def frames(self) -> int:
-        """Those that have had their updates."""
+        """The number of frames whose updates have been done."""
         forbid_in_graph("it reads self.frames, which a graph would keep as it was; fill a tensor in `update`")
         return self._frames_learned
 
@@ -301,7 +301,7 @@ class OffPolicy(Learner):
         return self.update_graphs.capture(self._normalized)(map_tensors(self.to_device, batch))
 
     def to_device(self, tensor: Tensor) -> Tensor:
-        """Without waiting for it."""
+        """Queues a copy to the device, and does not wait for it."""
         return queued_to(self.setup.device, tensor)
 
     def _normalized(self, batch: Transitions) -> Transitions:

@@ -7,6 +7,7 @@ lists, tuples and dicts. A torch optimiser or scheduler may also be an attribute
 from __future__ import annotations
 
 import functools
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from operator import attrgetter, is_
@@ -23,6 +24,8 @@ from runner.algorithms.blocks.target import Target, first_difference, layout_of
 _KINDS = (nn.Module, Tensor, Optimizer, LRScheduler)
 _SEARCHED = (*_KINDS, dict, list, tuple)
 _MODULE_TABLES = frozenset(vars(nn.Module()))
+# Instances of the classes in these packages hold no layer of a user's.
+_NOT_HELPERS = ("builtins", "collectors.", "gymnasium.", "logging", "runner.", "torch.")
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
@@ -39,7 +42,7 @@ def find_parts(algorithm: object) -> dict[str, Any]:
         seen.add(id(part))
         if isinstance(part, nn.Module):
             seen.update(map(id, chain(part.modules(), part.parameters(), part.buffers())))
-    for name, value in _in_modules(dict(parts)):
+    for name, value in _within(_unregistered(dict(parts))):
         if isinstance(value, Optimizer | LRScheduler) and id(value) not in seen:
             parts[name] = value
             seen.add(id(value))
@@ -103,7 +106,7 @@ class Parts:
         """Returns what lies in the attributes that the algorithm's class lists in `not_saved`."""
         names = not_saved(type(self._algorithm))
         attributes = [(name, value) for name, value in vars(self._algorithm).items() if name in names]
-        return [part for _, part in chain(_within(attributes), _in_helpers(attributes))]
+        return [part for _, part in _kept_in(attributes, self._algorithm)]
 
     def follow_changes(self) -> dict[str, Any]:
         """Gives each replaced parameter's place in its optimiser to the new one, and returns the parts."""
@@ -154,16 +157,19 @@ class Parts:
             )
 
     def _check_helpers(self, parts: Mapping[str, Any]) -> None:
-        """Looks one level into other objects, only in order to refuse what is kept there."""
+        """Refuses a layer or an optimiser that is not a part, and notes the other tensors that are not."""
         left_out = self.left_out()
         known = {id(x) for x in chain(parts.values(), left_out, tensors_in([*parts.values(), *left_out]))}
         self._unsaved = []
-        for name, value in chain(_in_helpers(vars(self._algorithm).items()), _in_modules(parts)):
+        algorithm, skipped = self._algorithm, not_saved(type(self._algorithm))
+        attributes = [item for owner in (algorithm, *type(algorithm).__mro__) for item in vars(owner).items()]
+        attributes = [(name, value) for name, value in attributes if name not in skipped]
+        for name, value in _kept_in(chain(attributes, _unregistered(parts)), algorithm):
             tensors = [tensor for tensor in tensors_in([value]) if id(tensor) not in known]
             if any(map(_learns, tensors)) or (isinstance(value, Optimizer) and id(value) not in known):
                 raise InputError(
-                    f"{self._title}.{name} would be neither trained nor saved; make the object that holds it "
-                    "an nn.Module, nn.ModuleList or nn.ModuleDict, or call requires_grad_(False) on it"
+                    f"{self._title}.{name} would be neither trained nor saved; make its holder an nn.Module "
+                    "or nn.ModuleList that is set on self, or call requires_grad_(False) on it"
                 )
             self._unsaved += [(name, x, x._version) for x in tensors if not x.is_inference()]
 
@@ -193,8 +199,8 @@ class Parts:
 
 def how_to_save(title: str) -> str:
     return (
-        f"make it an attribute of {title} or a buffer of one of its modules, or if it needs no saving, list "
-        "the attribute that holds it in `not_saved`"
+        f"set it on self in {title} or make it a buffer of one of its modules, or if it needs no saving, "
+        "list the attribute that holds it in `not_saved`"
     )
 
 
@@ -275,15 +281,25 @@ def _within(items: Iterable[tuple[Any, Any]], prefix: str = "", outer: Any = ())
             yield from _within(inner, f"{prefix}{key}.", (*outer, id(value)))
 
 
-def _in_modules(parts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Yields what the modules hold without having registered it."""
+def _unregistered(parts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yields the attributes of the modules, apart from their submodules, parameters and buffers."""
     for path, module in modules_in(parts).items():
         if not isinstance(module, Descent | Target):
-            yield from _within((x for x in vars(module).items() if x[0] not in _MODULE_TABLES), f"{path}.")
+            yield from ((f"{path}.{key}", x) for key, x in vars(module).items() if key not in _MODULE_TABLES)
 
 
-def _in_helpers(attributes: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """Yields what is held by those attributes that are neither parts nor containers."""
-    for name, value in attributes:
-        if not isinstance(value, (*_SEARCHED, Parts)):
-            yield from _within(getattr(value, "__dict__", {}).items(), f"{name}.")
+def _kept_in(attributes: Iterable[tuple[str, Any]], owner: object) -> Iterator[tuple[str, Any]]:
+    """Yields the modules, tensors and optimisers in these values, and in any helper objects among them."""
+    waiting, seen = deque(attributes), {id(owner)}
+    while waiting:
+        name, value = waiting.popleft()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, _KINDS):
+            yield name, value
+        elif isinstance(value, list | tuple):
+            waiting += ((f"{name}.{index}", item) for index, item in enumerate(value))
+        elif isinstance(value, dict) or not type(value).__module__.startswith(_NOT_HELPERS):
+            held = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            waiting += [(f"{name}.{key}", item) for key, item in held.items()]

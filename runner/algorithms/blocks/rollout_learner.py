@@ -113,7 +113,7 @@ class RolloutLearner(Learner):
 
         raw = merge_time(batch["observation"])
         observation, next_observation = normalizer(raw), normalizer(merge_time(after["observation"]))
-        if not self.warmup:  # only now, so that the batch is learned from as the policy saw it
+        if not self.warmup:  # This comes last, so that the batch is learned from as the policy saw it.
             normalizer.observe(raw, None if mask is None else mask.flatten())
 
         reward = after["reward"].reshape(shape)

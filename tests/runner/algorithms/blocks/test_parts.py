@@ -191,10 +191,26 @@ def test_a_helpers_tensor_that_changes_is_refused_unless_the_class_answers_for_i
     assert algorithm.helper.multiplier == 2
 
 
+def test_a_tensor_in_the_classs_body_that_changes_is_refused():
+    class Shared(PPO):
+        multiplier = torch.zeros(())
+
+        def update(self, batch, clock):
+            metrics = super().update(batch, clock)
+            self.multiplier.add_(1)
+            return metrics
+
+    step(algorithm := small("ppo", cls=Shared))
+    with pytest.raises(InputError, match=r"Shared\.multiplier changes, but no checkpoint"):
+        step(algorithm, 32)
+
+
 def test_a_layer_in_a_helper_or_in_a_modules_plain_list_is_refused_by_name():
-    helped, listed = small("ppo"), small("ppo")
+    helped, listed, nested = (small("ppo") for _ in range(3))
     helped.helper, listed.critic.extra = SimpleNamespace(head=nn.Linear(3, 1)), [nn.Linear(3, 1)]
-    for algorithm, name in ((helped, "helper.head"), (listed, "critic.extra.0")):
+    nested.tasks = [SimpleNamespace(owner=nested, inner=SimpleNamespace(head=nn.Linear(3, 1)))]
+    names = {"helper.head": helped, "critic.extra.0": listed, "tasks.0.inner.head": nested}
+    for name, algorithm in names.items():
         with pytest.raises(InputError, match=f"PPO.{name} would be neither trained nor saved"):
             step(algorithm)
 
