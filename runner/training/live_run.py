@@ -1,21 +1,74 @@
-"""What the loop and its parts share: the run, and how far it has got."""
+"""The state that the loop and its parts share: the run, its progress and its scores."""
 
 import contextlib
-from collections.abc import Iterator
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
 
 from torch import nn
 
 from runner.agent import Agent
 from runner.algorithms.blocks.target import Target
+from runner.envs.task import Task, differences
 from runner.metrics.stopwatch import Stopwatch
 from runner.metrics.updates import UpdateMetrics
 from runner.networks.frozen import FrozenModes
+from runner.storage.checkpoints import BEST, Checkpoints
 from runner.training.callbacks import Callbacks, Run
 from runner.training.request import Request
 from runner.training.resuming import State
-from runner.training.scores import Scores
 from runner.training.sources import DataSource
 from runner.training.stopping import Abandoned
+
+log = logging.getLogger(__name__)
+
+
+class Scores:
+    """A run's latest and best scores. A score holds only for the weights and the task that gave it."""
+
+    def __init__(self, former: Task, task: Task, checkpoints: Checkpoints, state: Mapping[str, Any]) -> None:
+        """`state` is the checkpoint to resume from. `former` is the task that the run had until now."""
+        self._former, self._task, self._checkpoints = former, task, checkpoints
+        self._latest: dict[str, float] = state["evaluation"] if state and self._is_ours(state) else {}
+        self._best = -math.inf
+        self.has_success = "eval/success_rate" in self._latest
+
+    def _is_ours(self, state: Mapping[str, Any]) -> bool:
+        stored = state.get("task")  # A stored checkpoint may have no task, or have it as text.
+        return not differences(Task(**stored) if isinstance(stored, dict) else self._former, self._task)
+
+    def begin(self) -> None:
+        if (best := self._checkpoints.load_best()) is None:
+            return
+        if self._is_ours(best):
+            self._best = best["evaluation"]["eval/return_mean"]
+        else:
+            name = self._checkpoints.retire_best(best["frames"]).name
+            log.warning("The task has changed, so earlier scores no longer count; %s is now %s.", BEST, name)
+
+    def at(self, frames: int) -> dict[str, float]:
+        """The `eval/*` metrics of the weights at `frames`. There are none if no evaluation was made."""
+        latest = dict(self._latest)
+        return latest if latest.pop("frames", None) == frames else {}
+
+    def add(self, frames: int, figures: Mapping[str, float]) -> bool:
+        """Records a score, and returns whether it is the best so far. The later of equal scores wins."""
+        self._latest, score = {"frames": frames, **figures}, figures["eval/return_mean"]
+        self.has_success |= "eval/success_rate" in figures
+        if not math.isfinite(score):
+            log.warning("The evaluation at frame %d has no score, as its return is %s.", frames, score)
+            return False
+        self._best = max(self._best, score)
+        return score == self._best
+
+    def outdate(self) -> None:
+        """Forgets the latest score, because the weights are about to change."""
+        self._latest = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"evaluation": self._latest, "task": asdict(self._task)}
 
 
 class LiveRun:
@@ -28,10 +81,10 @@ class LiveRun:
         request: Request,
         state: State,
     ) -> None:
-        """`state` is the checkpoint to resume from, which the other arguments have loaded."""
+        """`state` is the checkpoint to resume from. The other arguments have already loaded it."""
         self.agent, self.source, self.callbacks, self.scores = agent, source, callbacks, scores
         self.stop, self.learners = request.stop, request.share.learners
-        self.frames: int = state.get("frames", 0)  # those that have been learned from
+        self.frames: int = state.get("frames", 0)  # Only frames that were learned from are counted.
         self.updates, self.watch = UpdateMetrics(), Stopwatch(state.get("seconds", {}))
         self.seconds_to_last_update = self.watch.training
 
@@ -57,7 +110,7 @@ class LiveRun:
 
     @property
     def score(self) -> dict[str, float]:
-        """The `eval/*` metrics of the present weights; empty if they have not been evaluated."""
+        """The `eval/*` metrics of the present weights. There are none if no evaluation was made."""
         return self.scores.at(self.frames)
 
     def call(self, hook: str, *args: object) -> None:
@@ -72,17 +125,17 @@ class LiveRun:
 
     @contextlib.contextmanager
     def waiting_for_envs(self) -> Iterator[None]:
-        """A signal that stops the run may also have ended its workers, which is then no failure."""
+        """Ignores an error that a stop request explains, since a signal may also end the workers."""
         try:
             with self.stop.waiting_for_envs():
                 yield
         except (Exception, Abandoned) as error:
-            self.updates.read()  # if the weights have diverged, that is the cause
+            self.updates.read()  # This raises if the weights have diverged, which is then the real cause.
             if not self.stop.explains(error):
                 raise
 
     def gather_wrapper_statistics(self) -> bool:
-        """Whether every learner's envs have answered."""
+        """Pools the statistics of normalising wrappers, and returns whether all learners' envs answered."""
         statistics, answered = self.agent.env.statistics, False
         try:
             with self.waiting_for_envs():

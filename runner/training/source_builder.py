@@ -1,4 +1,4 @@
-"""From a run's config to its data source: a collector with its options, or a dataset."""
+"""Builds a run's data source from its config: a collector with its options, or a dataset."""
 
 import hashlib
 import logging
@@ -17,6 +17,8 @@ from collectors.runtime.checks import require_count
 from collectors.runtime.devices import parse_device, resolve_device
 from runner.agent import Agent, learner_device
 from runner.algorithms.blocks import OffPolicy
+from runner.algorithms.interface import Algorithm
+from runner.config.schema import CollectorConfig
 from runner.datasets import DatasetWriter
 from runner.datasets.loading import Dataset, fill, open_dataset
 from runner.distributed.run_totals import RunTotals
@@ -25,7 +27,6 @@ from runner.metrics.experience import ExperienceMetrics
 from runner.networks.grids import has_images
 from runner.storage.run_folder import RECORDING
 from runner.tracking.interface import RunInfo
-from runner.training.lag import lag_options
 from runner.training.observations import warn_of_codes
 from runner.training.sources import CollectorSource, DatasetSource, DataSource
 from runner.training.speed import acting_options
@@ -33,7 +34,7 @@ from runner.training.speed import acting_options
 log = logging.getLogger(__name__)
 
 WORKER_OPTIONS = ("num_workers", "timeout", "max_restarts")
-# Each kind's class, and the options that it takes besides those that all do.
+# Each kind of collector has a class, and options that it takes in addition to SHARED_OPTIONS.
 COLLECTORS = {
     "single": ("Collector", ()),
     "multisync": ("MultiSyncCollector", (*WORKER_OPTIONS, "start_method")),
@@ -55,7 +56,7 @@ def check_source(agent: Agent) -> None:
         raise InputError(
             f"{name} learns from a dataset; give dataset=DIR, which runner.evaluate --record writes"
         )
-    if algorithm.offline:  # no memory limits a batch of updates, and nothing interrupts one
+    if algorithm.offline:  # Memory does not limit a batch of updates, and nothing can interrupt it.
         require_count("collector.frames_per_batch", config.collector.frames_per_batch, most=100_000_000)
     if algorithm.offline and config.record is not None:
         raise InputError(f"{name} collects nothing to record; leave out record={config.record}")
@@ -79,7 +80,7 @@ def build_source(agent: Agent, run: RunInfo, share: Share, resources: ExitStack)
     if config.dataset is not None:
         dataset = open_dataset(config.dataset, setup.observation_space, setup.action_space)
         if not algorithm.offline:
-            seed = share.seed(config.seed) + run.start_frames  # a resumed run must not repeat its draws
+            seed = share.seed(config.seed) + run.start_frames  # A resumed run must draw new samples.
             algorithm.demonstrations = _demonstrations(dataset, algorithm.replay, seed)
         elif held_out := getattr(algorithm, "held_out", None):
             fill(algorithm.replay, dataset, held_out, algorithm.settings.held_out_fraction)
@@ -93,7 +94,7 @@ def build_source(agent: Agent, run: RunInfo, share: Share, resources: ExitStack)
 
 
 def _demonstrations(dataset: Dataset, replay: ReplayBuffer, seed: int) -> ReplayBuffer:
-    """A buffer of their own, so that they are never overwritten. It is like `replay`, and lies beside it."""
+    """Loads demonstrations into a buffer like `replay`. It is separate, so they are never overwritten."""
     like: dict[str, Any] = {name: getattr(replay, name) for name in ("n_step", "gamma", "clip_reward")}
     if replay.device is None:
         buffer = ReplayBuffer(1, frame_stack=replay.frame_stack, folder=replay.folder, seed=seed, **like)
@@ -124,7 +125,7 @@ def _collector_source(agent: Agent, run: RunInfo, share: Share, resources: ExitS
     options |= speedups
     if agent.env.device is None and not config.collector.overlap:
         source.waits_for = setup.device
-    # A policy that has been trained fills replay itself. Its updates still wait for as many frames.
+    # A trained policy takes no random actions. Its updates still wait for `init_random_frames` frames.
     random_frames = algorithm.init_random_frames if config.init_from is None else 0
     source.collector = getattr(collectors, name)(
         agent.env.recipe,
@@ -150,10 +151,57 @@ def _collector_source(agent: Agent, run: RunInfo, share: Share, resources: ExitS
     return source
 
 
+def lag_options(
+    collector: CollectorConfig, algorithm: Algorithm, device: torch.device, agents: int
+) -> dict[str, Any]:
+    """The collector's arguments that decide the policy's lag.
+
+    The collector must never work so far ahead of the learner that the algorithm would skip frames.
+    """
+    max_lag = getattr(getattr(algorithm, "lag_limit", None), "max_lag", None)
+    if collector.asynchronous:
+        return _asynchronous(collector, algorithm.replay is None, max_lag, agents)
+    if collector.overlap and max_lag == 0:
+        raise InputError(
+            "collector.overlap=true acts from weights that are one update old, and algo.max_policy_lag=0 "
+            "would skip those steps; use algo.max_policy_lag=1 or more"
+        )
+    if collector.overlap and collector.kind == "single" and device.type == "cpu":
+        log.warning(
+            "With collector=single on the CPU, collector.overlap=true has its lag but saves no time; "
+            "use collector=multisync."
+        )
+    return {"overlap": collector.overlap}
+
+
+def _asynchronous(
+    collector: CollectorConfig, on_policy: bool, max_lag: int | None, agents: int
+) -> dict[str, Any]:
+    if collector.batch_from == "one_worker" or (collector.batch_from == "auto" and not on_policy):
+        return {"batch_from": "one_worker"}
+    if collector.batch_from == "auto" and collector.frames_per_batch % (collector.total_envs * agents):
+        log.warning(
+            "Each batch comes from one worker, so the lag grows with their number; make "
+            "collector.frames_per_batch=%d a multiple of the %d envs%s.",
+            collector.frames_per_batch,
+            collector.total_envs,
+            f" * {agents} agents" * (agents > 1),
+        )
+        return {"batch_from": "one_worker"}
+    backlog = collector.max_backlog
+    if max_lag is not None and max_lag < backlog:
+        log.warning(
+            "Workers wait at algo.max_policy_lag=%d, short of collector.max_backlog=%d.", max_lag, backlog
+        )
+        backlog = max_lag
+    return {"batch_from": "all_workers", "max_backlog": backlog}
+
+
 def policy_devices(agent: Agent) -> torch.device | list[torch.device] | None:
-    """Where the policy acts; None is wherever the learner is."""
+    """The device or devices on which the policy acts. None means the learner's device."""
     config, setup = agent.config, agent.setup
-    if config.collector.reserves_gpus and config.policy_device is not None:  # this machine may have none
+    # The GPUs are on the machines of the actors, so the names are not checked against this machine.
+    if config.collector.reserves_gpus and config.policy_device is not None:
         names = config.policy_device
         if isinstance(names, tuple):
             return [parse_device(name) for name in names]
@@ -163,17 +211,20 @@ def policy_devices(agent: Agent) -> torch.device | list[torch.device] | None:
     if config.policy_device is not None:
         return learner_device(config.policy_device)
     if agent.env.device is not None and config.collector.kind != "ray":
-        return agent.env.device  # a step's tensors then go nowhere
+        return agent.env.device  # A step's tensors then need no transfer.
     if setup.device.type == "cpu" or config.weights.strategy == "central":
         return None
-    # A small network's step costs less on the CPU than its trip to the accelerator. Ray's actors have
-    # no accelerator unless they reserve one.
+    # A small network acts on the CPU in less time than a transfer to the GPU takes. Ray's actors have
+    # no GPU unless they reserve one.
     stays = has_images(setup.observation_space, setup.grid)
     return setup.device if stays and config.collector.kind != "ray" else torch.device("cpu")
 
 
 def _recording_id(folder: Path) -> str:
-    """Neither a copy of the run nor a later one in its place shares it, so neither may cut its dataset."""
+    """Identifies the run that records a dataset.
+
+    A copy of the run, or a later run in the same folder, has another id and so may not truncate the dataset.
+    """
     file = folder / RECORDING
     if not file.exists():
         file.write_text(secrets.token_hex(8))

@@ -98,9 +98,7 @@ class Transitions(NamedTuple):
 
 
 def hindsight_of(settings: Any) -> str | None:
-    return (
-        rules.optional(settings.replay, "hindsight") if isinstance(settings.replay, ReplaySettings) else None
-    )
+    return rules.optional(settings.replay, "hindsight")
 
 
 def why_on_host(setup: Setup, settings: Any) -> str | None:
@@ -148,10 +146,12 @@ def build_replay(setup: Setup, settings: Any, on_host: bool) -> ReplayBuffer:
     )
 
 
-def _mixed(collected: TensorDict, shown: TensorDict) -> TensorDict:
+def _mixed(collected: TensorDict, shown: TensorDict, gpu: torch.device | None = None) -> TensorDict:
     """Demonstrations end each minibatch. They are drawn uniformly, and weigh as much as the average step."""
     if "weight" in collected:
         shown["weight"] = collected["weight"].mean(1, keepdim=True).expand(*shown.shape, 1)
+    if gpu:  # Only now, as a GPU would round that mean differently.
+        collected, shown = (part.apply(partial(queued_to, gpu)) for part in (collected, shown))
     return TensorDict.cat([collected.select(*shown.keys(True, True)), shown], dim=1)
 
 
@@ -162,6 +162,7 @@ class OffPolicy(Learner):
     """
 
     unread_by_graphs: ClassVar[tuple[str, ...]] = ("_frames_learned", "_updates_taken")
+    not_saved: ClassVar[tuple[str, ...]] = ("demonstrations", "_metric_means", "_newest_errors")
     demonstrations: ReplayBuffer | None = None  # of `dataset=`, for an algorithm that also collects
 
     def __init__(self, setup: Setup, settings: Any) -> None:
@@ -195,12 +196,12 @@ class OffPolicy(Learner):
         """Whether this update is a multiple of `interval`. Each answer gets a graph of its own."""
         if interval not in self._due_intervals:
             self._due_intervals.add(interval)
-            self.update_graphs.forget()  # they were told apart without it
+            self.update_graphs.forget()  # The existing graphs do not know this interval.
         return self._updates_taken % interval == 0
 
     @property
     def updates(self) -> int:
-        """So far, and inside `learn` counting the one under way."""
+        """The number of updates so far. Inside `learn`, it counts the one under way."""
         forbid_in_graph("it reads self.updates, which a graph would keep as it was; use self.is_due(n)")
         return self._updates_taken
 
@@ -210,7 +211,7 @@ class OffPolicy(Learner):
 
     @property
     def frames(self) -> int:
-        """Those that have had their updates."""
+        """The number of frames whose updates have been done."""
         forbid_in_graph("it reads self.frames, which a graph would keep as it was; fill a tensor in `update`")
         return self._frames_learned
 
@@ -231,6 +232,7 @@ class OffPolicy(Learner):
             self.observe_batch(batch)
         owed = self._updates_earned(clock.frames) - self._updates_earned(self.frames)
         if owed <= 0 or current_learners().any(len(self.replay) == 0)[0]:
+            self._check_parts()  # The policy is published even when there is no update.
             return {}
         so_far = progress(self.frames, self.setup.total_frames)
         self.replay.beta = self.settings.replay.beta + so_far * (1 - self.settings.replay.beta)
@@ -251,17 +253,18 @@ class OffPolicy(Learner):
             own = max(1, size - round(size * self.settings.dataset_fraction))
         sample = collected = self.replay.sample((count, own))
         if self.demonstrations and own < size:
-            samples = collected, self.demonstrations.sample((count, size - own))
-            if isinstance(self.replay, MirroredReplay):  # whose observations are on the GPU already
-                samples = samples[0].apply(self.to_device), samples[1].apply(self.to_device)
-            sample = _mixed(*samples)
+            # A mirrored replay's observations are on the GPU already.
+            gpu = self.setup.device if isinstance(self.replay, MirroredReplay) else None
+            sample = _mixed(collected, self.demonstrations.sample((count, size - own)), gpu)
         captured = self.update_graphs.capture(self._learn_from_minibatch)
         for update in captured.on_parts(self.transitions(sample), count, split_rows):
             self._updates_taken += 1
-            self._metric_means.count(
-                *update(frozenset(n for n in self._due_intervals if self._updates_taken % n == 0))
-            )
+            self._metric_means.count(*update(self._phase()))
         return collected["index"] if self.prioritized else None
+
+    def _phase(self) -> frozenset[int]:
+        """Returns the intervals for which `is_due` is true in this update."""
+        return frozenset(n for n in self._due_intervals if self._updates_taken % n == 0)
 
     def _reprioritize(self, drawn: Tensor | None) -> None:
         """The one wait for the device. A run that has diverged is stopped by its loss, not here."""
@@ -270,7 +273,7 @@ class OffPolicy(Learner):
             self.replay.update_priority(drawn, self._newest_errors[-count:, :size].cpu().nan_to_num(0.0, 0.0))
 
     def _learn_from_minibatch(self, minibatch: Transitions) -> Any:
-        metrics = dict(self.learn(minibatch))
+        metrics = dict(self._watched(partial(self.learn, minibatch), minibatch, self._phase()))
         if TD_ERROR not in metrics:
             if self.prioritized:
                 raise InputError(
@@ -298,7 +301,7 @@ class OffPolicy(Learner):
         return self.update_graphs.capture(self._normalized)(map_tensors(self.to_device, batch))
 
     def to_device(self, tensor: Tensor) -> Tensor:
-        """Without waiting for it."""
+        """Queues a copy to the device, and does not wait for it."""
         return queued_to(self.setup.device, tensor)
 
     def _normalized(self, batch: Transitions) -> Transitions:

@@ -98,7 +98,9 @@ class WithFrozenPart(DQN):
 
     def build(self, plan):
         super().build(plan)
-        self.part = nn.BatchNorm1d(2).requires_grad_(False)
+        self.part = nn.BatchNorm1d(2)
+        self.descend.add(self.part)
+        self.part.requires_grad_(False)
 
     def loss(self, batch):
         return super().loss(batch._replace(observation=self.part(batch.observation)))

@@ -7,8 +7,8 @@ from torch.testing import assert_close
 from runner.algorithms.blocks import OffPolicy
 from runner.algorithms.ddpg import DDPGSettings
 from runner.algorithms.interface import Clock
-from runner.distributed.replicas import SoleCopy
 from runner.networks.replay_policies import ActionScale, DeterministicPolicy
+from runner.training.trainer import learn_from
 from tests.runner.algorithms.building import feed, rollout, small
 
 
@@ -100,11 +100,11 @@ def test_the_actor_waits_for_policy_delay(name):
 
 def test_the_dqn_target_holds_still_between_its_updates():
     dqn = small("dqn", {"target_update_interval": 4})
-    start = dqn.target.copy.tower.mlp.weight0.clone()
+    start = dqn.target.copy.tower.mlp.linears[0].weight.clone()
     feed(dqn, rollout(dqn))
-    assert torch.equal(dqn.target.copy.tower.mlp.weight0, start)
+    assert torch.equal(dqn.target.copy.tower.mlp.linears[0].weight, start)
     feed(dqn, rollout(dqn), frames=32)
-    assert torch.equal(dqn.target.copy.tower.mlp.weight0, dqn.policy.q.tower.mlp.weight0)
+    assert torch.equal(dqn.target.copy.tower.mlp.linears[0].weight, dqn.policy.q.tower.mlp.linears[0].weight)
 
 
 class Cloning(OffPolicy):
@@ -146,5 +146,5 @@ def test_a_learner_sees_each_batch_once_whoever_puts_it_into_replay():
     first, second = rollout(dqn), rollout(dqn)
     dqn.update(first, Clock(16, 0))
     dqn.replay.extend(second)  # as a collector does
-    SoleCopy(dqn).update(second, Clock(32, 0))
+    learn_from(dqn, second, Clock(32, 0))
     assert (list(map(id, seen)), len(dqn.replay)) == ([id(first), id(second)], 32)
