@@ -10,6 +10,7 @@ import torch
 from collectors.capture.executor import interrupted
 from collectors.errors import InputError
 from runner.agent import Agent, build_agent, check_learner
+from runner.algorithms.blocks.learner import Learner
 from runner.config.schema import Config
 from runner.distributed.checkpoints import ReplayShares, checkpoints_of, resume_randomness
 from runner.distributed.replicas import replica_of
@@ -54,7 +55,8 @@ def build_trainer(config: Config, request: Request, resources: ExitStack) -> Tra
     if config.eval.target_return is not None and not config.eval.episodes:
         raise InputError("eval.target_return needs evaluations; set eval.episodes to 1 or more")
     random_state.seed_all(config.seed)
-    callbacks = Callbacks([*(callback.partial()() for callback in config.callbacks), *request.callbacks])
+    given = [*(callback.partial()() for callback in config.callbacks), *request.callbacks]
+    callbacks = Callbacks(given)
     if callbacks:
         resources.enter_context(interrupted())
     objects = Objects.of(request, start)
@@ -66,6 +68,8 @@ def build_trainer(config: Config, request: Request, resources: ExitStack) -> Tra
     agent = _agent(config, request, resources)
     connect_teacher(agent, request.info.folder, share, restarted=request.changed is not None)
     evaluator = _evaluator(agent) if config.eval.episodes else None
+    if isinstance(agent.algorithm, Learner):
+        agent.algorithm.own_parts.callbacks = given
     graphs = update_executor(agent)
     use_threads(agent, graphs, threads, request.seat, resources)
     checkpoints = checkpoints_of(share, request.info.folder, config.checkpoint.keep)

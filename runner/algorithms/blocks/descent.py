@@ -67,9 +67,8 @@ class Descent(nn.Module):
         self.rate = torch.full((), lr, device=setup.device)
         self.device_type, self.autocast = setup.device.type, setup.precision == "bfloat16"
         self._tf32 = setup.precision == "tf32" and self.device_type == "cuda"
-        self._nameless: list[
-            Tensor
-        ] = []  # These are not among the algorithm's parts, as after a replacement.
+        # These are not among the algorithm's parts, as after a replacement.
+        self._nameless: list[Tensor] = []
 
         self.trained = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
         self.means = [self._zeros(f"mean{index}", like) for index, like in enumerate(self.trained)]
@@ -125,6 +124,11 @@ class Descent(nn.Module):
                 states = self.means[index], self.squares[index], self._counts[index]
                 for key, state in zip(moment_names(name), states, strict=True):
                     self.register_buffer(key, state)
+
+    def never_reached(self) -> list[Tensor]:
+        """Returns the added parameters to which its loss has given no gradient, if it has taken a step."""
+        added = list(zip(self.trained, self._counts, strict=True))[len(self._copies_of_steps) :]
+        return [parameter for parameter, steps in added if not steps] if added and self.steps else []
 
     def has_rate(self, lr: float) -> bool:
         """Whether any of its parameters has this learning rate, before the schedule."""

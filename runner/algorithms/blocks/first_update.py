@@ -6,7 +6,7 @@ import inspect
 import sys
 import traceback
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from collectors.errors import InputError
-from runner.algorithms.blocks.parts import Parts, how_to_save, modules_in, tensors_in
+from runner.algorithms.blocks.descent import Descent
+from runner.algorithms.blocks.parts import Parts, how_to_save, modules_in, parameters_in, tensors_in
 
 _TORCH = str(Path(torch.__file__).parent)
 _LIBRARY = Path(inspect.getfile(InputError)).parent
@@ -69,11 +70,13 @@ class Watch(TorchDispatchMode):
     def refuse_strays(self, title: str, parts: Parts, batch: Any) -> None:
         """The update may write to its parts, to their gradients and to its `batch`."""
         held = {*tensors_in([*parts.find().values(), *parts.left_out()])}
+        trained = parts.have_optimisers()
         for parameter, line in self._used.items():
-            if parameter not in held:
+            if parameter not in trained:
                 raise InputError(
                     f"a parameter of shape {list(parameter.shape)} is used at {line}, but would be neither "
-                    f"trained nor saved; make it an attribute of {title}, or call requires_grad_(False) on it"
+                    f"trained nor saved; make it an attribute of {title} that `not_saved` does not list, "
+                    "or call requires_grad_(False) on it"
                 )
         gradients = [tensor.grad for tensor in held if tensor.is_leaf]
         allowed = {x.untyped_storage() for x in _dense([*held, *gradients, *tree_leaves(batch)])}
@@ -84,6 +87,21 @@ class Watch(TorchDispatchMode):
                     f"{line} changes a tensor of shape {shape} that no checkpoint would hold; "
                     + how_to_save(title)
                 )
+
+    def refuse_misplaced(self, title: str, parts: Parts, stepped: Sequence[Descent]) -> None:
+        """Refuses a parameter that the update uses, and that was added to an optimiser for another loss."""
+        found = parts.find()
+        names = parameters_in(found)
+        for path, descent in modules_in(found).items():
+            for parameter in (
+                descent.never_reached() if isinstance(descent, Descent) and descent in stepped else ()
+            ):
+                if parameter in self._used and parts.optimisers_of(parameter) == 1:
+                    raise InputError(
+                        f"{title}.{names.get(parameter)} is used at {self._used[parameter]}, but the loss "
+                        f"of {path}, to which it was added, gives it no gradient; "
+                        "add it to the optimiser whose loss uses it"
+                    )
 
 
 def _dense(value: Any) -> Iterable[Tensor]:

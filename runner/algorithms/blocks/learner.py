@@ -117,9 +117,15 @@ class Learner:
         self._watched_phases.add(phase)
         if not has_users_code(self, self.own_parts):
             return work()
+        steps = [descent.steps.clone() for descent in self.descents]
         with Watch() as watch:
             result = work()
         watch.refuse_strays(type(self).__name__, self.own_parts, batch)
+        if (
+            len(self.descents) > 1
+        ):  # With one, a subclass's layers join it unasked, and may rightly stay idle.
+            stepped = [x for x, before in zip(self.descents, steps, strict=False) if x.steps != before]
+            watch.refuse_misplaced(type(self).__name__, self.own_parts, stepped)
         return result
 
     def _refuse_unused_rates(self) -> None:

@@ -88,6 +88,7 @@ class Parts:
     def __init__(self, algorithm: Any) -> None:
         self._algorithm, self._title = algorithm, type(algorithm).__name__
         self._policy, self._policy_layout = algorithm.policy, layout_of(algorithm.policy)
+        self.callbacks: list[object] = []  # Each saves its own tensors, even those that its hooks change.
         self._snapshot: _Snapshot | None = None
         self._unsaved: list[tuple[str, Tensor, int]] = []  # Each has its name and its count of writes.
         self._checked: list[list[Tensor]] = []  # What each optimiser trained at the last full check.
@@ -103,10 +104,20 @@ class Parts:
         return find_parts(self._algorithm)
 
     def left_out(self) -> list[Any]:
-        """Returns what lies in the attributes that the algorithm's class lists in `not_saved`."""
+        """Returns what lies in the run's callbacks, and in the attributes that `not_saved` lists."""
         names = not_saved(type(self._algorithm))
         attributes = [(name, value) for name, value in vars(self._algorithm).items() if name in names]
-        return [part for _, part in _kept_in(attributes, self._algorithm)]
+        kept = dict(_kept_in([*attributes, ("callbacks", self.callbacks)], self._algorithm))
+        return [*kept.values(), *(part for _, part in _kept_in(_unregistered(kept), self._algorithm))]
+
+    def have_optimisers(self) -> set[Tensor]:
+        """Returns the parameters that are parts, and those that an optimiser outside the parts trains."""
+        optimisers = [x for x in (*self.find().values(), *self.left_out()) if isinstance(x, Optimizer)]
+        return {*parameters_in(self.find()), *chain.from_iterable(map(_trained_by, optimisers))}
+
+    def optimisers_of(self, parameter: Tensor) -> int:
+        """Returns how many of the parts train it."""
+        return sum(parameter in set(_trained_by(part)) for part in _optimisers(self.find()).values())
 
     def follow_changes(self) -> dict[str, Any]:
         """Gives each replaced parameter's place in its optimiser to the new one, and returns the parts."""

@@ -61,13 +61,14 @@ def _torch_optimizers(parts: Mapping[str, Any]) -> dict[str, Optimizer | LRSched
 
 def save_parts(owner: object, parts: Mapping[str, Any]) -> dict[str, Any]:
     optimizers = {name: part.state_dict() for name, part in _torch_optimizers(parts).items()}
-    return portable(
-        {"tensors": _tensors(owner), "added": _added_tensors(owner, parts), "optimizers": optimizers}
-    )
+    state = {"tensors": _tensors(owner), "added": _added_tensors(owner, parts), "optimizers": optimizers}
+    # For each tensor that does not learn, whether it is on the CPU. A resume can then make it anew.
+    plain = {name: x.is_cpu for name, x in parts.items() if type(x) is Tensor and not x.requires_grad}
+    return portable(state | {"plain": plain})
 
 
 @torch.no_grad()
-def load_parts(owner: object, parts: Mapping[str, Any], state: Mapping[str, Any]) -> bool:
+def load_parts(owner: Any, parts: Mapping[str, Any], state: Mapping[str, Any]) -> bool:
     """Copies in place, as a collector or a graph may use the storage. Returns whether none had to move.
 
     No weight changes unless the modules fit. Another part that the checkpoint lacks stays as it was built.
@@ -78,7 +79,7 @@ def load_parts(owner: object, parts: Mapping[str, Any], state: Mapping[str, Any]
     others = {name: tensor for name, tensor in _added_tensors(owner, parts).items() if name in saved}
     tensors = _tensors(owner) | others
     saved = {name: torch.zeros_like(tensors[name]) for name in unstepped if name in tensors} | saved
-    lost = [name for name in added if name not in tensors]
+    absent = [name for name in added if name not in tensors]
     # A plain tensor may have been bound anew with another shape, and an expanded one cannot be written.
     rebound = [
         name
@@ -87,7 +88,10 @@ def load_parts(owner: object, parts: Mapping[str, Any], state: Mapping[str, Any]
         if tensor.shape != saved[name].shape or 0 in tensor.stride()
     ]
     check_fit(
-        *({k: x for k, x in side.items() if k not in lost and k not in rebound} for side in (tensors, saved))
+        *(
+            {k: x for k, x in side.items() if k not in absent and k not in rebound}
+            for side in (tensors, saved)
+        )
     )
     for name, tensor in tensors.items():
         if name in rebound:
@@ -95,12 +99,39 @@ def load_parts(owner: object, parts: Mapping[str, Any], state: Mapping[str, Any]
         else:
             tensor.copy_(saved[name].to(tensor.device))
 
+    plain, device = state.get("plain", {}), owner.setup.device
+    made = [
+        x
+        for x in absent
+        if x in plain and _put(owner, x, added[x].to("cpu" if plain[x] else device, copy=True))
+    ]
+    lost = [name for name in absent if name not in made]
+
     optimizers, theirs = _torch_optimizers(parts), state.get("optimizers", {})
     for name in optimizers.keys() & theirs.keys():
         optimizers[name].load_state_dict(_on_devices_of(optimizers[name], restored(theirs[name])))
     if lost := lost + [name for name in theirs if name not in optimizers]:
-        log.warning("%s has no %s yet, so it is not loaded; make it in __init__ or build", title, min(lost))
-    return not (optimizers or rebound)
+        log.warning(
+            "%s has no %s yet, so it is not loaded; make it in __init__ or build", title, ", ".join(lost)
+        )
+    return not (optimizers or rebound or made)
+
+
+def _put(owner: object, path: str, tensor: Tensor) -> bool:
+    """Binds a tensor that the run made late, or that began as an alias. Returns whether it has a place."""
+    *outer, last = path.split(".")
+    holder: Any = vars(owner)
+    if path.partition(".")[0] in not_saved(type(owner)):
+        return False
+    for key in outer:
+        holder = holder.get(key) if isinstance(holder, dict) else None
+    if isinstance(holder, list) and last.isdecimal() and int(last) <= len(holder):
+        holder[int(last) : int(last) + 1] = [tensor]
+    elif isinstance(holder, dict) and last.isidentifier():  # Any other key may not have been text.
+        holder[last] = tensor
+    else:
+        return False
+    return True
 
 
 def _add_as_saved(parts: Mapping[str, Any], saved: Mapping[str, Tensor]) -> list[str]:

@@ -413,3 +413,70 @@ def test_a_subclass_that_makes_the_optimisers_keeps_its_signature_and_its_rate(n
     metrics = feed(algorithm, rollout(algorithm))
     assert all(value == pytest.approx(1e-6) for key, value in metrics.items() if key.endswith("lr"))
     assert "train/lr" in metrics
+
+
+def test_a_trainable_layer_that_not_saved_lists_is_refused():
+    cls, _ = with_added(PPO, "loss", "layer")
+    algorithm = small("ppo", cls=type("Hiding", (cls,), {"not_saved": ("added",)}))
+    with pytest.raises(InputError, match="that `not_saved` does not list"):
+        feed(algorithm, rollout(algorithm))
+
+
+def test_a_layer_that_is_added_to_the_optimiser_of_another_loss_is_refused():
+    algorithm = small("sac", cls=with_added(SAC, "critic_loss", "bare")[0])
+    with pytest.raises(InputError, match=r"Mine\.added is used at .* the loss of train_actor"):
+        feed(algorithm, rollout(algorithm))
+
+
+class Late(PPO):
+    """Its tensors are made by the first update, or begin as one."""
+
+    def __init__(self, setup, settings):
+        super().__init__(setup, settings)
+        self.mean, self.totals, self.pair = None, {}, [torch.zeros(())] * 2
+        self.one = self.two = torch.zeros(())
+
+    def update(self, batch, clock):
+        self.mean, self.totals["cost"] = torch.tensor(3.0), torch.tensor(4.0)
+        self.one, self.two, self.pair = self.one + 1, self.two + 2, [self.pair[0] + 5, self.pair[1] + 6]
+        return super().update(batch, clock)
+
+
+def test_tensors_that_were_made_late_or_began_as_one_are_resumed():
+    first, resumed = (small("ppo", cls=Late) for _ in range(2))
+    feed(first, rollout(first))
+    resumed.load_state_dict(through_a_file(first.state_dict()))
+    assert [resumed.one, resumed.two, resumed.mean, resumed.totals["cost"], *resumed.pair] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+        6,
+    ]
+
+
+class Scratching(PPO):
+    not_saved = ("scratch",)
+
+    def __init__(self, setup, settings):
+        super().__init__(setup, settings)
+        self.scratch = nn.Identity()
+        self.scratch.calls = torch.zeros(())
+
+    def loss(self, batch, clip):
+        self.scratch(self.scratch.calls.add_(1))
+        return super().loss(batch, clip)
+
+
+class Counting(Callback):
+    def on_start(self, run):
+        self.calls = torch.zeros(())
+        run.algorithm.scratch.register_forward_hook(lambda *_: self.calls.add_(1))
+
+
+def test_a_callbacks_tensor_and_one_in_a_module_that_is_not_saved_may_change(tmp_path):
+    tiny = "total_frames=64", "collector.frames_per_batch=64", "algo.minibatch_size=32", "algo.epochs=3"
+    own = f"algo._target_={__name__}.Scratching", "logger=none", "eval.episodes=0", "device=cpu"
+    train(*tiny, *own, callbacks=[counting := Counting()], folder=tmp_path)
+    assert counting.calls == 2 * 3
