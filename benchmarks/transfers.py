@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from runner.algorithms.blocks import OffPolicy
-from tests.runner.counting import counted_calls_of
+from tests.runner.counting import LEARNING, counted_calls_of
 from tests.stand_in_gpu import StandInGpu
 
 # Neither graphs nor a network's width change what is transferred.
@@ -40,7 +39,7 @@ class Traffic:
 
 def last_batch(overrides: str) -> Counter[str]:
     with StandInGpu().installed() as gpu:
-        return counted_calls_of([(OffPolicy, "update")], f"{COMMON} {overrides}".split(), Traffic(gpu))[-1]
+        return counted_calls_of(LEARNING, f"{COMMON} {overrides}".split(), Traffic(gpu))[-1]
 
 
 def run() -> Iterator[str]:

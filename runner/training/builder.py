@@ -57,7 +57,7 @@ def build_trainer(config: Config, request: Request, resources: ExitStack) -> Tra
     random_state.seed_all(config.seed)
     given = [*(callback.partial()() for callback in config.callbacks), *request.callbacks]
     callbacks = Callbacks(given)
-    if callbacks:
+    if any(getattr(callback, "of_the_method", True) for callback in given):  # A pruner changes nothing.
         resources.enter_context(interrupted())
     objects = Objects.of(request, start)
 

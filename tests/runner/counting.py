@@ -17,10 +17,13 @@ from collectors.workers.schedulers import Scheduler
 from runner.algorithms.blocks import OffPolicy, OnPolicy
 from runner.algorithms.blocks.descent import Descent
 from runner.cli.main import main
+from runner.training import trainer
 from runner.training.trainer import Trainer
 from tests.conftest import start_lazy_backend
 from tests.runner.conftest import through_the_cpu
 
+# The loop's own function is counted, since an algorithm whose method is patched does not run as a graph.
+LEARNING = [(trainer, "learn_from")]
 READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__", "__array__"}
 
 
@@ -90,7 +93,7 @@ def launches_in(methods, overrides, graphs):
 
 
 def launches_per_batch(overrides, graphs):
-    return launches_in([(OnPolicy, "update"), (OffPolicy, "update")], overrides, graphs)
+    return launches_in(LEARNING, overrides, graphs)
 
 
 @contextlib.contextmanager
