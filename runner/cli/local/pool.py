@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing
 import os
 import pickle
-import queue
 import re
 import threading
 import time
@@ -56,7 +55,7 @@ class _Attempt:
 
     process: BaseProcess
     connection: Connection
-    kills_before: int = field(default_factory=machine.kills_for_memory)
+    kills_before: int  # for lack of memory, of any process
     is_measured: bool = False
     withdrawn: tuple[float, str] | None = None  # when, and why
     error: str | None = None
@@ -121,7 +120,6 @@ class Pool:
         self._tasks = {(task := _task_of(job)).slot: task for job in jobs}
         self._at_once = self._prepare([slot.demand for slot in self._tasks])
         self._unsubmitted = iter(self._tasks.values())
-        self._submitted: queue.SimpleQueue[_Task] = queue.SimpleQueue()
         self._attempts: dict[Slot, _Attempt] = {}
         self._status = Status([task.row for task in self._tasks.values()])
         self._status.say(f"Running {len(jobs)} job{'s' * (len(jobs) > 1)}, up to {self._at_once} at a time.")
@@ -143,7 +141,6 @@ class Pool:
     def submit(self, call: Callable[[], Any]) -> Future:
         task = next(self._unsubmitted)
         task.call = call
-        self._submitted.put(task)
         return task.future
 
     def stop(self) -> None:
@@ -153,6 +150,9 @@ class Pool:
     def _serve(self, served: threading.Event) -> None:
         tasks = self._tasks.values()
         try:
+            while not (all(task.call for task in tasks) or self._stopping.wait(0.001)):
+                pass  # joblib is still submitting them
+            self._scheduler.waiting += self._tasks
             while self._attempts or not (self._stopping.is_set() or all(x.future.done() for x in tasks)):
                 self._step()
         except BaseException as error:  # The sweep's own thread raises it.
@@ -163,8 +163,6 @@ class Pool:
 
     def _step(self) -> None:
         scheduler = self._scheduler
-        while not self._submitted.empty():
-            scheduler.waiting.append(self._submitted.get().slot)
         if self._stopping.is_set():
             for slot, attempt in self._attempts.items():
                 if self._tasks[slot].row.state != "stopping":
@@ -200,10 +198,10 @@ class Pool:
             redaction.secrets(),
             *seat,
         )
+        kills_before = machine.kills_for_memory()
         with theirs:
-            self._attempts[task.slot] = _Attempt(
-                launch("forkserver", job_process.run, *arguments, daemon=False), ours
-            )
+            process = launch("forkserver", job_process.run, *arguments, daemon=False)
+        self._attempts[task.slot] = _Attempt(process, ours, kills_before)
         task.row.state, task.row.progress = "starting", None
 
     def _environment(self, slot: Slot) -> dict[str, str]:

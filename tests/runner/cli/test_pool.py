@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -151,14 +152,12 @@ def test_a_terminal_shows_each_jobs_state_frames_and_return(tmp_path):
         stdout=theirs,
     )
     os.close(theirs)
-    shown = b""
-    while b"2 training, 1 waiting" not in shown or b"30/1,000" not in shown:
+    shown, row = b"", rb"1 +seed=1 +training +[1-9]\d*0/1,000 +(\d[\d.]*) "
+    while not (b"2 training, 1 waiting" in shown and re.search(row, shown)):
         shown += os.read(ours, 4096)
     process.terminate()
     process.wait()
-    rows = [line.split() for line in shown.decode(errors="replace").splitlines() if "30/1,000" in line]
-    assert rows[0][1:4] in ([f"seed={seed}", "training", "30/1,000"] for seed in (0, 1))
-    assert float(rows[0][4]) > 0
+    assert float(re.search(row, shown)[1]) >= 3  # Each of an episode's three steps pays 1 or more.
 
 
 @pytest.mark.cuda

@@ -20,6 +20,7 @@ from runner.tracking.weights_and_biases import logger as wandb_logger
 from tests.runner.runs import DIAL, Run, start, wait_for
 
 SHORT = ["total_frames=1024", "collector.frames_per_batch=256", "algo.epochs=1", "eval.episodes=1"]
+IN_TURN = "hydra/launcher=basic"  # Its jobs share this process, so one could spoil W&B for the next.
 
 
 def python(folder, *arguments):
@@ -37,7 +38,7 @@ def test_a_sweep_is_logged_as_one_group_then_resumed_and_published(server, tmp_p
     sweep = tmp_path / "sweep"
     interpolated = "+env.kwargs.max_episode_steps=${total_frames}"
     python(tmp_path, "runner", "-m", "seed=0,1,2", interpolated, *SHORT, f"hydra.sweep.dir={sweep}")
-    runs = list(server.runs.values())
+    runs = sorted(server.runs.values(), key=lambda run: run.config["seed"])
     assert [(run.fields["groupName"], run.config["seed"], run.exit_code) for run in runs] == [
         ("sweep", seed, 0) for seed in range(3)
     ]
@@ -87,7 +88,7 @@ def test_stop_run_ends_only_that_job_of_a_sweep(server, train, monkeypatch):
 
     monkeypatch.setitem(RunStopChecker.__init__.__kwdefaults__, "poll_interval", 0.1)
     server.wants_stopped = trains_without_end
-    sweep = train("-m", *DIAL, "logger=wandb", "total_frames=1e9,20", "log_every_frames=500")
+    sweep = train("-m", *DIAL, "logger=wandb", "total_frames=1e9,20", "log_every_frames=500", IN_TURN)
     assert [sweep.job(number).summary["status"] for number in (0, 1)] == ["interrupted", "finished"]
     assert sweep.job(0).checkpoints[-1] == sweep.job(0).summary["frames"]
     assert [run.exit_code for run in server.runs.values()] == [255, 0]
@@ -127,7 +128,7 @@ def impatient(server, monkeypatch):
 @pytest.mark.slow
 def test_a_service_process_that_dies_or_hangs_costs_one_job_its_upload_and_nothing_else(server, train, name):
     fault = f"callbacks=[{{_target_:{__name__}.ServiceFault,name:{name},seed:${{seed}}}}]"
-    sweep = train("-m", *DIAL, "logger=wandb", "seed=0,1", "total_frames=30", fault)
+    sweep = train("-m", *DIAL, "logger=wandb", "seed=0,1", "total_frames=30", fault, IN_TURN)
     assert sweep.status == 0, sweep.err
     assert [sweep.job(number).column("frames") for number in (0, 1)] == [[10, 20, 30]] * 2
     assert "metrics.jsonl has every row" in sweep.job(0).log
