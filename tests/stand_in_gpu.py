@@ -232,7 +232,10 @@ class StandInGpu(TorchDispatchMode):
             "is_cpu": property(lambda x: not self.holds(x)),
             "is_cuda": property(self.holds),
             "is_pinned": lambda x: x.untyped_storage() in self.pinned,
-            "pin_memory": lambda x: self._pin(x.clone()),
+            # As on a GPU, the copy has the same strides, so an expanded tensor is refused.
+            "pin_memory": lambda x: self._pin(
+                torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(x)
+            ),
         }
         by_device = Optimizer._group_tensors_by_device_and_dtype  # which asks C++, and so learns the truth
 

@@ -149,7 +149,7 @@ def build_replay(setup: Setup, settings: Any, on_host: bool) -> ReplayBuffer:
 def _mixed(collected: TensorDict, shown: TensorDict, gpu: torch.device | None = None) -> TensorDict:
     """Demonstrations end each minibatch. They are drawn uniformly, and weigh as much as the average step."""
     if "weight" in collected:
-        shown["weight"] = collected["weight"].mean(1, keepdim=True).expand(*shown.shape, 1)
+        shown["weight"] = collected["weight"].mean(1, keepdim=True).repeat(1, shown.shape[1], 1)
     if gpu:  # Only now, as a GPU would round that mean differently.
         collected, shown = (part.apply(partial(queued_to, gpu)) for part in (collected, shown))
     return TensorDict.cat([collected.select(*shown.keys(True, True)), shown], dim=1)
