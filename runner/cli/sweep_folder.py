@@ -67,7 +67,7 @@ class SweepJob:
     root: Path = Path()
     subdir: str = ""
     is_new: bool = True  # its folder holds nothing of it yet
-    remark: str = ""  # on what the folder holds, or on why the job does not use an earlier run
+    remark: str = ""  # For the console: why the job starts anew, or that its run's code is unknown.
 
     @property
     def folder(self) -> Path:
@@ -102,10 +102,10 @@ class _Stored:
 
 @dataclass
 class _Shelf:
-    """What one sweep folder held when the command began."""
+    """The runs that a sweep's folder held when the command began, and the places that are taken."""
 
     unclaimed: list[_Stored]
-    folders: set[Path] = field(default_factory=set)  # that no new job may take
+    folders: set[Path] = field(default_factory=set)  # A new job may not take any of these.
     numbers: set[int] = field(default_factory=set)
 
 
@@ -140,7 +140,8 @@ class Places:
         if root not in self._shelves:
             stored = [_Stored.read(folder) for folder in _job_folders(root) if folder != root]
             if not any(run_folder.holds_run(x.folder) for x in stored):
-                stored = []  # every job was refused, and the corrected ones may take their folders
+                # No job has trained here yet, so the corrected command may reuse the folders.
+                stored = []
             self._shelves[root] = _Shelf(stored, {x.folder for x in stored}, {x.number for x in stored})
         return self._shelves[root]
 
@@ -166,7 +167,7 @@ class Places:
         if not same_settings:
             return "start anew, as their settings have changed"
         if not _has_result(folder):
-            return None  # it starts over anyway
+            return None  # A run with no checkpoint starts over, so its former code does not matter.
         record = RunRecord.read(folder, {})
         if record.earlier:
             return "start anew, as their earlier runs were resumed with other settings or code"

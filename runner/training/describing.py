@@ -140,7 +140,8 @@ def _definitions(agent: Agent, request: Request) -> Iterator[Any]:
         yield from (type(x) for x in policy.modules() if not type(x).__module__.startswith("torch."))
     yield from (type(x) for x in request.callbacks if getattr(x, "of_the_method", True))
     for name in _targets([request.info.config[key] for key in ("algo", "env", "eval", "callbacks")]):
-        with contextlib.suppress(ImportError, AttributeError, ValueError):  # then the run does not use it
+        # The run has been built by now, so a name that cannot be imported is one that it does not use.
+        with contextlib.suppress(ImportError, AttributeError, ValueError):
             yield pkgutil.resolve_name(name)
     for env in (agent.envs.training, agent.envs.evaluation):
         if request.env_name is not None and saved.is_python_env(env.recipe.id):

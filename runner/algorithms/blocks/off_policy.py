@@ -267,7 +267,10 @@ class OffPolicy(Learner):
         return frozenset(n for n in self._due_intervals if self._updates_taken % n == 0)
 
     def _reprioritize(self, drawn: Tensor | None) -> None:
-        """The one wait for the device. A run that has diverged is stopped by its loss, not here."""
+        """Gives the drawn entries new priorities. This is the update's only wait for the device.
+
+        A NaN error counts as 0 here, since the check of the loss is what stops a run that has diverged.
+        """
         if drawn is not None:
             count, size = drawn.shape
             self.replay.update_priority(drawn, self._newest_errors[-count:, :size].cpu().nan_to_num(0.0, 0.0))

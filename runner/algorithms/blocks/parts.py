@@ -111,7 +111,7 @@ class Parts:
         return [*kept.values(), *(part for _, part in _kept_in(_unregistered(kept), self._algorithm))]
 
     def have_optimisers(self) -> set[Tensor]:
-        """Returns the parameters that are parts, and those that an optimiser outside the parts trains."""
+        """Returns the algorithm's saved parameters, and any others that a torch optimiser trains."""
         optimisers = [x for x in (*self.find().values(), *self.left_out()) if isinstance(x, Optimizer)]
         return {*parameters_in(self.find()), *chain.from_iterable(map(_trained_by, optimisers))}
 

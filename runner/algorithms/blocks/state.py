@@ -62,7 +62,8 @@ def _torch_optimizers(parts: Mapping[str, Any]) -> dict[str, Optimizer | LRSched
 def save_parts(owner: object, parts: Mapping[str, Any]) -> dict[str, Any]:
     optimizers = {name: part.state_dict() for name, part in _torch_optimizers(parts).items()}
     state = {"tensors": _tensors(owner), "added": _added_tensors(owner, parts), "optimizers": optimizers}
-    # For each tensor that does not learn, whether it is on the CPU. A resume can then make it anew.
+    # This lists the tensors that take no gradient, and says of each whether it is on the CPU. If the
+    # algorithm lacks one of them at a resume, that tensor is made again on the right device.
     plain = {name: x.is_cpu for name, x in parts.items() if type(x) is Tensor and not x.requires_grad}
     return portable(state | {"plain": plain})
 

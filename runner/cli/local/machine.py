@@ -19,7 +19,7 @@ from runner.config.schema import check_config
 PARALLEL_BACKENDS = ("async", "ale", "envpool")  # which step each env on a process or thread of its own
 ANY_GPU = -1
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
-PROBE_SECONDS = 120  # which include the fork server's import of torch
+PROBE_SECONDS = 120  # The longest wait for a check of the GPUs, which includes importing torch.
 
 
 @dataclass(frozen=True)

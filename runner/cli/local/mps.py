@@ -18,9 +18,9 @@ from runner.cli.local import machine
 
 CONTROL = "nvidia-cuda-mps-control"
 PIPES, LOGS = "CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"
-MOST_CLIENTS = 48  # processes on each GPU, by NVIDIA's manual
+MOST_CLIENTS = 48  # NVIDIA's manual allows this many processes on each GPU.
 SECONDS_TO_ANSWER = 20
-SECONDS_TO_SAVE = 120  # after which the daemon ends although a job is still running
+SECONDS_TO_SAVE = 120  # The daemon waits this long for jobs that are still saving, and then ends.
 
 # This shell outlives the sweep. Its input closes when the sweep ends, however that happens.
 _KEEPER = f"""

@@ -29,8 +29,8 @@ from runner.cli.local.status import Row, Status, kind_of_warning
 from runner.cli.sweep_folder import SweepJob
 from runner.storage import redaction
 
-SECONDS_PER_CHECK = 0.1  # of the memory
-SECONDS_TO_LEAVE = 20  # after which a job that was withdrawn is killed
+SECONDS_PER_CHECK = 0.1  # The free memory is checked this often.
+SECONDS_TO_LEAVE = 20  # A job that was told to make room is killed if it takes longer than this.
 # A job's error comes as text, as it may have been raised in a worker.
 _GPU_MEMORY = re.compile(r"CUDA.*out of memory|_ALLOC_FAILED|cuda:\d+ has .* free|busy or unavailable")
 _GPU_FAULT = re.compile(r"CUDA error|CUBLAS_STATUS|cuDNN error|\bMPS\b")
@@ -55,7 +55,7 @@ class _Attempt:
 
     process: BaseProcess
     connection: Connection
-    kills_before: int  # for lack of memory, of any process
+    kills_before: int  # How many processes Linux had killed for lack of memory when this one started.
     is_measured: bool = False
     withdrawn: tuple[float, str] | None = None  # when, and why
     error: str | None = None

@@ -9,7 +9,7 @@ from runner.cli.local.machine import ANY_GPU, Demand, Gpu
 
 # What a job is expected to take until one like it has been measured.
 PROCESS_BYTES, CUDA_HOST_BYTES, CUDA_CONTEXT_BYTES = 300e6, 700e6, 1e9
-RESERVE_BYTES = 500e6  # of the machine's memory, which no job is started in
+RESERVE_BYTES = 500e6  # This much of the machine's memory is kept free.
 JOBS_THAT_TAKE_TURNS = 2  # on one GPU without MPS: one keeps the GPU busy while the other steps its envs
 TRIES_BESIDE_OTHERS = 2  # a job that runs out of memory this often then runs alone
 SECONDS_AFTER_FAULT = 30  # the longest wait for a GPU's other jobs to fail too
@@ -57,7 +57,7 @@ class Scheduler:
         self.running: list[Slot] = []  # the oldest first
         self._cores_of: dict[str, int] = {}  # by kind, where a job has found that it needs more
         self._bytes_of: dict[str, float] = {}  # by kind, as measured
-        self._most = math.inf  # jobs at once, since memory was short
+        self._most = math.inf  # The most jobs at once. It is lowered when memory runs short.
         self._most_on: dict[int, int] = {}  # the same for each GPU
         self._faulted_at: dict[int, float] = {}
 
