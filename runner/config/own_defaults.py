@@ -28,9 +28,8 @@ def add_own_defaults(config: DictConfig, overrides: Sequence[str]) -> None:
     if not isinstance(target, str) or target.startswith("runner.algorithms."):
         return  # a built-in's file has every key, and its class would import torch
     if "torch" not in sys.modules:
-        import_for_good(
-            "runner.algorithms.interface"
-        )  # a second faster than if the user's class imported torch
+        # This is about a second faster than letting the user's module import torch.
+        import_for_good("runner.algorithms.interface")
     try:
         node: Any = OmegaConf.to_container(config.algo)
         defaults = list(_lacking(pkgutil.resolve_name(target).Settings, node, "algo"))

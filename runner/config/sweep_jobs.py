@@ -74,17 +74,17 @@ class Planner:
         return self._numbered(config, 0)
 
     def _only_sets_a_value(self, override: Override, others: list[Override]) -> bool:
-        """The env and `_target_` choose the preset and the defaults. Overrides of one key have an order."""
+        """Whether the override can be applied to a config that was composed without it.
+
+        Keys under `env` choose the preset, and a `_target_` chooses defaults, so those need composing. So
+        does a key that another override also sets, as their order matters.
+        """
         key = override.key_or_group
         if override.get_key_element() != key or is_among(key, ["hydra", "env"]) or key.endswith("_target_"):
             return False
-        nested = any(
-            is_among(key, [x.key_or_group]) and self._sets_keys(x) for x in others if x is not override
-        )
-        return not nested and not self._is_group(key)
-
-    def _sets_keys(self, override: Override) -> bool:
-        return not self._is_group(override.key_or_group)
+        other_keys = (x.key_or_group for x in others if x is not override)
+        is_set_again = any(is_among(key, [other]) and not self._is_group(other) for other in other_keys)
+        return not is_set_again and not self._is_group(key)
 
     def _is_group(self, key: str) -> bool:
         return "/" in key or ("." not in key and self._loader.repository.group_exists(key))
@@ -113,7 +113,7 @@ def compared_settings(config: Mapping[str, Any], written: Mapping[str, Any]) -> 
 
 
 def identities(launch: Launch) -> set[str]:
-    """A run from before text from the environment was hidden has stored the text itself."""
+    """A new run stores environment variables as references, and an older run stores their text."""
     configs = [launch.config] if launch.unresolved else [launch.config, revealed(launch.config)]
     return {_identity(config, launch.written) for config in configs}
 
